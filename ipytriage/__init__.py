@@ -9,6 +9,7 @@ Importing this package needs only the standard library. Each part is imported wh
 """
 
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -18,7 +19,6 @@ __all__ = ["CellCrashed", "Report", "checkpoint", "explain", "last", "resumable"
 __version__ = "0.1.0"
 
 _Item = TypeVar("_Item")
-_ISOLATION = f"{__name__}.isolation"
 
 
 class CellCrashed(RuntimeError):
@@ -51,23 +51,44 @@ def explain(text: str | bytes) -> Report:
 
 
 def checkpoint() -> None:
-    """Hand the isolated cell's state so far to the kernel. If the cell dies later, this state is kept.
+    """Keep the isolated cell's state so far. If the cell dies later, your variables go back to this point.
 
     Outside an isolated cell it does nothing.
     """
-    if _ISOLATION in sys.modules:
-        sys.modules[_ISOLATION].checkpoint()
+    if replay := _replay():
+        replay.save()
+    elif (runner := sys.modules.get(f"{__name__}.kernel.runner")) and (cell := runner.running_cell()):
+        cell.checkpoint()
 
 
-def resumable(iterable: Iterable[_Item]) -> Iterator[_Item]:
-    """Yield each item, with a checkpoint after each. Under `--retry`, a retry skips the finished ones.
+def resumable(iterable: Iterable[_Item], every: float | None = None) -> Iterator[_Item]:
+    """Yield each item, with a checkpoint after each, or at most one in `every` seconds.
 
-    Outside an isolated cell it only iterates.
+    Under `--retry`, a retry goes on after the last checkpoint. Outside an isolated cell it only iterates.
     """
+    if every is not None and not (isinstance(every, (int, float)) and every >= 0):
+        raise ValueError(
+            f"`every` is a number of seconds from 0 up, as in resumable(items, every=60), not {every!r}."
+        )
     items: Iterator[_Item] = (
-        sys.modules[_ISOLATION].resumable(iterable) if _ISOLATION in sys.modules else iter(iterable)
+        replay.iterate(iterable, every) if (replay := _replay()) else _with_checkpoints(iterable, every)
     )
     return items
+
+
+def _with_checkpoints(iterable: Iterable[_Item], every: float | None) -> Iterator[_Item]:
+    last = time.monotonic()
+    for item in iterable:
+        yield item
+        if time.monotonic() - last >= (every or 0):
+            checkpoint()
+            last = time.monotonic()
+
+
+def _replay() -> Any:
+    """The checkpoints of a fresh child, which sends its variables to the kernel instead of taking a standby."""
+    module = sys.modules.get(f"{__name__}.isolation.child.checkpoints")
+    return module and module.Checkpoints.current
 
 
 def load_ipython_extension(shell: Any) -> None:

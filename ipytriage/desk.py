@@ -1,11 +1,14 @@
 """What happens around a report in a notebook: showing it, failing the cell, and acting on it later."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from . import CellCrashed, experiments, isolation, views
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
+from .kernel.program import Program
+from .kernel.runner import Runner, running_cell
 from .report import Latest, Notice, Report
 
 _SHORTEST_BUDGET = 300.0
@@ -15,14 +18,34 @@ _RUNS_IN_BUDGET = 15
 class Desk:
     def __init__(self, shell: Any, defaults: Callable[[], isolation.Options]) -> None:
         self._shell, self._defaults = shell, defaults
-        self.isolator = isolation.Isolator(shell)
+        self.runner = Runner(shell)
+        self.isolator = self.runner.isolator
         self._drift: Drift | None = None
         self._failed: set[int] = set()
+        self._deferred: list[Callable[[], None]] = []
 
-    def isolate(self, cell: isolation.Cell) -> None:
+    async def isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
+        """Returns the exception of a cell that ran in place, which has been shown. Any other is raised."""
+        if running_cell():
+            return await program().run()
+        try:
+            return await self._isolate(cell, program)
+        finally:
+            deferred, self._deferred = self._deferred, []
+            for action in deferred if not isinstance(sys.exc_info()[1], CellCrashed) else ():
+                action()
+
+    def when_free(self, action: Callable[[], None]) -> None:
+        """For work that needs the monitor to itself. Within an isolated cell, it waits for the cell's end."""
+        if running_cell():
+            self._deferred.append(action)
+        else:
+            action()
+
+    async def _isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
         gauge = views.Gauge()
         try:
-            run = experiments.run_with_retries(self.isolator, cell, gauge)
+            run = await self.runner.run(cell, program, gauge)
         except KeyboardInterrupt:  # Before the child started.
             raise _Stopped from None
         finally:
@@ -43,10 +66,11 @@ class Desk:
         if run.died:
             raise CellCrashed(report)
         isolation.repeat_magics(self._shell, run.magics)
-        if run.relay:
-            run.relay.show_held_traceback()
-        if run.relay and run.exception is not None:
-            isolation.reraise(self._shell, run.exception, run.relay.show_traceback)
+        if run.show_held:
+            run.show_held()
+        if run.exception is not None and not run.in_place:
+            isolation.reraise(self._shell, run.exception, run.show_again)
+        return run.exception
 
     def show(self, report: Report) -> None:
         views.show(report, self._actions(report) if self.can_rerun(report) else None)
@@ -76,7 +100,7 @@ class Desk:
     def _bench(self, report: Report, budget: float | None) -> Bench:
         if not self.can_rerun(report):
             raise ExperimentError("There is no failed cell to run again. Run one under %%isolate first.")
-        return Bench(self.isolator, self._defaults(), budget or _budget(report))
+        return Bench(self.runner, self._defaults(), budget or _budget(report))
 
     def _actions(self, first: Report) -> views.Actions:
         latest = [first]

@@ -12,11 +12,11 @@ from . import blackbox, explain, views
 from .capture import doctor, parse_size
 from .desk import Desk
 from .experiments import ExperimentError
-from .isolation import Automatic, Cell, MagicParser, Options, forget, parse_options, seconds, split_words
+from .isolation import Cell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
+from .kernel.intercept import Interceptor
+from .kernel.program import Program, finish_now
 from .report import Latest, Notice, Report, ReportFormatError
 from .traces import TraceTooLarge
-
-_RUN_AUTOMATIC = "get_ipython().magics_manager.registry['TriageMagics'].automatic.run()"
 
 
 def _triage_parser() -> MagicParser:
@@ -62,14 +62,28 @@ class TriageMagics(Magics):
 
     def open(self) -> None:
         self.desk = Desk(self.shell, self._defaults)
-        self.automatic: Automatic | None = None
+        self._interceptor = Interceptor(self.shell, self.isolate, self._defaults, self.desk.isolate)
+        kernel = getattr(self.shell, "kernel", None)
+        if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
+            # It is loaded from the configuration, before the kernel has started. No cell can come first.
+            from tornado.ioloop import IOLoop
+
+            IOLoop.current().add_callback(self._start, hand_over=True)
+        else:  # A program that only embeds a shell keeps its process until a cell is isolated.
+            self._start(
+                hand_over=kernel is not None or type(self.shell).__name__ == "TerminalInteractiveShell"
+            )
+
+    def _start(self, hand_over: bool) -> None:
+        if hand_over:
+            self.desk.runner.hand_over()
         if self.black_box and (report := blackbox.install(self.shell)):
             Latest.report = report
             self.desk.show(report)
 
     def close(self) -> None:
-        self._stop_isolating()
-        self.desk.isolator.close()
+        self._interceptor.close()
+        self.desk.when_free(self.desk.runner.close)
         blackbox.uninstall()
         forget(self.shell)
         for table in self.shell.magics_manager.magics.values():
@@ -81,27 +95,32 @@ class TriageMagics(Magics):
     @no_var_expand
     @line_cell_magic
     def isolate(self, line: str, cell: str | None = None) -> None:
-        """Run the cell in a child process, so that a crash or a hang leaves the notebook alive.
+        """Run the cell so that a crash or a hang leaves the notebook alive.
 
-        If the cell finishes, the notebook is as if it had run in place. If it dies, your variables are as they
-        were, and a report shows where and why. What it did to files and the network stays done.
+        The cell runs in place, beside a stopped copy of the kernel. If it dies, that copy takes over with your
+        variables as they were, and a report shows where and why. What it did to files and the network stays done.
 
         %%isolate [options]       isolate this cell
         %isolate on [options]     isolate every following cell
         %isolate off
 
-        --backend auto|fork|fresh   how the child starts; auto forks only where that is safe
+        --backend auto|fork|fresh   in place beside a standby (fork), or in a new interpreter; auto prefers fork
         --timeout SECONDS           end the cell after this long
         --hang SECONDS              end it after this long with no progress
         --memory-limit SIZE         end it at this much host memory: 700M, 4G, 50%
         --env NAME=VALUE            run it in a new interpreter with this variable set; may be repeated
         --guard                     use checking allocators, so that corruption shows nearer its cause
         --retry N                   after a death, go on from the last checkpoint, up to N times
-        --discard                   bring no changes back
+        --discard                   run it in a throwaway copy, and keep no changes
         --no-trace                  leave ptrace to your own debugger or profiler
         """
-        if cell is not None:
-            self.desk.isolate(Cell.parse(line, cell, self._defaults()))
+        if (
+            cell is not None
+        ):  # Another magic or a program has called this. The interceptor takes a typed cell.
+            parsed = Cell.parse(line, cell, self._defaults())
+            error = finish_now(self.desk.isolate(parsed, lambda: Program.of_body(self.shell, parsed.body)))
+            if error is not None:
+                reraise(self.shell, error)
             return
         switch, *words = split_words(line, "%isolate") or [""]
         if switch not in ("on", "off") or (words and switch == "off"):
@@ -109,13 +128,7 @@ class TriageMagics(Magics):
                 f"%isolate takes `on [options]` or `off`, not {line.strip()!r}. For one cell, use %%isolate."
             )
         parse_options(words, self._defaults())
-        self._stop_isolating()
-        if switch == "on":
-            self.automatic = Automatic(
-                self.shell,
-                _RUN_AUTOMATIC,
-                lambda body: self.desk.isolate(Cell.of_words(words, body, self._defaults())),
-            )
+        self._interceptor.automatic = words if switch == "on" else None
 
     @no_var_expand
     @line_cell_magic
@@ -133,6 +146,9 @@ class TriageMagics(Magics):
         verify and minimize repeat the cell's side effects, so they ask first. --budget SECONDS bounds their time.
         export leaves out locals, home paths and tokens unless --private, and replaces a file only with --overwrite.
         """
+        self.desk.when_free(lambda: self._triage(line, cell))
+
+    def _triage(self, line: str, cell: str | None) -> None:
         try:
             if cell is None:
                 self._command(_triage_parser().parse_args(split_words(line, "%triage")))
@@ -201,11 +217,6 @@ class TriageMagics(Magics):
             stall_note=self.stall_note,
             output_limit=self.output_limit,
         )
-
-    def _stop_isolating(self) -> None:
-        if self.automatic:
-            self.automatic.close()
-            self.automatic = None
 
     @validate("memory_limit")
     def _check_size(self, proposal: Any) -> str | None:

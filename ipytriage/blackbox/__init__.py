@@ -3,6 +3,6 @@
 `recorder` writes it in the kernel, `server` adds the exit status, and `record` makes a report of it.
 """
 
-from .recorder import install, uninstall
+from .recorder import descriptors, disown, install, kept_in_forks, take_over, uninstall
 
-__all__ = ["install", "uninstall"]
+__all__ = ["descriptors", "disown", "install", "kept_in_forks", "take_over", "uninstall"]

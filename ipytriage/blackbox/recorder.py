@@ -10,10 +10,12 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..capture import Ceiling, Timeline, is_user_file, process_table
+from ..compat.cpython import start_hidden_thread
 from ..report import Report, Sample
 from . import record
 from .record import Record, dead_records
@@ -25,6 +27,7 @@ _MOST_SOURCE = 16 * 2**20
 
 class _Recorder:
     current: "_Recorder | None" = None
+    kept_in_forks = False
 
     def __init__(self, shell: Any, own: Record) -> None:
         self._shell, self._record, self._limit = shell, own, Ceiling.find().limit
@@ -46,8 +49,26 @@ class _Recorder:
         shell.compile.cache = self._cache_and_log
         shell.events.register("pre_run_cell", self._begin)
         shell.events.register("post_run_cell", self._end)
-        self._sampler = threading.Thread(target=self._sample, name="ipytriage black box", daemon=True)
-        self._sampler.start()
+        self._sampler = start_hidden_thread("ipytriage black box", self._sample)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return list(self._files.values())
+
+    def take_over(self) -> str:
+        """The record becomes this process's. Returns what faulthandler wrote as the last one died."""
+        # An earlier copy of the same standby may have renamed it already.
+        old = Path(os.path.realpath(f"/proc/self/fd/{self._files[record.DUMP]}")).parent
+        dump = Record(old).text(record.DUMP)
+        self._write(record.DUMP)
+        with contextlib.suppress(OSError):
+            own = Record.of(old.parent, old.stem, os.getpid())
+            old.rename(own.path)
+            self._record = own
+        if not self._sampler.is_alive():
+            self._lock = threading.Lock()
+            self._sampler = start_hidden_thread("ipytriage black box", self._sample)
+        return dump
 
     def detach(self) -> None:
         if vars(self._shell.compile).get("cache") == self._cache_and_log:
@@ -166,8 +187,29 @@ def uninstall() -> None:
         recorder.close()
 
 
-def _disown() -> None:
-    """In a fork, whose death is not the kernel's."""
+def descriptors() -> list[int]:
+    return _Recorder.current.descriptors if _Recorder.current else []
+
+
+def take_over() -> str:
+    """In a standby that has become the child kernel. Returns faulthandler's dump of the death."""
+    return _Recorder.current.take_over() if _Recorder.current else ""
+
+
+@contextlib.contextmanager
+def kept_in_forks() -> Iterator[None]:
+    """For a fork that is to go on as the kernel."""
+    _Recorder.kept_in_forks = True
+    try:
+        yield
+    finally:
+        _Recorder.kept_in_forks = False
+
+
+def disown() -> None:
+    """In a copy of the kernel, whose death is not the kernel's."""
+    if _Recorder.kept_in_forks:
+        return
     recorder, _Recorder.current = _Recorder.current, None
     if recorder:
         recorder.detach()
@@ -175,4 +217,4 @@ def _disown() -> None:
 
 atexit.register(uninstall)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=disown)

@@ -53,6 +53,17 @@ class Evidence:
     dump: str  # What faulthandler printed.
 
 
+def conclude_safely(evidence: Evidence) -> Report:
+    try:
+        return conclude(evidence)
+    except Exception as error:
+        # It was read from memory that may be corrupt, and must not cost a cell's work.
+        text = f"The stacks and the timeline could not be read ({error!r}). Run the cell again to get them."
+        bare = Findings(stopped_by=evidence.findings.stopped_by, duration=evidence.findings.duration)
+        report = conclude(replace(evidence, findings=bare, dump=""))
+        return replace(report, notices=(Notice("unreadable", (), text),))
+
+
 def conclude(evidence: Evidence) -> Report:
     findings, raised = evidence.findings, evidence.raised
     own_death = next((death for death in findings.deaths if death.pid == evidence.child), None)

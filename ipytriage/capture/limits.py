@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from .memory.ceiling import Ceiling
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:(%)|([kmgt])(?:i?b|i)?|b)?", re.IGNORECASE | re.ASCII)
+ANSWER_SECONDS = 1.0  # How long a cell has to answer Stop before it is ended.
+HANDLING_STOP = "The cell is handling Stop. Stop again to end it and lose its changes."
 _SMALLEST = 2**20
 _EXAMPLES = "Write it like 700M, 4G, 4GiB or 50%."
 

@@ -11,17 +11,19 @@ import sys
 import threading
 from typing import Any
 
+# What the descriptors that come on the monitor's control socket are for: one child, or a child kernel's cells.
+WATCH, SERVE = b"w", b"k"
 _LENGTH = struct.Struct("I")
 _PACKAGE = __name__.partition(".")[0]
 _SEARCH_PATH = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 def python_command(module: str, handle: int, *options: str) -> list[str]:
-    """Calls `main(handle)` of one of capture's modules, in this copy of the package and with a clean path."""
+    """Calls `main(handle)` of one of the modules of this copy of the package, with a clean path."""
     code = (
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"sys.path.insert(0, {_SEARCH_PATH!r}); import {_PACKAGE}; del sys.path[0]; "
-        f"from {_PACKAGE}.capture.{module} import main; main({handle})"
+        f"from {_PACKAGE}.{module} import main; main({handle})"
     )
     return [sys.executable, *options, "-c", code]
 

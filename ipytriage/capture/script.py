@@ -76,7 +76,7 @@ def _run(argv: tuple[str, ...], watch: Watch, on_event: Callable[[Event], None])
     with contextlib.closing(Link(ours)) as link, Tee(1, watch.touch) as out, Tee(2, watch.touch) as err:
         with theirs:
             process = subprocess.Popen(
-                python_command("child.script", theirs.fileno()),
+                python_command("capture.child.script", theirs.fileno()),
                 stdout=out.inlet,
                 stderr=err.inlet,
                 start_new_session=not shares_terminal,

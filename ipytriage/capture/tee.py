@@ -21,7 +21,7 @@ class Tee:
         self._on_output = on_output
         self._tail = b""
         self._writing = self._drained = False
-        self._outlet, self.inlet = _terminal_like(target) if os.isatty(target) else os.pipe()
+        self._outlet, self.inlet = terminal_like(target) if os.isatty(target) else os.pipe()
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
     def __enter__(self) -> Tee:
@@ -55,7 +55,7 @@ class Tee:
                 self._writing = False
 
 
-def _terminal_like(target: int) -> tuple[int, int]:
+def terminal_like(target: int) -> tuple[int, int]:
     if sys.platform == "win32":
         return os.pipe()
     import fcntl

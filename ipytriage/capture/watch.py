@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..report import Notice, Report, StopReason
+from ..report import Report, StopReason
 from .child.channels import Channels, Ticket, open_channels
-from .conclusion import Evidence, conclude
+from .conclusion import Evidence, conclude_safely
 from .findings import Event, Findings, Progress, Raised, Stalled
 from .limits import Limits
-from .link import Link, python_command
+from .link import WATCH, Link, python_command
 from .memory.ceiling import Ceiling
 from .memory.gpu import GpuMeter
 from .observer import Observer
@@ -26,79 +28,105 @@ from .session import Session
 from .stacks.blame import blame
 from .stacks.tidy import sample_with_source, tidy, with_waits
 from .system import process_table
-from .system.tree import ProcessTree
+from .system.tree import ProcessTree, send_signal
 
-_PATIENCE = 30.0  # A monitor that is silent for this long is taken for dead.
+PATIENCE = 30.0  # A monitor that is silent for this long is taken for dead.
 _TOUCH_GAP = 0.05
 _NO_MONITOR = "they need Linux. The frames shown are Python's own."
-_MONITOR_DIED = "the monitor process ended. It starts again with the next cell, so run this one again."
+MONITOR_DIED = "the monitor process ended. It starts again with the next cell, so run this one again."
 # The monitor must not run under the allocators, hooks and search paths that are meant for the user's code.
 _NOT_FOR_MONITOR = ("PYTHONPATH", "PYTHONMALLOC", "PYTHONINSPECT", "PYTHONWARNINGS", "PYTHONDEVMODE")
 
 
+def start_monitor(control: int, environment: Mapping[str, str]) -> int:
+    """Start the monitor as a child of this process, and return its pid."""
+    process = subprocess.Popen(
+        python_command("monitor.server", control, "-S"),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[control],
+        cwd="/",
+        env={name: value for name, value in environment.items() if name not in _NOT_FOR_MONITOR},
+        start_new_session=True,
+    )
+    process.returncode = 0  # It is collected by its pid.
+    return process.pid
+
+
 class Monitor:
-    """Starts its process on first use, and again if it has died. The process ends when this one does."""
+    """Starts its process on first use, and again if it has died. The process ends when its parent does."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self.start: Callable[[int, Mapping[str, str]], int] = start_monitor
+        self._pid = 0
         self._control: socket.socket | None = None
-        self._owner = os.getpid()
         self._lock = threading.RLock()
 
     @property
     def pid(self) -> int | None:
-        alive = self._process and self._owner == os.getpid() and self._process.poll() is None
-        return self._process.pid if self._process and alive else None
+        return self._pid if self._control and not self._has_ended(0) else None
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._control.fileno()] if self._control else []
 
     def watch(self, limits: Limits) -> Watch:
         channels, fds, dump_path = open_channels()
         link = None
         if sys.platform == "linux":
-            with self._lock, contextlib.suppress(OSError):
-                link = self._connect(channels)
+            with contextlib.suppress(OSError):
+                link = self.connect(WATCH, [channels.dump, channels.pipe or 0])
         ticket = Ticket(self.pid if link else None, dump_path)
         return Watch(self, limits, link, channels, ticket, fds)
 
+    def connect(self, kind: bytes, descriptors: Sequence[int]) -> Link:
+        with self._lock:
+            control = self._control if self._control and self.pid else self._launch()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(control, [kind], [theirs.fileno(), *descriptors])
+            return Link(ours)
+
     def close(self) -> None:
         with self._lock:
-            if self._process and self.pid:
-                self._process.terminate()
-                try:
-                    self._process.wait(1)
-                except subprocess.TimeoutExpired:
-                    self.kill()
-            if self._control:
-                self._control.close()
-            self._process = self._control = None
+            if self.pid:
+                send_signal(self._pid, signal.SIGTERM)
+                self._has_ended(1)
+            self.kill()
 
     def kill(self) -> None:
         """Unlike `close`, this leaves the children running."""
-        if self._process and self.pid:
-            self._process.kill()
-            self._process.wait()
+        if self.pid:
+            send_signal(self._pid, signal.SIGKILL)
+        if self._control:
+            self._control.close()
+            self._control = None
+            with contextlib.suppress(ChildProcessError):  # The proxy may be its parent.
+                os.waitpid(self._pid, 0)
 
-    def _connect(self, channels: Channels) -> Link:
-        control = self._control if self._control and self.pid else self._start()
+    def _has_ended(self, patience: float) -> bool:
+        """The monitor never writes to the control socket, so a stir there is its end."""
+        assert self._control
+        poller = select.poll()
+        poller.register(self._control, select.POLLIN)
+        return bool(poller.poll(1000 * patience))
+
+    def _launch(self) -> socket.socket:
+        self.kill()
         ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(control, [b"w"], [theirs.fileno(), channels.dump, channels.pipe or 0])
-        return Link(ours)
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            self._pid = self.start(theirs.fileno(), os.environ)
+            on_failure.pop_all()
+        self._control = ours
+        return ours
 
-    def _start(self) -> socket.socket:
-        self.close()
-        self._owner = os.getpid()
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                python_command("monitor.server", theirs.fileno(), "-S"),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                env={name: value for name, value in os.environ.items() if name not in _NOT_FOR_MONITOR},
-                start_new_session=True,
-            )
-        return self._control
+
+def for_user(event: Event, child: int | None) -> Event:
+    """Add what only a process that has the cells' source can."""
+    if isinstance(event, Progress):
+        return replace(event, sample=sample_with_source(event.sample))
+    return replace(event, threads=blame(with_waits(tidy(event.threads, child))))
 
 
 class Watch:
@@ -130,7 +158,7 @@ class Watch:
         """Returns once the child is traced, or once it is known that it cannot be."""
         self._child = pid
         if self._link:
-            self._ask("attach", pid, self._limits)
+            self._ask("attach", pid, self._limits, os.getpid())
         else:
             self._take_over()
 
@@ -169,7 +197,7 @@ class Watch:
         except EOFError:
             self._take_over()
         events, self._events = self._events + (self._session.tick() if self._session else []), []
-        return [self._for_user(event) for event in events]
+        return [for_user(event, self._child) for event in events]
 
     def finish(
         self, returncode: int | None, completed: bool, raised: Raised | None, output: Sequence[str]
@@ -181,27 +209,12 @@ class Watch:
         finally:
             self._close()
         lines = tuple(line.rstrip("\r\n") for line in output)
-        evidence = Evidence(self._child, returncode, completed, raised, lines, findings, dump)
-        try:
-            return conclude(evidence)
-        except Exception as error:
-            # It was read from memory that may be corrupt, and must not cost a cell's work.
-            text = (
-                f"The stacks and the timeline could not be read ({error!r}). Run the cell again to get them."
-            )
-            bare = Findings(stopped_by=findings.stopped_by, duration=findings.duration)
-            report = conclude(replace(evidence, findings=bare, dump=""))
-            return replace(report, notices=(Notice("unreadable", (), text),))
+        return conclude_safely(Evidence(self._child, returncode, completed, raised, lines, findings, dump))
 
     def abandon(self) -> None:
         if not self._closed:
             self._ask("finish", None)
             self._close()
-
-    def _for_user(self, event: Event) -> Event:
-        if isinstance(event, Progress):
-            return replace(event, sample=sample_with_source(event.sample))
-        return replace(event, threads=blame(with_waits(tidy(event.threads, self._child))))
 
     def _tell(self, method: str, *arguments: Any) -> None:
         if self._link:
@@ -217,7 +230,7 @@ class Watch:
             try:
                 self._link.send((method, arguments, number))
                 while True:
-                    message = self._link.receive(_PATIENCE)
+                    message = self._link.receive(PATIENCE)
                     if isinstance(message, tuple) and message[0] == number:
                         return message[1]
                     self._keep(message)
@@ -241,7 +254,7 @@ class Watch:
         limits = self._limits
         if limits.timeout is not None and self._started is not None:
             limits = replace(limits, timeout=limits.timeout - (time.monotonic() - self._started))
-        reason = _MONITOR_DIED if sys.platform == "linux" else _NO_MONITOR
+        reason = MONITOR_DIED if sys.platform == "linux" else _NO_MONITOR
         observer = Observer(ProcessTree(self._child, process_table()), self._channels, reason)
         self._session = Session(limits, observer, Ceiling.find(), GpuMeter(os.getpid(), use_nvml=True))
         if self._started is not None:

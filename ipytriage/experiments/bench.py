@@ -4,7 +4,8 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from ..isolation import Cell, Isolator, Options, Request
+from ..isolation import Cell, Options, Request
+from ..kernel.runner import Runner
 from ..report import Report
 from . import understudy
 from .seeds import reseeding
@@ -22,10 +23,10 @@ class OutOfTimeError(Exception):
 
 
 class Bench:
-    def __init__(self, isolator: Isolator, defaults: Options, budget: float) -> None:
+    def __init__(self, runner: Runner, defaults: Options, budget: float) -> None:
         self.budget = budget
         self.runs = 0
-        self._isolator, self._defaults = isolator, defaults
+        self._runner, self._defaults = runner, defaults
         self._began = time.monotonic()
 
     @property
@@ -41,7 +42,7 @@ class Bench:
 
     def transform(self, body: str) -> str:
         """The body with its magics made calls."""
-        source: str = self._isolator.shell.transform_cell(body)
+        source: str = self._runner.isolator.shell.transform_cell(body)
         return source
 
     def reseeded(self, cell: Cell, seed: int) -> Cell:
@@ -65,7 +66,7 @@ class Bench:
         if left <= 0:
             raise OutOfTimeError
         cell = cell.with_options(timeout=min(own or left, left))
-        run = self._isolator.run(Request(cell, muted=True, directory=directory))
+        run = self._runner.run_elsewhere(Request(cell, muted=True, directory=directory))
         self.runs += 1
         if run.interrupted:
             raise KeyboardInterrupt

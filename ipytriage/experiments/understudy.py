@@ -4,9 +4,10 @@ import os
 import pickle
 from typing import Any, NoReturn
 
-from ..isolation import Cell, IsolationError, Isolator
+from ..isolation import Cell, IsolationError
+from ..kernel.program import Program, finish_now
+from ..kernel.runner import Runner
 from ..report import Report
-from .retry import run_with_retries
 
 
 def cast(cell: Cell, python: str, folder: str) -> Cell:
@@ -26,13 +27,14 @@ def play(path: str) -> NoReturn:
 
     with open(path, "rb") as file:
         cell = pickle.load(file)
-    isolator = Isolator(get_ipython())
+    shell = get_ipython()
+    runner = Runner(shell, nested=True)
     try:
-        ending: Any = run_with_retries(isolator, cell, None).report
+        ending: Any = finish_now(runner.run(cell, lambda: Program.of_body(shell, cell.body), None)).report
     except IsolationError as error:
         ending = error
     finally:
-        isolator.close()
+        runner.close()
     with open(f"{path}.report", "wb") as file:
         pickle.dump(ending, file)
     raise SystemExit

@@ -1,7 +1,6 @@
-"""Start a child, run a cell in it, and relay its outputs, input and interrupts."""
+"""Run a cell in a fresh child or a throwaway copy of the kernel, and relay its outputs, input and interrupts."""
 
-from .automatic import Automatic
-from .child import checkpoint, resumable
+from .child import is_for_the_kernel
 from .commit import repeat_magics
 from .isolator import IsolationError, Isolator, Request, Run
 from .options import Cell, MagicParser, Options, parse_options, seconds, split_words
@@ -9,7 +8,6 @@ from .reraise import forget, reraise
 from .supervisor import Observer
 
 __all__ = [
-    "Automatic",
     "Cell",
     "IsolationError",
     "Isolator",
@@ -18,12 +16,11 @@ __all__ = [
     "Options",
     "Request",
     "Run",
-    "checkpoint",
     "forget",
+    "is_for_the_kernel",
     "parse_options",
     "repeat_magics",
     "reraise",
-    "resumable",
     "seconds",
     "split_words",
 ]

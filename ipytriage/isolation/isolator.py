@@ -4,24 +4,24 @@ import ast
 import contextlib
 import dataclasses
 import errno
-import functools
 import os
 import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture import Monitor, Watch
-from ..report import Latest, Notice, Report, State
+from ..kernel.outcome import Facts, decide
+from ..report import Latest, Notice, Report
 from ..state import Departure, StateError, depart
 from . import commit
-from .child import serve_fork
+from .child import serve_copy
 from .child.checkpoints import LOCAL
 from .interrupts import Interrupts
-from .launch import Child, Choice, Spares, Wires, choose_backend, foreign_thread, fork_child, openmp
+from .launch import Child, Choice, Spares, Wires, foreign_thread
 from .messages import Job, MagicCall, Position
 from .options import Cell
 from .registrations import registrations
@@ -34,6 +34,8 @@ from .supervisor import Ending, Observer, Supervisor
 from .variables import describe_variables
 
 DESCRIPTORS_NEEDED = 24
+# It runs a function in a throwaway copy of the kernel, which keeps these descriptors and is told what it lacks.
+Copier = Callable[[Collection[int], Callable[[tuple[Notice, ...]], None]], Child]
 
 
 class IsolationError(RuntimeError):
@@ -66,7 +68,10 @@ class Run:
     report: Report
     died: bool = False
     exception: BaseException | None = None  # The cell's own. Its traceback has been shown.
-    relay: Relay | None = None  # It can show that again.
+    show_held: Callable[[], object] | None = None  # Shows a traceback that was to follow the report.
+    show_again: Callable[[], None] | None = None  # For `%tb`, where the exception has lost its traceback.
+    file: str | None = None  # Of the cell's own frames.
+    in_place: bool = False
     magics: tuple[MagicCall, ...] = ()  # For `commit.repeat_magics`.
     checkpoints: int = 0
     resume: Resume | None = None
@@ -75,21 +80,20 @@ class Run:
 
 
 class Isolator:
-    """One a kernel. It owns the monitor and the spares."""
+    """One a kernel. It owns the spares."""
 
-    def __init__(self, shell: Any) -> None:
-        self.shell = shell
-        self.monitor = Monitor()
+    def __init__(self, shell: Any, monitor: Monitor, copy: Copier) -> None:
+        self.shell, self.monitor, self.copy = shell, monitor, copy
         self.spares = Spares(shell)
         self.streams = (sys.stdout, sys.stderr)
 
-    def run(self, request: Request) -> Run:
+    def run(self, request: Request, choice: Choice) -> Run:
         if os.name != "posix":
             raise IsolationError("%%isolate needs Linux or macOS. On Windows, run Jupyter under WSL.")
         try:
-            _require_descriptors()
+            require_descriptors()
             with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
-                return _Attempt(self, request, interrupts, cleanup).run()
+                return _Attempt(self, request, choice, interrupts, cleanup).run()
         except StateError as error:
             raise IsolationError(str(error)) from None
         except OSError as error:
@@ -106,6 +110,7 @@ class Isolator:
 class _Attempt:
     isolator: Isolator
     request: Request
+    choice: Choice
     interrupts: Interrupts
     cleanup: contextlib.ExitStack
     ending: Ending = field(default_factory=Ending)
@@ -118,16 +123,18 @@ class _Attempt:
         number = shell.displayhook.prompt_count
         source = _python_source(shell, cell.body)
         file = shell.compile.cache(source or cell.body, number, raw_code=cell.body)
-        with self.interrupts.raising():
-            extras = registrations(shell) | dict(self.request.resume.locals if self.request.resume else {})
-            departure = self.unsettled = depart(scope_of(shell), source or "", extras, self._status)
-        runtimes = openmp.gnu_runtimes() if cell.options.backend != "fresh" else []
-        choice = choose_backend(cell.options, runtimes, departure.fork_hazard)
-        job, descriptors = self._make_job(departure, choice, file, number)
+        departure = None
+        if self.choice.backend == "fresh":
+            with self.interrupts.raising():
+                extras = registrations(shell) | dict(
+                    self.request.resume.locals if self.request.resume else {}
+                )
+                departure = self.unsettled = depart(scope_of(shell), source or "", extras, self._status)
+        job, descriptors = self._make_job(departure, file, number)
 
         watch = self.unfinished = self.isolator.monitor.watch(cell.options.limits)
         wires = self.cleanup.enter_context(contextlib.closing(Wires()))
-        child = self._start(choice, runtimes, departure, wires, watch)
+        child = self._start(wires, watch)
         streams = Streams(wires.outputs, cell.options.output_limit, self.request.muted)
         relay = Relay(shell, self.request.muted)
         with contextlib.closing(child):
@@ -137,32 +144,27 @@ class _Attempt:
                 child, wires, watch, streams, relay, self.interrupts, observer, job, descriptors, self.ending
             ).run()
         notices = streams.finish()
-        report = self._finish(watch, streams)
+        report, died = self._finish(watch, streams)
         if self.ending.failure:
             relay.restore_widgets()
             raise IsolationError(f"{self.ending.failure} No variable was changed. Run it without %%isolate.")
         report = dataclasses.replace(
-            report,
-            cell=cell.body,
-            cell_file=file,
-            cell_offset=cell.offset,
-            options=cell.words,
-            backend=choice.backend,
-            backend_reason=choice.reason,
-            notices=report.notices + notices + _backend_notices(choice, report, departure),
+            report, notices=report.notices + notices + _native_notices(report, departure)
         )
-        run = self._settle(report, departure, relay)
-        if choice.backend == "fresh":
+        if departure and report.outcome != "finished":
+            report = dataclasses.replace(report, variables=describe_variables(shell.user_ns, departure.names))
+        self.unsettled = None
+        run = (self._roll_back if died else self._commit)(report, departure, relay)
+        if departure:
             self.isolator.spares.catch_up()
-        return dataclasses.replace(run, names=departure.names, interrupted=self.interrupts.count > 0)
+        names = departure.names if departure else frozenset()
+        return dataclasses.replace(run, file=file, names=names, interrupted=self.interrupts.count > 0)
 
     def _status(self, text: str) -> None:
         if self.request.observer:
             self.request.observer.status(text)
 
-    def _make_job(
-        self, departure: Departure, choice: Choice, file: str, number: int
-    ) -> tuple[Job, tuple[int, ...]]:
+    def _make_job(self, departure: Departure | None, file: str, number: int) -> tuple[Job, tuple[int, ...]]:
         request = self.request
         scratch = os.path.join(_temporary_folder(), f"ipytriage-{secrets.token_hex(6)}")
         self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -176,7 +178,7 @@ class _Attempt:
             directory=request.directory,
             position=request.resume.position if request.resume else None,
         )
-        if choice.backend == "fork":
+        if departure is None:
             return job, ()
         with self.interrupts.raising():
             parcel = self.cleanup.enter_context(
@@ -186,27 +188,20 @@ class _Attempt:
         settings = Settings.of(self.isolator.shell)
         return dataclasses.replace(job, parcel=parcel.data, settings=settings, last_report=last), parcel.fds
 
-    def _start(
-        self, choice: Choice, runtimes: list[Any], departure: Departure, wires: Wires, watch: Watch
-    ) -> Child:
+    def _start(self, wires: Wires, watch: Watch) -> Child:
         isolator, descriptors = self.isolator, [*wires.theirs, *watch.fds]
         self.interrupts.check()
-        if choice.backend == "fresh":
+        if self.choice.backend == "fresh":
             return isolator.spares.start(
                 self.request.cell.options, watch.ticket, descriptors, self.interrupts
             )
 
-        inherit = functools.partial(departure.inherit, undisturbed=choice.ignored_hazard is None)
+        def serve(lacks: tuple[Notice, ...]) -> None:
+            serve_copy(isolator.shell, watch.ticket, descriptors, isolator.streams, lacks)
 
-        def serve() -> None:
-            wires.close_ours()
-            isolator.spares.disown()
-            serve_fork(isolator.shell, watch.ticket, descriptors, inherit, isolator.streams)
+        return isolator.copy(descriptors, serve)
 
-        departure.before_fork()
-        return fork_child(runtimes, serve)
-
-    def _finish(self, watch: Watch, streams: Streams) -> Report:
+    def _finish(self, watch: Watch, streams: Streams) -> tuple[Report, bool]:
         ending, ended = self.ending, self.ending.ended
         self.unfinished = None
         # Once all of the changes have come, how the child then exits does not matter.
@@ -214,57 +209,57 @@ class _Attempt:
         report = watch.finish(
             returncode, ended is not None, ended.raised if ended else None, streams.last_errors()
         )
-        if ended is None:
-            outcome = "interrupted" if ending.stopped else report.outcome
-            signal = None if ending.stopped else report.signal
-            return dataclasses.replace(report, outcome=outcome, signal=signal, phase=ending.phase)
-        if ended.fatal:
-            return dataclasses.replace(report, outcome="crashed", phase="running")
-        stopped = ("KeyboardInterrupt", "CancelledError")
-        if self.interrupts.count and report.exception and report.exception.type.endswith(stopped):
-            return dataclasses.replace(report, outcome="interrupted")
-        return report
+        facts = Facts(
+            completed=ended is not None,
+            phase=ending.phase,
+            interrupted=self.interrupts.count > 0,
+            unanswered=ending.stopped,
+            fatal=bool(ended and ended.fatal),
+            retries_left=self.request.retries_left,
+            discard=self.request.cell.options.discard,
+            checkpointed=ending.checkpoint is not None,
+        )
+        return decide(report, facts)
 
-    def _settle(self, report: Report, departure: Departure, relay: Relay) -> Run:
-        """Commit or roll back."""
+    def _commit(self, report: Report, departure: Departure | None, relay: Relay) -> Run:
+        """For a cell that came to its end. Under `--discard` there is nothing to bring back."""
         shell, ending, ended = self.isolator.shell, self.ending, self.ending.ended
-        if report.outcome != "finished":
-            report = dataclasses.replace(report, variables=describe_variables(shell.user_ns, departure.names))
-        self.unsettled = None
-        if ended is None or ended.fatal or (report.signal and self.request.retries_left):
-            return self._settle_death(report, departure, relay)
-        if ending.parcel is None:
-            notices, extras = commit.as_notices(departure.rollback()), {}
-            relay.restore_widgets()
-        else:
+        assert ended
+        if departure and ending.parcel:
             returned = commit.commit(shell, departure, ending.parcel, ended)
             notices, extras = commit.as_notices(returned.notices), returned.extras
+        else:
+            notices, extras = commit.as_notices(departure.rollback() if departure else ()), {}
+            relay.restore_widgets()
         # A notice that names the variable says more than one that only saw a thread running.
         notices += tuple(
             notice for notice in ended.notices if not (notices and notice.code == "left-running")
         )
-        magics = ended.magics if ending.parcel else ()
-        state: State = "committed" if ending.parcel else "rolled-back"
-        report = dataclasses.replace(report, state=state, notices=report.notices + notices)
         exception = extras.get("exception")
         if report.exception and not isinstance(exception, BaseException):
             exception = stand_in(report.exception.type.rpartition(".")[2], report.exception.message)
-        return Run(report, False, exception, relay, magics, ending.checkpoints)
+        return Run(
+            dataclasses.replace(report, notices=report.notices + notices),
+            exception=exception,
+            show_held=relay.show_held_traceback,
+            show_again=relay.show_traceback,
+            magics=ended.magics if ending.parcel else (),
+            checkpoints=ending.checkpoints,
+        )
 
-    def _settle_death(self, report: Report, departure: Departure, relay: Relay) -> Run:
+    def _roll_back(self, report: Report, departure: Departure | None, relay: Relay) -> Run:
         ending, resume = self.ending, self.request.resume
-        if ending.checkpoint is None:
-            notices = commit.as_notices(departure.rollback())
-        else:
+        if departure and ending.checkpoint:
             returned = departure.commit(ending.checkpoint)
             notices, resume = commit.as_notices(returned.notices), None
             if ending.position:
                 lost = ending.position.lost.union(*(notice.names for notice in notices))
                 kept = {name: value for name, value in returned.extras.items() if name.startswith(LOCAL)}
                 resume = Resume(dataclasses.replace(ending.position, lost=lost), kept)
+        else:
+            notices = commit.as_notices(departure.rollback() if departure else ())
         relay.restore_widgets()
-        state: State = "checkpoint" if ending.checkpoint else "rolled-back"
-        report = dataclasses.replace(report, state=state, notices=report.notices + notices)
+        report = dataclasses.replace(report, notices=report.notices + notices)
         return Run(report, died=True, checkpoints=ending.checkpoints, resume=resume)
 
     def _abandon(self) -> None:
@@ -275,7 +270,7 @@ class _Attempt:
             self.unsettled.rollback()
 
 
-def _require_descriptors() -> None:
+def require_descriptors() -> None:
     """Better to refuse now than to run out when the cell's results are to be read."""
     import resource  # Windows has none.
 
@@ -307,14 +302,11 @@ def _temporary_folder() -> str:
         return os.curdir
 
 
-def _backend_notices(choice: Choice, report: Report, departure: Departure) -> tuple[Notice, ...]:
-    if choice.backend == "fresh" and report.outcome == "crashed" and departure.uses_native_library:
-        text = (
-            "The cell ran in a fresh interpreter, where a native library starts afresh. If an earlier cell set it "
-            "up or got a pointer from it, that may be the cause: do so in this cell too."
-        )
-        return (Notice("native-state", (), text),)
-    if not choice.ignored_hazard or report.outcome == "finished":
+def _native_notices(report: Report, departure: Departure | None) -> tuple[Notice, ...]:
+    if not (departure and departure.uses_native_library and report.outcome == "crashed"):
         return ()
-    text = f"`--backend fork` may itself be the cause: {choice.ignored_hazard}. Try without it."
-    return (Notice("fork-was-unsafe", (), text),)
+    text = (
+        "The cell ran in a fresh interpreter, where a native library starts afresh. If an earlier cell set it "
+        "up or got a pointer from it, that may be the cause: do so in this cell too."
+    )
+    return (Notice("native-state", (), text),)

@@ -6,11 +6,17 @@ import re
 import sys
 from typing import Any
 
+from ..compat.widgets import resend_widgets
+from .child.outputs import text_of
 from .messages import Clear, Display, Input, Published, Result, ShellCall, Traceback
 from .reraise import stand_in
 
 # Such a traceback is long, and says only that a worker has gone. It waits, so that the report comes first.
 _WORKER_GONE = re.compile(r"^(RuntimeError: DataLoader worker \(pid|BrokenProcessPool|TerminatedWorkerError)")
+
+
+def tells_only_of_dead_worker(kind: type, error: object) -> bool:
+    return bool(_WORKER_GONE.search(f"{kind.__name__}: {text_of(error)}"))
 
 
 class Relay:
@@ -60,13 +66,8 @@ class Relay:
 
     def restore_widgets(self) -> None:
         """After a rollback, make the front end's widgets agree with the kernel's again."""
-        if not self._touched_comms:
-            return
-        comms = self._shell.kernel.comm_manager.comms
-        for comm_id in self._touched_comms & comms.keys():
-            widget = getattr(comms[comm_id]._msg_callback, "__self__", None)
-            if widget is not None and hasattr(widget, "send_state"):
-                widget.send_state()
+        if self._touched_comms:
+            resend_widgets(self._shell.kernel, self._touched_comms)
 
     def _show_result(self, result: Result) -> None:
         captured = getattr(sys.displayhook, "outputs", None)  # Under %%capture.

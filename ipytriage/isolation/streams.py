@@ -4,7 +4,7 @@ import codecs
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..report import Notice
 
@@ -19,10 +19,18 @@ ORDERED_SWITCHES = 200  # A second. Each costs a message, and the server drops a
 class Streams:
     """Republishes what the child writes, in order, and within a budget that bounds the kernel's memory."""
 
-    def __init__(self, descriptors: Sequence[int], limit: int, muted: bool) -> None:
-        self.open = dict(zip(descriptors, NAMES, strict=True))
+    def __init__(
+        self,
+        descriptors: Sequence[int],
+        limit: int,
+        muted: bool,
+        write: Callable[[str, str], None] | None = None,
+    ) -> None:
+        """Without `write`, the text goes to this process's own streams."""
+        self.open = dict(zip(descriptors, NAMES, strict=False))
+        self._write = write or self._write_here
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in NAMES}
-        self._tails = dict.fromkeys(NAMES, "")
+        self._errors = ""  # The end of stderr.
         self._held = dict.fromkeys(NAMES, "")  # The end of what the budget kept back.
         self._limit, self._muted = limit, muted
         self._budget, self._switches = float(limit), float(ORDERED_SWITCHES)
@@ -44,10 +52,14 @@ class Streams:
                 del self.open[descriptor]
             if text := self._decoders[name].decode(data, final=not data):
                 found = True
-                self._tails[name] = (self._tails[name] + text)[-TAIL:]
-                if not self._muted:
-                    self._spend(name, text)
+                self.take(name, text)
         return found
+
+    def take(self, name: str, text: str) -> None:
+        if name == "stderr":
+            self._errors = (self._errors + text)[-TAIL:]
+        if not self._muted:
+            self._spend(name, text)
 
     def flush(self) -> None:
         if self._last:
@@ -71,7 +83,7 @@ class Streams:
 
     def last_errors(self, count: int = 60) -> list[str]:
         """The last lines of stderr, each as a terminal would leave it."""
-        lines = (line.rstrip("\r").rpartition("\r")[2] for line in self._tails["stderr"].split("\n"))
+        lines = (line.rstrip("\r").rpartition("\r")[2] for line in self._errors.split("\n"))
         return [line for line in lines if line.strip()][-count:]
 
     def _spend(self, name: str, text: str) -> None:
@@ -87,7 +99,7 @@ class Streams:
         self._held[name] = ""
         self._write(name, text)
 
-    def _write(self, name: str, text: str) -> None:
+    def _write_here(self, name: str, text: str) -> None:
         if self._last not in (name, None) and self._switches >= 1:
             self._switches -= 1
             self.flush()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..capture import Progress, Stalled, Watch
+from ..capture.limits import ANSWER_SECONDS, HANDLING_STOP
 from ..report import Phase, Sample, Thread
 from ..state import Parcel
 from . import messages
@@ -20,7 +21,6 @@ from .relay import Relay
 from .streams import Streams
 
 TICK = 0.25
-ANSWER_SECONDS = 1.0  # How long a child has to answer Stop before it is killed.
 
 
 class Observer(Protocol):
@@ -188,7 +188,7 @@ class Supervisor:
             if not self.wires.take_answer():
                 self._stop()
             elif self.observer:
-                self.observer.status("The cell is handling Stop. Stop again to end it and lose its changes.")
+                self.observer.status(HANDLING_STOP)
 
     def _forward_interrupt(self) -> None:
         self._deadline = time.monotonic() + ANSWER_SECONDS

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from ipytriage.capture.monitor import ptrace
-from ipytriage.capture.monitor.portrait import portray
-from ipytriage.capture.monitor.threads import FAULTS, Stops
+from ipytriage.monitor import ptrace
+from ipytriage.monitor.portrait import portray
+from ipytriage.monitor.threads import FAULTS, Stops
 from ipytriage.capture.system.procfs import thread_ids
 
 from ..support.cases import ZOO, load_case

@@ -33,10 +33,13 @@ def arm(ticket: Ticket, fds: Sequence[int]) -> None:
     if sys.platform == "linux":
         _volunteer_for_oom_kill()
         if ticket.monitor:
-            # Yama lets only ancestors trace, unless the process names another. Without Yama this fails.
-            arguments = (ctypes.c_ulong(value) for value in (ticket.monitor, 0, 0, 0))
-            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *arguments)
+            allow_tracing(ticket.monitor)
             inquiry.install(sender)
+
+
+def allow_tracing(monitor: int) -> None:
+    """Yama lets only ancestors trace, unless the process names another. Without Yama this fails."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (monitor, 0, 0, 0)))
 
 
 def _volunteer_for_oom_kill() -> None:

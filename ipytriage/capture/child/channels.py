@@ -40,6 +40,7 @@ class Channels:
         self._unfinished = b""
         self._readings: list[AllocatorReading] = []
         self._answers: dict[int, Any] = {}
+        self.stop_answered = False  # The child has run a signal handler since it was told of Stop.
 
     def read_dump(self, start: int = 0) -> str:
         if sys.platform == "win32":
@@ -75,6 +76,8 @@ class Channels:
     def _accept(self, kind: str, pid: int, body: Any) -> None:
         if kind == "allocator":
             self._readings.append(AllocatorReading(**body))
+        elif kind == "stop":
+            self.stop_answered = True
         else:
             self._answers[pid] = body
 

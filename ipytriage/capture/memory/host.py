@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ..system.base import ProcessTable
+from ..system.tree import ProcessTree
 
 _FIRST_AUDIT = 0.2
 _AUDIT_GAP = 0.5
@@ -14,16 +14,16 @@ _AUDIT_SHARE = 0.002  # Of the time; an audit walks every page table.
 
 
 class HostMeter:
-    """Counts a page once however many processes map it, and not at all if the child's parent has it too.
+    """Counts a page once however many processes map it, and not at all if the tree's origin has it too.
 
     Resident sizes are cheap to read but count shared pages again in every fork. An audit finds how much
     of each is shared, and that amount is subtracted until the next one.
     """
 
-    def __init__(self, table: ProcessTable, child: int, parent: int | None) -> None:
-        self._table = table
-        self._child = child
-        self._parent = parent
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+        self._table = tree.table
+        self._child = tree.root
         self._shared: dict[int, int] = {}
         self._peaks: dict[int, int] = {}
         self._next_audit = time.monotonic() + _FIRST_AUDIT
@@ -56,8 +56,10 @@ class HostMeter:
 
     def audit(self, pids: Sequence[int]) -> None:
         began = time.thread_time()
-        shares = {pid: found for pid in pids if (found := self._table.shares(pid))}
-        parent = self._table.shares(self._parent) if self._parent else None
+        earlier, origin = self._tree.earlier, self._tree.origin
+        own_pids = (pid for pid in pids if pid == self._child or pid not in earlier)
+        shares = {pid: found for pid in own_pids if (found := self._table.shares(pid))}
+        parent = self._table.shares(origin) if origin else None
         # A worker that left meanwhile has handed its part of the shared pages to the others.
         if self._child in shares and all(self._table.resident(pid) for pid in shares):
             total = sum(found.proportional for found in shares.values())
@@ -66,6 +68,11 @@ class HostMeter:
             child = shares.pop(self._child)
             own = max(total - sum(found.private for found in shares.values()), child.private)
             shared = {pid: found.resident - found.private for pid, found in shares.items()}
-            self._shared.update({**shared, self._child: child.resident - own})
+            shared[self._child] = child.resident - own
+            if (
+                self._child in earlier
+            ):  # What it shares with a checkpoint's standby is still the cell's doing.
+                shared[self._child] = min(shared[self._child], self._shared.get(self._child, child.resident))
+            self._shared.update(shared)
         cost = time.thread_time() - began
         self._next_audit = time.monotonic() + max(_AUDIT_GAP, cost / _AUDIT_SHARE)

@@ -29,8 +29,8 @@ class Recorder:
         self._ceiling = ceiling
         self._option = limit
         self._out_of_room = False
-        root = tree.members.get(tree.root)
-        self._host = HostMeter(tree.table, tree.root, root.parent if root else None)
+        self.is_at_ceiling = False  # Whether or not the cell is to blame.
+        self._host = HostMeter(tree)
         self._oom_kills = ceiling.oom_kills()
         self._shm_limit: int | None = None
         self._descriptor_limit: int | None = None
@@ -70,7 +70,8 @@ class Recorder:
         rooms = [] if self._option is None else [self._option - used]
         if (room := self._ceiling.room()) is not None:
             rooms.append(room - self._ceiling.margin)
-            self._out_of_room = room < self._ceiling.margin and used > _BLAMELESS_GROWTH
+            self.is_at_ceiling = room < self._ceiling.margin
+            self._out_of_room = self.is_at_ceiling and used > _BLAMELESS_GROWTH
         longest = _EARLY_INTERVAL if time.monotonic() - self.began < _EARLY else _INTERVAL
         self.interval = min(max(min(rooms, default=2**62) / _FASTEST_GROWTH, _SHORTEST_INTERVAL), longest)
         return self._out_of_room

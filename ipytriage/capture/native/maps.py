@@ -20,6 +20,10 @@ class Mapping(NamedTuple):
     path: str  # A file, a name such as "[stack]", or "".
     deleted: bool
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 class Maps:
     """Lines are parsed when they are asked for, since a process with torch has a thousand."""
@@ -40,6 +44,14 @@ class Maps:
         """The first executable mapping of each file."""
         found = [_parse(line) for line in self._lines if "xp " in line[:40] and " /" in line]
         return list({mapping.path: mapping for mapping in reversed(found)}.values())[::-1]
+
+    def shared(self) -> list[Mapping]:
+        """The writable mappings that a fork shares instead of copying."""
+        return [_parse(line) for line in self._lines if " rw-s " in line]
+
+    def size_missing_from(self, other: Maps) -> int:
+        gone = map(_parse, set(self._lines) - set(other._lines))
+        return sum(mapping.size for mapping in gone if other.at(mapping.start) is None)
 
     def libraries(self) -> list[str]:
         return [mapping.path for mapping in self.code()]

@@ -86,7 +86,7 @@ def discover() -> Layout:
         gil=gil,
         next_thread=next_thread,
         ident=own.index(threading.get_ident()) * 8,
-        tid=_tid_offset(),
+        tid=tid_offset(),
         frame=None if C_FRAMES and C_FRAMES[1] is not None else own.index(_data(frame)) * 8,
         code=_offset(_data(frame), FRAME_SPAN, id(code)),
         previous=_offset(_data(frame), FRAME_SPAN, _data(caller)),
@@ -103,7 +103,8 @@ def _first_line_offset(code: types.CodeType, span: int) -> int:
     return _numbers(id(marked), span, ctypes.c_int32).index(7654321) * 4
 
 
-def _tid_offset() -> int:
+def tid_offset() -> int:
+    """Where the C library keeps a thread's id, from the address that `threading.get_ident` gives."""
     return _numbers(threading.get_ident(), 1024, ctypes.c_int32).index(threading.get_native_id()) * 4
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Container
 
 from .base import Entry, ProcessTable
 
@@ -24,6 +25,9 @@ class ProcessTree:
         self.members: dict[int, Entry] = {}
         self._outsiders: set[int] = set()
         self.add(root)
+        # The process that has the root's memory as it was at the start.
+        self.origin = self.members[root].parent if self.members else None
+        self.earlier: Container[int] = ()  # The members that are older than the work that is being watched.
 
     @property
     def pids(self) -> list[int]:
@@ -58,9 +62,9 @@ class ProcessTree:
                 break
             commands.update(found)
             for pid, command in found.items():
-                if pid == self.root or not _JANITOR.search(command):
+                if pid == self.root or not is_janitor(command):
                     send_signal(pid, signal.SIGKILL)
-        return [command for command in commands.values() if command and not _JANITOR.search(command)]
+        return [command for command in commands.values() if command and not is_janitor(command)]
 
     def has_survivors(self) -> bool:
         """Whether anything may be left once the root was reaped, without reading the whole table."""
@@ -74,6 +78,10 @@ class ProcessTree:
 
     def _belongs(self, entry: Entry) -> bool:
         return entry.parent in self.members or entry.group == self.root or entry.group in self.members
+
+
+def is_janitor(command: str) -> bool:
+    return bool(_JANITOR.search(command))
 
 
 def send_signal(pid: int, number: int) -> bool:

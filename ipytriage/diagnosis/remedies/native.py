@@ -21,7 +21,8 @@ RESUME = Remedy(
     "The bug stays. The turn that died runs again, with its side effects.",
     concurrency.resumable_loop,
     "import ipytriage\n\nfor epoch in ipytriage.resumable(range(epochs)):\n    train_one_epoch()",
-    options=("--retry", "3"),
+    # A standby would inherit the damage that has built up, and a new interpreter does not.
+    options=("--retry", "3", "--backend", "fresh"),
 )
 ISOLATE = Remedy(
     "isolate",

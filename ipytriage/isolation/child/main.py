@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...capture import arm, describe_exception
-from ...report import Latest
+from ...report import Latest, Notice
 from ...state import Parcel, Visit, arrive, is_sticky_cuda_error
 from ..channel import Channel
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
@@ -26,10 +26,11 @@ from .streams import flush_native_streams, redirect_descriptors, redirect_input,
 WIRES = 4  # Channel, stdout, stderr and answers. The monitor's descriptors follow them.
 
 
-def serve_fork(
-    shell: Any, ticket: Any, fds: Sequence[int], inherit: Callable[[], Visit], older: Sequence[Any]
+def serve_copy(
+    shell: Any, ticket: Any, fds: Sequence[int], older: Sequence[Any], lacks: tuple[Notice, ...]
 ) -> None:
-    _serve(shell, ticket, fds, older, lambda *_: inherit())
+    """In a throwaway copy of the kernel. It has the variables already, and sends nothing back."""
+    _serve(shell, ticket, fds, older, lambda *_: None, lacks)
 
 
 def serve_fresh(shell: Any, ticket: Any, fds: Sequence[int]) -> None:
@@ -55,7 +56,8 @@ def _serve(
     ticket: Any,
     fds: Sequence[int],
     older_streams: Sequence[Any],
-    take_state: Callable[[Job, tuple[int, ...]], Visit],
+    take_state: Callable[[Job, tuple[int, ...]], Visit | None],
+    lacks: tuple[Notice, ...] = (),
 ) -> None:
     channel, *outputs, answers = fds[:WIRES]
     redirect_descriptors(outputs)
@@ -77,19 +79,21 @@ def _serve(
     if job.directory:
         os.chdir(job.directory)
     signal.signal(signal.SIGURG, lambda *_: os.write(answers, b"!"))
-    _run(shell, link, visit, job, shown)
+    _run(shell, link, visit, job, shown, lacks)
     leftovers.release_shared_resources()
 
 
-def _run(shell: Any, link: Link, visit: Visit, job: Job, shown: Outputs) -> None:
+def _run(
+    shell: Any, link: Link, visit: Visit | None, job: Job, shown: Outputs, lacks: tuple[Notice, ...]
+) -> None:
     registered = registrations(shell)
     magics = adapt_magics(shell)
-    checkpoints = Checkpoints(shell, link, visit, job)
+    checkpoints = Checkpoints(shell, link, visit, job) if visit else None
     error = _run_interruptibly(shell, link, job)
     if link.in_worker:  # The cell called os.fork(), and this copy ran on to its end.
         os._exit(0)
     flush_native_streams()
-    error = _synchronise_cuda(shell) or error
+    error = synchronise_cuda(shell) or error
     raised = None if error is None else describe_exception(error, shell.user_ns)
     link.send(Sending())
     fatal = error is not None and is_sticky_cuda_error(error)
@@ -98,8 +102,9 @@ def _run(shell: Any, link: Link, visit: Visit, job: Job, shown: Outputs) -> None
     if error is not None:
         extras["exception"] = error
     try:
-        visit.flush()
-        parcel = None if job.discard or fatal else visit.changes(extras)
+        if visit:
+            visit.flush()
+        parcel = None if not visit or job.discard or fatal else visit.changes(extras)
     except Exception as failure:
         link.send(
             Failed(f"The cell ran, but its changes could not be sent ({type(failure).__name__}: {failure}).")
@@ -114,7 +119,7 @@ def _run(shell: Any, link: Link, visit: Visit, job: Job, shown: Outputs) -> None
         payloads=plain(shell.payload_manager.read_payload()) if is_notebook(shell) else [],
         compiler_flags=shell.compile.flags,
         inline_plots=plots_inline(shell),
-        notices=checkpoints.notices + leftovers.unfinished_work(),
+        notices=checkpoints.notices + leftovers.unfinished_work() if checkpoints else lacks if error else (),
     )
     link.send(ended, parcel.fds if parcel else ())
 
@@ -137,7 +142,7 @@ def _run_interruptibly(shell: Any, link: Link, job: Job) -> BaseException | None
     return result.error_before_exec if error is None else error
 
 
-def _synchronise_cuda(shell: Any) -> BaseException | None:
+def synchronise_cuda(shell: Any) -> BaseException | None:
     """CUDA reports errors late. One that the cell's last kernels cause belongs to the cell."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():

@@ -15,7 +15,7 @@ from .link import Link
 class Outputs:
     def __init__(self, shell: Any, link: Link, body: str) -> None:
         self._shell, self._link = shell, link
-        self._quiet = _ends_in_semicolon(body)
+        self._quiet = ends_in_semicolon(body)
         self.results: list[object] = []
 
     def install(self) -> None:
@@ -23,7 +23,9 @@ class Outputs:
         shell.display_pub.publish = self._publish
         shell.display_pub.clear_output = lambda wait=False: send(Clear(bool(wait)))
         sys.displayhook = shell.display_trap.hook = self._show_result
-        shell._showtraceback = lambda kind, error, lines: send(Traceback(kind.__name__, _text(error), lines))
+        shell._showtraceback = lambda kind, error, lines: send(
+            Traceback(kind.__name__, text_of(error), lines)
+        )
         shell.set_next_input = lambda text, replace=False: send(ShellCall("set_next_input", (text, replace)))
         if is_notebook(shell):
             shell.kernel.session.send = self._send_message
@@ -70,14 +72,14 @@ def plain(value: Any) -> Any:
     raise ValueError(f"Can't clean for JSON: {value!r}")
 
 
-def _text(error: object) -> str:
+def text_of(error: object) -> str:
     try:
         return str(error)
     except Exception:
         return "<exception str() failed>"
 
 
-def _ends_in_semicolon(body: str) -> bool:
+def ends_in_semicolon(body: str) -> bool:
     if ";" not in body:
         return False
     blank = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)

@@ -54,7 +54,7 @@ def run_body(shell: Any, job: Job, link: Link) -> Any:
     loop = _new_loop()  # An inherited loop shares its selector with the kernel's.
     asyncio.set_event_loop(loop)
     if str(shell.loop_runner) == "asyncio":
-        shell.loop_runner = functools.partial(_run_async, loop)
+        shell.loop_runner = functools.partial(run_on_loop, loop)
     shell._tee = lambda channel: contextlib.nullcontext()  # The kernel keeps the history.
     shell.call_pdb = shell.call_pdb and not job.discard
     warn = interactiveshell.warn  # type: ignore[attr-defined]
@@ -75,7 +75,7 @@ def _new_loop() -> asyncio.AbstractEventLoop:
         logger.disabled = disabled
 
 
-def _run_async(loop: asyncio.AbstractEventLoop, cell: Coroutine[Any, Any, Any]) -> Any:
+def run_on_loop(loop: asyncio.AbstractEventLoop, cell: Coroutine[Any, Any, Any]) -> Any:
     task = loop.create_task(cell)
     while True:
         try:
@@ -113,6 +113,11 @@ def _name_cells(shell: Any, job: Job, link: Link) -> None:
         return file
 
     compiler.cache = cache_first
-    if timed := _TIMED.match(job.body):  # It compiles its body under these names, uncached.
-        for file in ("<timed exec>", "<timed eval>"):
-            link.send(Source(file, job.body[timed.end() :]))
+    for file, text in timed_sources(job.body).items():
+        link.send(Source(file, text))
+
+
+def timed_sources(body: str) -> dict[str, str]:
+    """`%%time` compiles its body under these names, and keeps no source for them."""
+    timed = _TIMED.match(body)
+    return dict.fromkeys(("<timed exec>", "<timed eval>"), body[timed.end() :]) if timed else {}

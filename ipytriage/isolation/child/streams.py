@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import ctypes
+import functools
 import getpass
 import os
 import sys
@@ -32,6 +33,11 @@ def redirect_descriptors(outputs: Sequence[int]) -> None:
     if nothing != 0:
         os.dup2(nothing, 0)
         os.close(nothing)
+    unbuffer_native_stdout()
+
+
+@functools.cache
+def unbuffer_native_stdout() -> None:
     libc = ctypes.CDLL(None)
     stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
     libc.setvbuf(stdout, None, UNBUFFERED, ctypes.c_size_t(0))

@@ -1,9 +1,9 @@
-"""Start a child: as a fork of the kernel, or from a spare interpreter."""
+"""Start a child: from a spare interpreter, or as a plain fork."""
 
-from .choice import Choice, choose_backend, foreign_thread
+from .choice import Choice, foreign_thread
 from .fork import fork_child
 from .process import Child
 from .spare import Spares
 from .wires import Wires
 
-__all__ = ["Child", "Choice", "Spares", "Wires", "choose_backend", "foreign_thread", "fork_child"]
+__all__ = ["Child", "Choice", "Spares", "Wires", "foreign_thread", "fork_child"]

@@ -1,6 +1,5 @@
-"""Which back end runs a cell. A fork is taken only where it is known to be safe."""
+"""The back end that was chosen for a cell, and whether a spare can fork its fresh children."""
 
-import ctypes
 import os
 import sys
 import threading
@@ -8,14 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...state import cuda_fork_hazard
-from ..options import Options
-from . import openmp
 
-# Their native thread pools have no name, and hang or fall back to one thread in a fork.
-POOL_MODULES = (
-    *("cv2", "duckdb", "grpc", "jax", "mxnet", "numba.np.ufunc.omppool", "numba.np.ufunc.tbbpool"),
-    *("onnxruntime", "paddle", "polars", "ray", "tensorflow", "tokenizers"),
-)
 # A child has no use for these threads, and they hold no lock that it needs.
 HARMLESS_THREAD_OWNERS = (
     *("IPython", "_pydev_bundle", "_pydevd_bundle", "debugpy", "ipykernel", "ipytriage", "pydevd"),
@@ -29,25 +21,6 @@ class Choice:
     backend: Literal["fork", "fresh"]
     reason: str
     ignored_hazard: str | None = None  # Why the fork that the user asked for may misbehave.
-
-
-def choose_backend(options: Options, runtimes: list[ctypes.CDLL], state_hazard: str | None) -> Choice:
-    if options.env or options.guard:
-        return Choice("fresh", f"{'--guard' if options.guard else '--env'} needs a new interpreter")
-    if options.backend == "fresh":
-        return Choice("fresh", "it was asked for")
-    hazard = state_hazard or fork_hazard(runtimes)
-    if options.backend == "fork":
-        return Choice("fork", "it was asked for", hazard)
-    return Choice("fresh", hazard) if hazard else Choice("fork", "nothing in the kernel makes a fork unsafe")
-
-
-def fork_hazard(runtimes: list[ctypes.CDLL]) -> str | None:
-    if not all(map(openmp.can_pause, runtimes)):
-        return "an old libgomp is loaded, whose threads cannot be paused for a fork"
-    if module := next((name for name in POOL_MODULES if name in sys.modules), None):
-        return f"{module.partition('.')[0]} is loaded, and its threads do not survive a fork"
-    return idle_fork_hazard()
 
 
 def idle_fork_hazard() -> str | None:

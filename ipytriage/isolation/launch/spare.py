@@ -80,6 +80,7 @@ class Spare:
 
     def is_usable(self) -> bool:
         """False once it has ended, or the kernel has reloaded or dropped a module that it holds."""
+        # After a takeover the spare has been ended, and is no child of this process. `poll` tells both.
         if self.channel.ended or self._process.poll() is not None:
             return False
         specs, times = _module_specs(), _autoreload_times(self._shell)
@@ -168,11 +169,6 @@ class Spares:
             self._drop(False)
             spare = self._spares[False] = Spare(self._shell, {}, self._hash_seed, preload=True)
         spare.prepare()
-
-    def disown(self) -> None:
-        """In a fork of the kernel: a spare ends when the last copy of its channel closes."""
-        for spare in self._spares.values():
-            spare.channel.close()
 
     def close(self) -> None:
         for special in list(self._spares):

@@ -6,10 +6,10 @@ import contextlib
 import os
 from collections.abc import Collection
 
-from ...report import Wait
-from ..native.machine import THIS
-from ..native.memory import Memory
-from ..system.procfs import read_text
+from ..capture.native.machine import THIS
+from ..capture.native.memory import Memory
+from ..capture.system.procfs import read_text
+from ..report import Wait
 
 _MUTEX_OWNER = 8
 

@@ -10,15 +10,15 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...report import Fault, Frame, Library, Thread, Wait
-from ..native.images import Images
-from ..native.machine import PC, THIS
-from ..native.maps import address_in, own_place, read_maps
-from ..native.memory import Memory
-from ..native.unwind import Registers, Step, unwind
-from ..python.reader import Interpreter, PythonFrame, Run
-from ..stacks.fold import fold
-from ..system.procfs import read_text
+from ..capture.native.images import Images
+from ..capture.native.machine import PC, THIS
+from ..capture.native.maps import address_in, own_place, read_maps
+from ..capture.native.memory import Memory
+from ..capture.native.unwind import Registers, Step, unwind
+from ..capture.python.reader import Interpreter, PythonFrame, Run
+from ..capture.stacks.fold import fold
+from ..capture.system.procfs import read_text
+from ..report import Fault, Frame, Library, Thread, Wait
 from . import ptrace
 from .blocking import wait_of
 

@@ -7,15 +7,16 @@ import os
 import struct
 from dataclasses import dataclass
 
-from ..native.machine import THIS
-from ..native.unwind import Registers
+from ..capture.native.machine import THIS
+from ..capture.native.unwind import Registers
 
 CONTINUE, DETACH = 7, 17
-SEIZE, INTERRUPT, LISTEN = 0x4206, 0x4207, 0x4208
+SET_OPTIONS, SEIZE, INTERRUPT, LISTEN = 0x4200, 0x4206, 0x4207, 0x4208
 _EVENT_MESSAGE, _SIGNAL_INFO, _REGISTER_SET, _SET_MASK = 0x4201, 0x4202, 0x4204, 0x420B
 FORKED, VFORKED, CLONED, EXECUTED, EXITING, STOPPED = 1, 2, 3, 4, 6, 128
 # Without EXITKILL, so that the cell goes on if the monitor dies.
 _OPTIONS = sum(1 << event for event in (FORKED, VFORKED, CLONED, EXECUTED, EXITING))
+FOR_COPIES = 1 << FORKED | 1 << CLONED | 1 << 20  # The last is PTRACE_O_EXITKILL.
 ALL_THREADS = 0x40000000  # For waitpid.
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,9 +40,13 @@ def request(kind: int, tid: int, data: object = 0, address: int = 0) -> bool:
     return bool(_libc.ptrace(kind, tid, address, data) == 0)
 
 
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def seize(tid: int) -> None:
     if not request(SEIZE, tid, _OPTIONS):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise last_error()
 
 
 def event_message(tid: int) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from ...report import Frame, Thread, from_json
-from ..child.channels import INQUIRY_SIGNAL, Channels
-from ..child.inquiry import Answer, ThreadAnswer
-from ..findings import Scene
+from ..capture.child.channels import INQUIRY_SIGNAL, Channels
+from ..capture.child.inquiry import Answer, ThreadAnswer
+from ..capture.findings import Scene
+from ..report import Frame, Thread, from_json
 from . import ptrace
 from .blocking import system_call
 from .portrait import Portrait

@@ -6,14 +6,14 @@ import contextlib
 import itertools
 from collections.abc import Hashable, Iterator
 
-from ...report import Frame
-from ..child.channels import Channels
-from ..native.maps import read_maps
-from ..native.memory import Memory
-from ..observer import Observer
-from ..python.reader import Interpreter
-from ..stacks.origin import is_own_file, is_user_file
-from ..system.tree import ProcessTree
+from ..capture.child.channels import Channels
+from ..capture.native.maps import read_maps
+from ..capture.native.memory import Memory
+from ..capture.observer import Observer
+from ..capture.python.reader import Interpreter
+from ..capture.stacks.origin import is_own_file, is_user_file
+from ..capture.system.tree import ProcessTree
+from ..report import Frame
 
 _DEEPEST = 200
 _OUTERMOST = "_serve"  # Beyond it, a fork still has the kernel's frames.

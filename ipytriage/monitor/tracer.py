@@ -12,12 +12,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...report import Notice
-from ..child.channels import INQUIRY_SIGNAL, Channels
-from ..findings import Death, Scene
-from ..stacks.dump import FATAL, parse_dump
-from ..system.procfs import thread_ids
-from ..system.tree import ProcessTree
+from ..capture.child.channels import INQUIRY_SIGNAL, Channels
+from ..capture.findings import Death, Scene
+from ..capture.limits import Limits
+from ..capture.native.machine import THIS
+from ..capture.stacks.dump import FATAL, parse_dump
+from ..capture.system.procfs import number_after, read_text, thread_ids
+from ..capture.system.tree import ProcessTree
+from ..report import Notice
 from . import ptrace
 from .blocking import system_call
 from .interview import interview, scene_of
@@ -36,7 +38,8 @@ _UNKNOWN_PYTHON = (
 class Tracer(Peeker):
     def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops) -> None:
         """Raises OSError if the system does not allow it."""
-        ptrace.seize(tree.root)
+        if not stops.is_queued(tree.root) and not ptrace.request(ptrace.INTERRUPT, tree.root):
+            ptrace.seize(tree.root)  # A child kernel may be ours already.
         super().__init__(tree, channels, None)
         self.before_exit: Callable[[], None] = lambda: None
         self._stops = stops
@@ -166,6 +169,26 @@ class Tracer(Peeker):
             text = f"`{path}` ran without its special rights, because the cell was traced. Add --no-trace."
             self.notices.append(Notice("setuid-ignored", text=text))
         return os.path.basename(path).startswith("python") or path == os.path.realpath(sys.executable)
+
+
+def observe(tree: ProcessTree, channels: Channels, limits: Limits, stops: Stops) -> Peeker:
+    """A Tracer, or where there can be none, an observer that says why."""
+    if not limits.trace:
+        return Peeker(tree, channels, "--no-trace was given. Leave it out to get them.")
+    if THIS is None:
+        return Peeker(tree, channels, "they need an x86-64 or aarch64 processor.")
+    try:
+        return Tracer(tree, channels, stops)
+    except OSError:
+        return Peeker(tree, channels, _why_refused(tree.root))
+
+
+def _why_refused(pid: int) -> str:
+    if number_after("TracerPid", read_text(f"/proc/{pid}/status")):
+        return "a debugger is attached already. Detach it to get them."
+    if (scope := read_text("/proc/sys/kernel/yama/ptrace_scope").strip()) in ("2", "3"):
+        return f"kernel.yama.ptrace_scope is {scope}. Ask the machine's administrator to set it to 1."
+    return "the system forbids ptrace. In a container, start it with `--cap-add SYS_PTRACE`."
 
 
 def _is_copy(pid: int, parent: int) -> bool:

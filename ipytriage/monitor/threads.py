@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -9,11 +10,12 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ..findings import FAULT_SIGNALS
-from . import ptrace
+from ..capture.findings import FAULT_SIGNALS
+from . import ptrace, registers
 
 FAULTS = frozenset(getattr(signal, name) for name in FAULT_SIGNALS)
 _POLL = 0.0005
+_EAGER = 0.002  # A thread that is asked to stop has usually done so within this time.
 _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -34,12 +36,20 @@ class Stop(NamedTuple):
         """The signal that the thread is about to get, if that is why it stopped."""
         return 0 if self.is_end or self.event else os.WSTOPSIG(self.status)
 
-    def resume(self) -> None:
+    @property
+    def is_interrupt(self) -> bool:
+        """Whether it stopped only because we asked."""
+        return self.event == ptrace.STOPPED and os.WSTOPSIG(self.status) not in _JOB_CONTROL
+
+    def resume(self, request: int = ptrace.CONTINUE) -> None:
         """Go on as if untraced."""
-        if self.event == ptrace.STOPPED and os.WSTOPSIG(self.status) in _JOB_CONTROL:
+        if registers.SUPPORTED and (self.is_interrupt or self.signal):
+            with contextlib.suppress(OSError):
+                registers.read_unnoticed(self.tid)
+        if self.event == ptrace.STOPPED and not self.is_interrupt and request == ptrace.CONTINUE:
             ptrace.request(ptrace.LISTEN, self.tid)
         elif not self.is_end:
-            ptrace.request(ptrace.CONTINUE, self.tid, self.signal)
+            ptrace.request(request, self.tid, self.signal)
 
 
 class Stops:
@@ -57,12 +67,16 @@ class Stops:
         self._collect()
         left = set(tids) - {stop.tid for stop in self._queue}
         left = {tid for tid in left if ptrace.request(ptrace.INTERRUPT, tid)}
-        deadline = time.monotonic() + patience
-        while left and time.monotonic() < deadline:
-            if not self._collect():
+        began = time.monotonic()
+        while left and (waited := time.monotonic() - began) < patience:
+            if self._collect():
+                left.difference_update(stop.tid for stop in self._queue)
+            elif waited < _EAGER:
+                os.sched_yield()
+            else:
                 time.sleep(_POLL)
-            left.difference_update(stop.tid for stop in self._queue)
-        latest = {stop.tid: stop for stop in self._queue if stop.tid in tids}
+        wanted = set(tids)
+        latest = {stop.tid: stop for stop in self._queue if stop.tid in wanted}
         return {tid: stop for tid, stop in latest.items() if not stop.is_end}
 
     def take(self, tid: int) -> Stop | None:
@@ -71,6 +85,26 @@ class Stops:
         stop = next((stop for stop in self._queue if stop.tid == tid), None)
         if stop and not stop.is_end:
             self._queue.remove(stop)
+        return stop
+
+    def take_all(self, tids: Collection[int]) -> None:
+        """The caller will let these held threads go on."""
+        self._queue = deque(stop for stop in self._queue if stop.tid not in tids or not stop.is_interrupt)
+
+    def is_queued(self, tid: int) -> bool:
+        return any(stop.tid == tid for stop in self._queue)
+
+    def wait_for(self, tid: int) -> Stop:
+        """Take a running thread's next stop. If that is its end, it stays in the queue, and this raises."""
+        while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
+            self._queue.append(Stop(*os.waitpid(-1, ptrace.ALL_THREADS)))
+            if (other := self._queue[-1]).event == ptrace.EXITING or other.is_end:
+                # A main thread's end is told only after all the others have been let go.
+                if not os.path.exists(f"/proc/{tid}/exe"):
+                    raise ProcessLookupError(f"thread {tid} has been killed")
+        if stop.is_end or stop.event == ptrace.EXITING:
+            raise ProcessLookupError(f"thread {tid} has been killed")
+        self._queue.remove(stop)
         return stop
 
     def await_exit(self, tid: int, patience: float = 0.5) -> None:

@@ -11,20 +11,21 @@ import socket
 import time
 from dataclasses import dataclass
 
-from ..child.channels import Channels
-from ..limits import Limits
-from ..link import Link
-from ..memory.ceiling import Ceiling
-from ..memory.gpu import GpuMeter, has_driver
-from ..native.machine import THIS
-from ..python.reader import checked_layout
-from ..session import Session
-from ..system import process_table
-from ..system.procfs import number_after, read_text
-from ..system.tree import ProcessTree
+from ..capture.child.channels import Channels
+from ..capture.limits import Limits
+from ..capture.link import SERVE, WATCH, Link
+from ..capture.memory.ceiling import Ceiling
+from ..capture.memory.gpu import GpuMeter, has_driver
+from ..capture.python.reader import checked_layout
+from ..capture.session import Session
+from ..capture.system import process_table
+from ..capture.system.procfs import number_after, read_text
+from ..capture.system.tree import ProcessTree
+from ..kernel.packets import PacketLink
 from .peeker import Peeker
+from .service import KernelService
 from .threads import Stop, Stops
-from .tracer import Tracer
+from .tracer import Tracer, observe
 
 _IDLE_WAIT = 1.0
 
@@ -45,7 +46,9 @@ def main(handle: int) -> None:
 
 class _Server:
     def __init__(self, control: socket.socket) -> None:
-        self._control, self._kernel = control, os.getppid()
+        self._control, self._parent = control, os.getppid()
+        self._service: KernelService | None = None
+        self._kernel: Link | None = None  # The child kernel's line to the service.
         self._clients: list[_Client] = []
         self._stops = Stops()
         self._ceiling = Ceiling.find()
@@ -60,11 +63,15 @@ class _Server:
         checked_layout()
 
     def run(self) -> None:
-        # Forks of the kernel hold its end of the socket open, so its own end is watched too.
-        while not self._ending and os.getppid() == self._kernel:
+        # Forks hold the socket open, so the end of the parent, which is the proxy if there is one, is watched too.
+        while not self._ending and not self._parent_has_ended():
             ready = self._wait()
             if self._control.fileno() in ready:
                 self._accept()
+            if self._service:  # A death is known before its successor asks for the findings.
+                self._service.tick()
+            if self._kernel and self._kernel.fileno() in ready:
+                self._serve_kernel(self._kernel)
             for client in list(self._clients):
                 if client.link.fileno() in ready:
                     self._serve(client)
@@ -74,6 +81,9 @@ class _Server:
                     for event in client.session.tick() if client.session else ():
                         client.link.send(event)
             self._handle_stops()
+        if self._service:
+            self._service.tick()
+            self._service.close(proxy_is_gone=self._parent_has_ended())
         for client in self._clients:
             if client.session:
                 client.session.kill()
@@ -84,20 +94,52 @@ class _Server:
             self._wakeup,
             self._control.fileno(),
             *(client.link.fileno() for client in self._clients),
+            *(link.fileno() for link in (self._kernel, self._service and self._service.proxy) if link),
         ):
             poller.register(source, select.POLLIN)
         due = min((client.session.due for client in self._clients if client.session), default=float("inf"))
+        due = min(due, self._service.due) if self._service else due
         ready = {fd for fd, _ in poller.poll(1000 * max(min(due - time.monotonic(), _IDLE_WAIT), 0))}
         if self._wakeup in ready:
             os.read(self._wakeup, 2**16)
         return ready
 
     def _accept(self) -> None:
-        data, fds, _, _ = socket.recv_fds(self._control, 1, 3)
-        if data:
+        kind, fds, _, _ = socket.recv_fds(self._control, 1, 4)
+        if kind == WATCH:
             self._clients.append(_Client(Link.inherited(fds[0]), Channels(fds[1], fds[2])))
+        elif kind == SERVE:
+            # Each child kernel brings a new line, since the last may have died in the middle of a message.
+            if self._kernel:
+                self._kernel.close()
+            self._kernel = Link.inherited(fds[0])
+            if self._service is None:
+                proxy, channels = PacketLink(socket.socket(fileno=fds[3])), Channels(fds[1], fds[2])
+                self._service = KernelService(proxy, channels, self._stops, self._ceiling, self._handle_stops)
+            else:
+                for fd in fds[1:]:
+                    os.close(fd)
         else:
             self._ending = True
+
+    def _serve_kernel(self, link: Link) -> None:
+        try:
+            while True:
+                method, arguments, number = link.receive(timeout=0)
+                try:
+                    result = getattr(self._service, method)(*arguments)
+                except OSError as error:
+                    result = error
+                if number is not None:
+                    link.send((number, result))
+        except TimeoutError:
+            pass
+        except (EOFError, ConnectionError):
+            link.close()
+            self._kernel = None
+
+    def _parent_has_ended(self) -> bool:
+        return os.getppid() != self._parent or bool(self._service and self._service.proxy.ended)
 
     def _serve(self, client: _Client) -> None:
         try:
@@ -123,33 +165,23 @@ class _Server:
         for part in filter(None, (client.link, client.channels, client.observer)):
             part.close()  # type: ignore[attr-defined]
 
-    def _attach(self, client: _Client, pid: int, limits: Limits) -> None:
+    def _attach(self, client: _Client, pid: int, limits: Limits, kernel: int) -> None:
         tree = ProcessTree(pid, process_table())
-        client.observer = observer = self._observer(tree, client.channels, limits)
-        client.session = Session(
-            limits, observer, self._ceiling, GpuMeter(self._kernel, use_nvml=has_driver())
-        )
+        client.observer = observer = observe(tree, client.channels, limits, self._stops)
+        client.session = Session(limits, observer, self._ceiling, GpuMeter(kernel, use_nvml=has_driver()))
         if isinstance(observer, Tracer):
             observer.before_exit = client.session.end
-
-    def _observer(self, tree: ProcessTree, channels: Channels, limits: Limits) -> Peeker:
-        if not limits.trace:
-            return Peeker(tree, channels, "--no-trace was given. Leave it out to get them.")
-        if THIS is None:
-            return Peeker(tree, channels, "they need an x86-64 or aarch64 processor.")
-        try:
-            return Tracer(tree, channels, self._stops)
-        except OSError:
-            return Peeker(tree, channels, _why_refused(tree.root))
 
     def _handle_stops(self) -> None:
         for stop in self._stops:
             pid = self._pids.pop(stop.tid, stop.tid) if stop.is_end else self._pid_of(stop)
+            if stop.is_end and self._service:
+                self._service.standbys.forget(pid)
             if tracer := self._tracer_of(pid):
                 tracer.handle(stop, pid)
             else:  # It has outlived its cell.
                 stop.resume()
-        if not self._clients:
+        if not self._clients and not (self._service and self._service.session):
             self._pids.clear()
 
     def _pid_of(self, stop: Stop) -> int:
@@ -158,7 +190,8 @@ class _Server:
         return self._pids[stop.tid]
 
     def _tracer_of(self, pid: int) -> Tracer | None:
-        tracers = [client.observer for client in self._clients if isinstance(client.observer, Tracer)]
+        observers = [*(client.observer for client in self._clients), self._service and self._service.observer]
+        tracers = [observer for observer in observers if isinstance(observer, Tracer)]
         if found := next((tracer for tracer in tracers if pid in tracer.tree.members), None):
             return found
         # A new process may stop before its parent tells of it.
@@ -167,11 +200,3 @@ class _Server:
         if found:
             found.tree.add(pid)
         return found
-
-
-def _why_refused(pid: int) -> str:
-    if number_after("TracerPid", read_text(f"/proc/{pid}/status")):
-        return "a debugger is attached already. Detach it to get them."
-    if (scope := read_text("/proc/sys/kernel/yama/ptrace_scope").strip()) in ("2", "3"):
-        return f"kernel.yama.ptrace_scope is {scope}. Ask the machine's administrator to set it to 1."
-    return "the system forbids ptrace. In a container, start it with `--cap-add SYS_PTRACE`."

@@ -1,0 +1,80 @@
+"""IPython's history file is written by the proxy, so that no standby is taken in the middle of a write."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from ..kernel.protocol import History
+from .cpython import start_hidden_thread
+
+
+class HistoryFile:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self.path = os.path.realpath(manager.hist_file) if manager else ""
+        self._is_used = getattr(manager, "using_thread", getattr(manager, "save_thread", None) is not None)
+        self._rows: queue.SimpleQueue[tuple[History, Callable[[], object]]] | None = None
+
+    def stop_saving(self) -> None:
+        if self._is_used and self._manager.save_thread:
+            self._manager.save_thread.stop()
+
+    def resume_saving(self) -> None:
+        """For when there was no handover after all."""
+        if self._is_used:
+            from IPython.core.history import HistorySavingThread
+
+            self._manager.save_thread = HistorySavingThread(self._manager)
+            self._manager.save_thread.start()
+
+    def send_to(self, tell: Callable[[History], object], ask: Callable[[History], object]) -> None:
+        """In the child kernel. Whatever reads the file first asks for the cache to be written out."""
+        if not self._is_used:
+            return
+        manager = self._manager
+        self._is_used = manager.using_thread = False
+
+        def take() -> History:
+            with manager.db_input_cache_lock, manager.db_output_cache_lock:
+                rows = History(manager.session_number, manager.db_input_cache, manager.db_output_cache)
+                manager.db_input_cache, manager.db_output_cache = [], []
+            return rows
+
+        def store(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+            original(*arguments, **named)
+            if (rows := take()).inputs or rows.outputs:
+                tell(rows)
+
+        manager.writeout_cache = lambda conn=None: ask(take())
+        for name in ("store_inputs", "store_output"):
+            setattr(manager, name, functools.partial(store, getattr(manager, name)))
+
+    def write(self, rows: History, then: Callable[[], object]) -> None:
+        """In the proxy."""
+        if self._rows is None:
+            self._rows = queue.SimpleQueue()
+            start_hidden_thread("ipytriage history", self._write_all)
+        self._rows.put((rows, then))
+
+    def _write_all(self) -> None:
+        assert self._rows
+        connection = None
+        while True:
+            rows, then = self._rows.get()
+            # As in IPython itself, a history file that cannot be written does not stop the notebook.
+            with contextlib.suppress(sqlite3.Error):
+                connection = connection or sqlite3.connect(self.path, **self._manager.connection_options)
+                with connection:
+                    for table, found in (("history", rows.inputs), ("output_history", rows.outputs)):
+                        for row in found:
+                            marks = ", ?" * len(row)
+                            connection.execute(
+                                f"INSERT OR IGNORE INTO {table} VALUES (?{marks})", (rows.session, *row)
+                            )
+            then()

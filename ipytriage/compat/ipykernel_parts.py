@@ -1,0 +1,130 @@
+"""The parts of a running ipykernel, 6.17 to 7, that the proxy and the child kernel divide between them."""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ..capture.system.procfs import read_text, thread_ids
+from ..kernel import descriptors
+
+_EPOLL_WAITS = ("232", "281", "22")  # On x86-64, and on aarch64.
+
+
+class UnknownKernelError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class KernelParts:
+    kernel: Any
+    app: Any
+    streams: dict[str, Any]  # ipykernel's stdout and stderr, even while something stands in for them.
+    subshells: Any  # Their manager, from ipykernel 7.
+    requests: Any  # The stream on which the main thread gets the shell channel's requests.
+    replies: Any  # What it sends the replies on.
+
+    @classmethod
+    def of(cls, kernel: Any) -> KernelParts:
+        try:
+            app, thread = kernel.parent, getattr(kernel, "shell_channel_thread", None)
+            subshells = thread.manager if thread else None
+            requests = replies = kernel.shell_stream
+            if subshells:
+                requests = subshells.get_shell_channel_to_subshell_pair(None).to_stream
+                replies = subshells.get_subshell_to_shell_channel_socket(None)
+            parts = cls(kernel, app, _streams(), subshells, requests, replies)
+            needed = (requests._recv_callback, parts.loop._selector, app.context, kernel.control_stream)
+            buffers = [vars(stream).keys() & {"_buffer", "_buffers"} for stream in parts.streams.values()]
+            if all(needed) and len(buffers) == 2 and all(buffers) and not getattr(app, "trio_loop", False):
+                return parts
+        except (AttributeError, ImportError) as error:
+            raise UnknownKernelError(str(error)) from None
+        raise UnknownKernelError("its streams or its event loop are not the usual ones")
+
+    @property
+    def loop(self) -> Any:
+        return self.kernel.io_loop.asyncio_loop
+
+    @property
+    def helper_loops(self) -> list[Any]:
+        """Those of the kernel's other threads."""
+        threads = [self.kernel.iopub_thread, self.kernel.control_thread]
+        if self.subshells:
+            threads += [self.kernel.shell_channel_thread, *self.subshells._cache.values()]
+        return [thread.io_loop.asyncio_loop for thread in threads if thread]
+
+    @property
+    def logs(self) -> dict[str, int]:
+        """Where each of stdout and stderr went before ipykernel took it, if it did."""
+        copies = {
+            name: getattr(stream, "_original_stdstream_copy", None) for name, stream in self.streams.items()
+        }
+        return {name: number for name, number in copies.items() if number is not None}
+
+    def transport_descriptors(self) -> set[int]:
+        """All that belongs to ZeroMQ and to the kernel's other threads, in this process's table."""
+        import zmq
+
+        found = {stream._fid for stream in self.streams.values() if getattr(stream, "_fid", None) is not None}
+        for loop in self.helper_loops:
+            found.update(loop_descriptors(loop))
+        for owned in (*self.app.context._sockets, getattr(self.app.heartbeat, "socket", None)):
+            if owned is not None and not owned._closed:
+                found.add(owned.getsockopt(zmq.FD))
+        table = descriptors.read_table(os.getpid())
+        found.update(
+            number for number, one in table.items() if one.kind == "socket" and self._is_channel(number)
+        )
+        own = loop_descriptors(self.loop)
+        for number, one in table.items():
+            if one.watches.keys() & found and number not in own:
+                found.update({number, *one.watches})
+        return found
+
+    def waited_on_by_zeromq(self) -> set[int]:
+        """ZeroMQ's idle threads watch only their own mailboxes, so they are known by the call that they are in."""
+        found, table = set(), descriptors.read_table(os.getpid())
+        for tid in thread_ids(os.getpid()):
+            call = read_text(f"/proc/self/task/{tid}/syscall").split()
+            if (
+                call
+                and call[0] in _EPOLL_WAITS
+                and read_text(f"/proc/self/task/{tid}/comm").startswith("ZMQbg")
+            ):
+                if epoll := table.get(int(call[1], 16)):
+                    found.update({epoll.number, *epoll.watches})
+        return found
+
+    def _is_channel(self, number: int) -> bool:
+        ports = {getattr(self.app, f"{name}_port") for name in ("shell", "iopub", "stdin", "control", "hb")}
+        paths = {f"{self.app.ip}-{port}" for port in ports}
+        ports.add(getattr(self.kernel.iopub_thread, "_pipe_port", None))
+        address = descriptors.own_address(number)
+        return address is not None and address in (paths if isinstance(address, str) else ports)
+
+
+def loop_descriptors(loop: Any) -> list[int]:
+    """An asyncio loop's selector, and the pair of sockets by which other threads wake it."""
+    parts = (getattr(loop, name, None) for name in ("_selector", "_ssock", "_csock"))
+    return [part.fileno() for part in parts if hasattr(part, "fileno")]  # type: ignore[union-attr]
+
+
+def debugger_descriptors() -> list[int]:
+    """debugpy cannot connect twice, and each of its messages stands alone."""
+    debugger = getattr(sys.modules.get("pydevd"), "get_global_debugger", lambda: None)()
+    connection = getattr(getattr(debugger, "writer", None), "sock", None)
+    return [connection.fileno()] if isinstance(connection, socket.socket) else []
+
+
+def _streams() -> dict[str, Any]:
+    from ipykernel.iostream import OutStream
+
+    found = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, OutStream)]
+    if len({stream.name for stream in found}) < 2:
+        found = [one for one in gc.get_objects() if issubclass(type(one), OutStream) and not one.closed]
+    return {stream.name: stream for stream in found}

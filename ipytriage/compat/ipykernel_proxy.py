@@ -1,0 +1,240 @@
+"""The proxy's side of ipykernel.
+
+Its main thread never returns from the handover, and passes whole messages between the sockets and the child
+kernel. Its other threads go on as before: the heartbeat, iopub, and the control channel with the debugger.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import zmq
+
+from ..kernel.protocol import Delivery, Frames, Hello, MarkQueue
+from .ipykernel_parts import KernelParts
+
+_DELIMITER = b"<IDS|MSG>"
+_ANSWERED_HERE = frozenset(
+    {"interrupt_request", "kernel_info_request", "usage_request", "connect_request", "debug_request"}
+    | {"create_subshell_request", "delete_subshell_request", "list_subshell_request"}
+)
+_READ_VARIABLES = ("inspectVariables", "modules")
+_READ_VARIABLES_UNLESS_STOPPED = ("variables", "richInspectVariables")
+
+
+@dataclasses.dataclass
+class _Request:
+    delivery: Delivery
+    header: dict[str, Any]
+    started: bool = False
+
+
+class JupyterFrontEnd:
+    """It keeps each request until the child kernel has dealt with it, so that a successor gets the rest."""
+
+    interrupts_all = False  # Jupyter's interrupt reaches only the proxy's process group.
+
+    def __init__(self, parts: KernelParts, pid: int, send: Callable[[Delivery], None]) -> None:
+        self.comms: set[str] = set()
+        self._parts, self._kernel, self._pid, self._send = parts, parts.kernel, pid, send
+        self._lock, self._numbers = threading.Lock(), itertools.count(1)
+        self._requests: dict[str, _Request] = {}
+        self._held: Frames | None = None
+        self._unflushed: set[str] = set()
+        self._current = self._streams_parent = self._kernel.get_parent("shell").get("header", {})
+        self._unpickle = functools.lru_cache(maxsize=8)(pickle.loads)
+        self._sockets = {"shell": parts.requests.socket, "stdin": self._kernel.stdin_socket}
+        sys.stdout, sys.stderr = parts.streams["stdout"], parts.streams["stderr"]
+        self._take_subshell_requests()
+        self._take_control_requests()
+
+    def wait(self, descriptors: Iterable[int]) -> None:
+        poller = zmq.Poller()
+        for source in (*descriptors, *self._sockets.values()):
+            poller.register(source, zmq.POLLIN)
+        poller.poll()
+        self._take_requests()
+
+    def write(self, name: str, text: str, parent: bytes | None = None) -> None:
+        header = self._current if parent is None else self._unpickle(parent)
+        if header.get("msg_id") != self._streams_parent.get("msg_id"):
+            self.flush()
+            self._streams_parent = header
+            for stream in self._parts.streams.values():
+                stream.set_parent({"header": header})
+        self._unflushed.add(name)
+        stream = self._parts.streams[name]
+        type(stream).write(stream, text)  # IPython may have wrapped it, to keep a copy of all output.
+
+    def echo(self, name: str, data: bytes) -> None:
+        """ipykernel repeats what C code prints in the server's log."""
+        if name in self._parts.logs:
+            with contextlib.suppress(OSError):
+                os.write(self._parts.logs[name], data)
+
+    def flush(self, only: str | None = None) -> None:
+        for name in ("stdout", "stderr"):
+            if name in self._unflushed and only in (None, name):
+                self._unflushed.remove(name)
+                self._parts.streams[name].flush()
+
+    def handle(self, message: Frames | MarkQueue | Hello) -> None:
+        if isinstance(message, MarkQueue):
+            self._take_requests()
+            self._deliver("mark", None, message.subshell)
+        if self._held:
+            held, self._held = self._held, None
+            self._forward(held)
+        if isinstance(message, Hello):
+            self._resend(message)
+        elif isinstance(message, Frames) and message.channel == "shell" and self._is_error(message.frames):
+            # A cell that the user sends on seeing this reply must come after the mark, and not be aborted.
+            self._held = message
+        elif isinstance(message, Frames):
+            self._forward(message)
+
+    def close(self) -> None:
+        """Closing the sockets waits until what is queued on them has gone."""
+        self.flush()
+        if self._parts.subshells:  # Replies pass through another thread, which has to send them first.
+            self._wait_for(
+                self._kernel.shell_channel_thread.io_loop,
+                self._parts.subshells._main_to_shell_channel.to_stream,
+            )
+            self._wait_for(self._kernel.shell_channel_thread.io_loop, self._kernel.shell_stream)
+        self._wait_for(self._kernel.control_stream.io_loop, self._kernel.control_stream)
+        self._kernel.iopub_thread.stop()
+        self._parts.app.close()
+
+    def _wait_for(self, loop: Any, stream: Any) -> None:
+        done = threading.Event()
+        loop.add_callback(stream.flush)
+        loop.add_callback(done.set)
+        done.wait()
+
+    def _forward(self, message: Frames) -> None:
+        frames = message.frames
+        if message.channel == "iopub":
+            if frames[0].endswith(b".status"):
+                self._note_status(frames)
+            elif frames[0].startswith(b"comm-"):
+                self.comms.add(frames[0].removeprefix(b"comm-").decode(errors="replace"))
+            self._kernel.iopub_thread.send_multipart(frames)
+        elif message.channel == "control":
+            self._requests.pop(self._part(frames, 3).get("msg_id", ""), None)
+            stream = self._kernel.control_stream
+            stream.io_loop.add_callback(stream.send_multipart, frames)
+        else:
+            self.flush()
+            sockets = self._sockets | ({"shell": self._parts.replies} if self._parts.subshells else {})
+            sockets[message.channel].send_multipart(frames)
+
+    def _note_status(self, frames: list[bytes]) -> None:
+        self.flush()
+        header, busy = self._part(frames, 3), self._part(frames, 5).get("execution_state") == "busy"
+        if busy:
+            self._current = self._streams_parent = header
+            self._kernel.shell.set_parent({"header": header})
+        with self._lock:
+            if (request := self._requests.get(header.get("msg_id", ""))) and busy:
+                request.started = True
+                # What came earlier on its subshell has been dealt with, even where no status said so.
+                for name, other in list(
+                    itertools.takewhile(lambda pair: pair[1] is not request, self._requests.items())
+                ):
+                    if (
+                        other.delivery.channel == "shell"
+                        and other.delivery.subshell == request.delivery.subshell
+                    ):
+                        del self._requests[name]
+            elif request:
+                del self._requests[header["msg_id"]]
+
+    def _is_error(self, frames: list[bytes]) -> bool:
+        return (
+            self._part(frames, 2).get("msg_type") == "execute_reply"
+            and self._part(frames, 5).get("status") == "error"
+        )
+
+    def _part(self, frames: list[bytes], place: int) -> dict[str, Any]:
+        """From 2: the header, the parent's header, the metadata and the content. The child kernel checks them."""
+        with contextlib.suppress(ValueError, IndexError):
+            if isinstance(
+                part := self._kernel.session.unpack(frames[frames.index(_DELIMITER) + place]), dict
+            ):
+                return part
+        return {}
+
+    def _take_requests(self) -> None:
+        for channel, socket in self._sockets.items():
+            while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+                frames = socket.recv_multipart()
+                header = self._part(frames, 2) if channel == "shell" else {}
+                self._deliver(channel, frames, header.get("subshell_id"), header)
+
+    def _deliver(self, channel: str, body: Any, subshell: str | None = None, header: Any = None) -> None:
+        with self._lock:
+            delivery = Delivery(self._pid, next(self._numbers), channel, body, subshell)
+            if header:
+                self._requests[str(header.get("msg_id"))] = _Request(delivery, header)
+            self._send(delivery)
+
+    def _resend(self, hello: Hello) -> None:
+        with self._lock:
+            self._pid = hello.pid
+            for name, request in list(self._requests.items()):
+                if not request.started:
+                    self._send(dataclasses.replace(request.delivery, pid=hello.pid))
+                elif request.delivery.number > hello.delivered:
+                    del self._requests[name]
+                    self._fail(request)
+
+    def _fail(self, request: _Request) -> None:
+        """A subshell began this after the standby was taken, so nobody is left to finish it."""
+        frames, parent = request.delivery.body, {"header": request.header}
+        error = {"ename": "CellCrashed", "evalue": "An isolated cell died meanwhile.", "traceback": []}
+        kind = str(request.header.get("msg_type")).replace("_request", "_reply")
+        if kind.endswith("_reply"):
+            idents = frames[: frames.index(_DELIMITER)]
+            self._kernel.session.send(self._parts.replies, kind, {"status": "error", **error}, parent, idents)
+        self._kernel._publish_status("idle", "shell", parent)
+
+    def _take_subshell_requests(self) -> None:
+        """ipykernel still makes, lists and checks subshells. Their requests all come to the main thread."""
+        if manager := self._parts.subshells:
+            route = manager.get_shell_channel_to_subshell_socket
+            manager.get_shell_channel_to_subshell_socket = lambda subshell: (route(subshell), route(None))[1]
+            self._kernel.comm_manager.get_comm = lambda _: None
+            delete = manager._delete_subshell
+            manager._delete_subshell = lambda name: (delete(name), self._deliver("delete", None, name))
+
+    def _take_control_requests(self) -> None:
+        handlers, debugger = self._kernel.control_handlers, getattr(self._kernel, "debugger", None)
+        debug_here = handlers["debug_request"]
+
+        async def pass_on(_stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
+            self._deliver("control", (idents, message | {"buffers": []}), header=message["header"])
+
+        async def debug(stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
+            command = message["content"].get("command")
+            if command in _READ_VARIABLES or (
+                command in _READ_VARIABLES_UNLESS_STOPPED and not debugger.stopped_threads
+            ):
+                await pass_on(stream, idents, message)
+                return
+            if command in ("initialize", "disconnect"):
+                self._deliver("debugger", command == "initialize")
+            await debug_here(stream, idents, message)
+
+        handlers.update(dict.fromkeys(handlers.keys() - _ANSWERED_HERE, pass_on))
+        if debugger:
+            handlers["debug_request"] = debug

@@ -1,0 +1,155 @@
+"""The child kernel's ties to the proxy: one link, and a thread that reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import secrets
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from ..capture.watch import Monitor
+from ..compat.cpython import start_hidden_thread
+from ..compat.ipykernel_parts import loop_descriptors
+from . import protocol
+from .monitor_line import MonitorLine
+from .packets import PacketLink
+
+
+class FrontEnd(Protocol):
+    @property
+    def descriptors(self) -> list[int]: ...
+    def deliver(self, delivery: protocol.Delivery) -> None: ...
+    def adopt(self) -> None: ...
+    def resend_widgets(self, comms: Collection[str]) -> None: ...
+
+
+class Terminal:
+    @property
+    def descriptors(self) -> list[int]:
+        """Those of the loop that the prompt waits in."""
+        helpers = sys.modules.get("IPython.core.async_helpers")
+        return loop_descriptors(getattr(helpers, "_asyncio_event_loop", None))[-2:]
+
+    def _nothing(self, *_: Any) -> None:
+        pass
+
+    deliver = adopt = resend_widgets = _nothing
+
+
+class ChildKernel:
+    _current: ChildKernel | None = None
+
+    def __init__(
+        self,
+        proxy: int,
+        link: PacketLink,
+        line: MonitorLine,
+        front: FrontEnd,
+        pipes: Mapping[int, int],
+        kept: Collection[int],
+    ) -> None:
+        """`pipes` lead to the proxy, each for the standard stream with that number."""
+        self.proxy, self.line, self.front = proxy, line, front
+        self.pid = os.getpid()
+        self._link, self._pipes, self._kept = link, pipes, kept
+        self._originals = {number: os.fstat(number) for number in pipes}
+        self._delivered = 0
+        self._answers: dict[int, queue.SimpleQueue[Any]] = {}
+        self._reader = start_hidden_thread("ipytriage link", self._read)
+        line.monitor.start = self._start_monitor
+        ChildKernel._current = self
+
+    @classmethod
+    def here(cls) -> ChildKernel | None:
+        """None before the handover, and in a worker or a throwaway copy."""
+        return cls._current if cls._current and cls._current.pid == os.getpid() else None
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.line.monitor
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Those that stay in use through any takeover."""
+        own = (self._link.fileno(), *self._pipes.values(), *self._kept)
+        return [0, 1, 2, *own, *self.line.descriptors, *self.front.descriptors]
+
+    def tell(self, message: object) -> None:
+        self._link.send(message)
+
+    def ask(self, question: Any, descriptors: Sequence[int] = ()) -> Any:
+        if self.pid != os.getpid():
+            return None
+        token = secrets.randbits(62)
+        self._answers[token] = answer = queue.SimpleQueue[Any]()
+        try:
+            return answer.get() if self._link.send(protocol.Question(token, question), descriptors) else None
+        finally:
+            del self._answers[token]
+
+    def take_over(self) -> None:
+        """In a standby that has become the child kernel. The proxy sends again what is not dealt with."""
+        self.pid = os.getpid()
+        self.line.reset()
+        self.front.adopt()
+        for answer in list(self._answers.values()):
+            answer.put(None)
+        if not self._reader.is_alive():
+            self._reader = start_hidden_thread("ipytriage link", self._read)
+        self.tell(protocol.Hello(self.pid, self._delivered))
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Send what C code prints through the proxy, where it does not go already. A report quotes it."""
+        saved = {}
+        for number, pipe in self._pipes.items():
+            with contextlib.suppress(OSError):  # The user may have closed it.
+                now = os.fstat(number)
+                if os.path.samestat(now, self._originals[number]) and not os.path.samestat(
+                    now, os.fstat(pipe)
+                ):
+                    saved[number] = os.dup(number)
+                    os.dup2(pipe, number)
+        kept, self._kept = self._kept, [*self._kept, *saved.values()]
+        try:
+            yield
+        finally:
+            self._kept = kept
+            for number, original in saved.items():
+                with contextlib.suppress(OSError):
+                    if os.path.sameopenfile(number, self._pipes[number]):
+                        os.dup2(original, number)
+                os.close(original)
+
+    def _start_monitor(self, control: int, environment: Mapping[str, str]) -> int:
+        """The proxy starts it, so that it is no child of the user's process and outlives that."""
+        pid = self.ask(protocol.StartMonitor(dict(environment)), [control])
+        if not isinstance(pid, int):
+            raise pid or ConnectionError("the proxy did not answer")
+        return pid
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = self._link.receive()
+                if isinstance(message, protocol.Answer):
+                    if answer := self._answers.get(message.token):
+                        answer.put(message.value)
+                elif message.pid == os.getpid() and message.number > self._delivered:
+                    self._delivered = message.number
+                    self.front.deliver(message)
+
+
+def kernel_threads() -> frozenset[int]:
+    """The threads that serve the kernel or its debugger, and not the user's code."""
+    owners = ("IPython", "ipykernel", "ipytriage", "zmq")
+    found = set()
+    for thread in threading.enumerate():
+        owner = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
+        if owner.partition(".")[0] in owners and thread is not threading.current_thread():
+            found.add(thread.native_id or 0)
+    return frozenset(found)

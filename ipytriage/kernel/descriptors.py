@@ -1,0 +1,238 @@
+"""A process's table of open descriptors, recorded well enough to tell later what has happened to each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import stat
+import struct
+import sys
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..capture.system.procfs import read_text
+from .syscalls import OwnSyscalls, Syscalls
+
+Kind = Literal["file", "device", "pipe", "socket", "epoll", "eventfd", "other"]
+Identity = tuple[int, int]  # The device and the inode.
+Version = tuple[int, int, int] | None  # A file's inode, size and time of change, if it exists.
+
+# A database keeps part of its state in files whose names are its own with one of these endings.
+COMPANIONS = ("-journal", "-wal", "-shm", ".wal")
+MOST_UNREAD = 2**17
+_FIONREAD, _SPLICE_F_NONBLOCK = 0x541B, 2
+_CLOCK_TICK = 0.011  # Many file systems stamp all writes within one tick of the system's clock alike.
+_ANONYMOUS: dict[str, Kind] = {"anon_inode:[eventpoll]": "epoll", "anon_inode:[eventfd]": "eventfd"}
+_LOCK = re.compile(r"^lock:\s+\d+: (FLOCK|POSIX|OFDLCK) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)
+_WATCH = re.compile(r"^tfd: +(\d+) events: +(\w+) data: +(\w+)", re.MULTILINE)
+_COUNT = re.compile(r"eventfd-count: +(\w+)")
+# In `struct tcp_info`: tcpi_bytes_acked, tcpi_bytes_received, tcpi_notsent_bytes and tcpi_bytes_sent.
+_TCP_COUNTERS = struct.Struct("120xQQ8xI52xQ")
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _UDIAG_SHOW_PEER, _UNIX_DIAG_PEER = 4, 20, 4, 2
+
+
+@dataclass(frozen=True)
+class Lock:
+    family: str  # FLOCK, POSIX or OFDLCK, as /proc has it.
+    exclusive: bool
+    start: int
+    length: int  # 0 reaches to the end of the file.
+
+
+@dataclass
+class Descriptor:
+    number: int
+    kind: Kind
+    identity: Identity
+    target: str
+    flags: int = 0
+    offset: int = 0
+    size: int = 0
+    modified: int = 0
+    deleted: bool = False
+    locks: frozenset[Lock] = frozenset()
+    watches: dict[int, tuple[int, int]] = field(default_factory=dict)  # An epoll set's events and data.
+    count: int = 0  # An eventfd's.
+    companions: tuple[Version, ...] = ()
+    unread: bytes | None = b""  # What waits in a pipe or socket, or None if that is unknown.
+    traffic: tuple[int, ...] | None = None  # The bytes that a TCP socket has taken and given.
+
+    @property
+    def access(self) -> int:
+        return self.flags & os.O_ACCMODE
+
+    @property
+    def inheritable(self) -> bool:
+        return not self.flags & os.O_CLOEXEC
+
+    def is_same_as(self, other: Descriptor | None) -> bool:
+        if other is None:
+            return False
+        return (self.kind, self.identity, self.access) == (other.kind, other.identity, other.access)
+
+
+Table = dict[int, Descriptor]
+
+
+def open_numbers(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return []
+
+
+def read_table(pid: int) -> Table:
+    """What /proc tells of each descriptor."""
+    table = {}
+    for number in open_numbers(pid):
+        with contextlib.suppress(OSError, ValueError):  # The listing's own descriptor has gone.
+            table[number] = _describe(pid, number)
+    return table
+
+
+def record_table(call: Syscalls, kept: Collection[int]) -> Table:
+    """The table, with all that a later change is told by. No such change matters to those in `kept`."""
+    table = read_table(call.pid)
+    newest = 0
+    for found in table.values():
+        if found.number in kept:
+            continue
+        if found.kind == "file" and found.access == os.O_RDWR:
+            found.companions = companion_versions(found.target)
+            newest = max(newest, found.modified, *(version[2] for version in found.companions if version))
+        elif found.kind in ("pipe", "socket") and found.access != os.O_WRONLY:
+            found.unread = peek(call, found)
+            found.traffic = tcp_traffic(call, found.number) if found.kind == "socket" else None
+    if 0 < (wait := newest / 1e9 + _CLOCK_TICK - time.time()) <= _CLOCK_TICK:
+        time.sleep(wait)
+    return table
+
+
+def version_of(path: str) -> Version:
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+def companion_versions(path: str) -> tuple[Version, ...]:
+    """A reader writes to SQLite's `-shm` index too, so its changes say nothing."""
+    return tuple(version_of(path + ending) for ending in COMPANIONS if ending != "-shm")
+
+
+def main_file(path: str) -> str:
+    return next((path.removesuffix(ending) for ending in COMPANIONS if path.endswith(ending)), path)
+
+
+def unread_size(call: Syscalls, number: int) -> int:
+    size = bytearray(4)
+    return 0 if call("ioctl", number, _FIONREAD, size) < 0 else int(struct.unpack("i", size)[0])
+
+
+def peek(call: Syscalls, found: Descriptor) -> bytes | None:
+    """What waits to be read, without taking it."""
+    size = unread_size(call, found.number)
+    if not 0 < size <= MOST_UNREAD:
+        return None if size else b""
+    data, ends = bytearray(size), bytearray(8)
+    if found.kind == "socket":
+        got = call("recvfrom", found.number, data, size, socket.MSG_PEEK | socket.MSG_DONTWAIT, 0, 0)
+    elif (got := call("pipe2", ends, os.O_CLOEXEC | os.O_NONBLOCK)) == 0:
+        reader, writer = struct.unpack("ii", ends)
+        call("tee", found.number, writer, size, _SPLICE_F_NONBLOCK)
+        got = call("read", reader, data, size)
+        call("close", reader)
+        call("close", writer)
+    return bytes(data) if got == size else None
+
+
+def tcp_traffic(call: Syscalls, number: int) -> tuple[int, ...] | None:
+    info, size = bytearray(_TCP_COUNTERS.size), bytearray(struct.pack("I", _TCP_COUNTERS.size))
+    if call("getsockopt", number, socket.IPPROTO_TCP, socket.TCP_INFO, info, size) < 0:
+        return None
+    acknowledged, received, unsent, sent = _TCP_COUNTERS.unpack(info)
+    return (received - unread_size(call, number), sent + unsent) if sent or not acknowledged > 1 else None
+
+
+def socket_option(call: Syscalls, number: int, option: int) -> int:
+    value = bytearray(4)
+    call("getsockopt", number, socket.SOL_SOCKET, option, value, bytearray(struct.pack("I", 4)))
+    return int(struct.unpack("i", value)[0])
+
+
+def other_ends(call: Syscalls, table: Table) -> dict[int, int]:
+    """For each pipe or socket whose other end is in the table too, that end's number."""
+    owners: dict[object, int] = {}
+    wanted: dict[int, list[object]] = {}
+    for number, found in table.items():
+        if found.kind == "pipe":
+            owners[found.identity, found.access == os.O_RDONLY] = number
+            wanted[number] = [(found.identity, found.access != os.O_RDONLY)]
+        elif found.kind == "socket" and (peer := _address(call, "getpeername", number)):
+            own = _address(call, "getsockname", number)
+            if socket_option(call, number, socket.SO_DOMAIN) == socket.AF_UNIX:
+                owners[found.identity[1]] = number
+                wanted[number] = [*_unix_peers(found.identity[1], unnamed=own == peer)]
+            else:
+                owners[own, peer] = number
+                wanted[number] = [(peer, own)]
+    return {number: owners[key] for number, keys in wanted.items() for key in keys if key in owners}
+
+
+def own_address(number: int) -> str | int | None:
+    """The path or the port to which a socket of this process is bound."""
+    address = _address(OwnSyscalls(), "getsockname", number)
+    family = int.from_bytes(address[:2], sys.byteorder)
+    if family == socket.AF_UNIX:
+        return os.fsdecode(address[2:].partition(b"\0")[0])
+    return int.from_bytes(address[2:4], "big") if family in (socket.AF_INET, socket.AF_INET6) else None
+
+
+def _address(call: Syscalls, name: str, number: int) -> bytes:
+    address, size = bytearray(128), bytearray(struct.pack("I", 128))
+    return b"" if call(name, number, address, size) < 0 else bytes(address[: struct.unpack("I", size)[0]])
+
+
+def _unix_peers(inode: int, unnamed: bool) -> Iterator[int]:
+    """The inode at the other end. Where the system will not say, the two ends of a pair are neighbours."""
+    question = struct.pack("BBxxIIIq", socket.AF_UNIX, 0, 2**32 - 1, inode, _UDIAG_SHOW_PEER, -1)
+    with (
+        contextlib.suppress(OSError, struct.error),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
+    ):
+        link.send(struct.pack("IHH8x", 16 + len(question), _SOCK_DIAG_BY_FAMILY, 1) + question)
+        kind, attribute, peer = struct.unpack_from("4xH28xHI", link.recv(256))
+        if kind == _SOCK_DIAG_BY_FAMILY:
+            yield from [peer] if attribute == _UNIX_DIAG_PEER else []
+            return
+    yield from (inode - 1, inode + 1) if unnamed else ()
+
+
+def _describe(pid: int, number: int) -> Descriptor:
+    link = f"/proc/{pid}/fd/{number}"
+    facts, target, info = os.stat(link), os.readlink(link), read_text(f"/proc/{pid}/fdinfo/{number}")
+    _, offset, _, flags, *_ = info.split(None, 4)
+    found = Descriptor(number, "other", (facts.st_dev, facts.st_ino), target, int(flags, 8), int(offset))
+    if found.flags & os.O_PATH:
+        return found
+    if target.startswith("anon_inode:"):
+        found.kind = _ANONYMOUS.get(target, "other")
+        found.watches = {int(fd): (int(on, 16), int(data, 16)) for fd, on, data in _WATCH.findall(info)}
+        found.count = int(count[1], 16) if (count := _COUNT.search(info)) else 0
+    elif stat.S_ISFIFO(facts.st_mode):
+        found.kind = "pipe"
+    elif stat.S_ISSOCK(facts.st_mode):
+        found.kind = "socket"
+    else:
+        found.kind = "file" if stat.S_ISREG(facts.st_mode) else "device"
+        found.size, found.modified, found.deleted = facts.st_size, facts.st_mtime_ns, not facts.st_nlink
+        found.locks = frozenset(
+            Lock(family, mode == "WRITE", int(start), 0 if end == "EOF" else int(end) - int(start) + 1)
+            for family, mode, start, end in _LOCK.findall(info)
+        )
+    return found

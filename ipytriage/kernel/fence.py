@@ -1,0 +1,371 @@
+"""A standby's memory goes back in time, and the world does not. This brings the two into step.
+
+What can be put back is put back. What may be out of step is *fenced*: its number gets a dead descriptor, so
+that its use fails instead of corrupting a file or returning the answer to another question.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import socket
+import struct
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ..capture.native.maps import Mapping, Maps, read_maps
+from ..capture.system.procfs import ProcTable
+from ..capture.system.tree import is_janitor
+from . import descriptors, shared_memory
+from .descriptors import Descriptor, Lock, Table, main_file
+from .protocol import Losses
+from .syscalls import Syscalls, move_descriptor, open_path, put_dead_descriptor
+
+_EPOLL_CTL_ADD, _EPOLL_CTL_DEL, _EPOLL_CTL_MOD = 1, 2, 3
+_EPOLL_EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "IQ")
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+@dataclass(frozen=True)
+class Record:
+    """A process's ties to the world, at the moment of a snapshot."""
+
+    table: Table
+    kept: frozenset[
+        int
+    ]  # The descriptors that stay whatever was done with them: stdout, and ipytriage's own.
+    maps: Maps
+    contents: dict[Mapping, bytes]
+
+    @classmethod
+    def take(cls, call: Syscalls, kept: Collection[int], save_memory: bool = True) -> Record:
+        maps = read_maps(call.pid)
+        contents = shared_memory.save_contents(call.pid, maps.shared()) if save_memory else {}
+        return cls(descriptors.record_table(call, kept), frozenset(kept), maps, contents)
+
+
+@dataclass(frozen=True)
+class Others:
+    """What other processes have of it."""
+
+    held: frozenset[descriptors.Identity]  # Pipes and sockets.
+    mapped: frozenset[int]  # The inodes of shared memory.
+
+    @classmethod
+    def find(cls, holders: Iterable[int], mappers: Iterable[int]) -> Others:
+        held = (found.identity for pid in holders for found in descriptors.read_table(pid).values())
+        mapped = (mapping.inode for pid in mappers for mapping in read_maps(pid).shared())
+        return cls(frozenset(held), frozenset(mapped))
+
+
+class _Fence:
+    def __init__(self, call: Syscalls, record: Record, others: Others, awaited: Collection[int]) -> None:
+        """`awaited` are the descriptors on which the threads that will be revived are blocked."""
+        self.call, self.record, self.others = call, record, others
+        self.losses = Losses()
+        self.recorded = [found for number, found in record.table.items() if number not in record.kept]
+        self._mapped = {mapping.inode for mapping in record.maps.shared()}
+        self._served = {*awaited, *(number for found in self.recorded for number in found.watches)}
+
+    def fence(self, found: Descriptor) -> None:
+        put_dead_descriptor(self.call, found.number)
+        self.losses.fenced[found.number] = found.target
+
+    def fence_database(self, path: str) -> None:
+        """Fence a file together with its journal or log, since neither makes sense alone."""
+        for found in self.recorded:
+            if found.kind == "file" and main_file(found.target) == path:
+                self.fence(found)
+                self.detach_if_locked(found)
+
+    def detach_if_locked(self, found: Descriptor) -> None:
+        """A mapping of a locked file is a database's index. Any other, such as a memmap, is the file itself."""
+        for mapping in self.record.maps.shared() if found.locks else ():
+            if mapping.inode == found.identity[1]:
+                shared_memory.detach(self.call, mapping)
+
+    def may_be_cached(self, found: Descriptor) -> bool:
+        """Whether the process may hold a picture of this file in memory, and write on the strength of it."""
+        is_memory = found.identity[1] in self._mapped and not found.locks
+        return found.kind == "file" and found.access == os.O_RDWR and not is_memory
+
+    def internal_ends(self, table: Table) -> dict[int, int]:
+        """The pipes and sockets with both ends in this process, which therefore went back together.
+
+        A forked worker holds every descriptor, so one on which a thread here waits still counts as internal.
+        """
+        ends = descriptors.other_ends(self.call, table)
+        return {
+            one: other
+            for one, other in ends.items()
+            if {one, other} & self._served
+            or not {table[one].identity, table[other].identity} & self.others.held
+        }
+
+    def reopen(self, found: Descriptor, path: str, flags: int) -> bool:
+        new = open_path(self.call, path, flags & ~(os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW))
+        if new >= 0:
+            move_descriptor(self.call, new, found.number, found.inheritable)
+            self.call("lseek", found.number, found.offset, os.SEEK_SET)
+        return new >= 0
+
+    def send(self, writer: Descriptor, data: bytes) -> None:
+        if data:
+            self.call("write", writer.number, data, len(data))
+
+    def watch(self, epoll: Descriptor, present: Collection[int]) -> None:
+        for number, event in epoll.watches.items():
+            operation = _EPOLL_CTL_MOD if number in present else _EPOLL_CTL_ADD
+            self.call("epoll_ctl", epoll.number, operation, number, _EPOLL_EVENT.pack(*event))
+
+
+def after_death(
+    call: Syscalls, record: Record, others: Others, awaited: Collection[int], rewind: bool
+) -> Losses:
+    """For a standby, before any of its threads runs. `rewind` also takes back what was written to logs."""
+    fence = _Takeover(call, record, others, awaited)
+    fence.restore_table()
+    fence.restore_files(rewind)
+    fence.restore_connections()
+    fence.restore_events()
+    fence.restore_memory()
+    return fence.losses
+
+
+class _Takeover(_Fence):
+    def restore_table(self) -> None:
+        """Close what the dead cell opened, and get back what it closed where that can be done."""
+        call, now = self.call, descriptors.read_table(self.call.pid)
+        replaced = [
+            found for found in self.record.table.values() if not found.is_same_as(now.get(found.number))
+        ]
+        untouchable = {found.number for found in replaced}
+        for found in replaced[:]:
+            # A cell that redirects stdout keeps the original under another number.
+            twins = (n for n, other in now.items() if n not in untouchable and found.is_same_as(other))
+            if found.kind in ("pipe", "socket", "device") and (twin := next(twins, None)) is not None:
+                call("dup3", twin, found.number, found.flags & os.O_CLOEXEC)
+                replaced.remove(found)
+        for number in now.keys() - self.record.table.keys():
+            call("close", number)
+        for found in replaced:
+            version = descriptors.version_of(found.target) if found.kind in ("file", "device") else None
+            if not (
+                version and version[0] == found.identity[1] and self.reopen(found, found.target, found.flags)
+            ):
+                self.fence(found)
+
+    def restore_files(self, rewind: bool) -> None:
+        now = descriptors.read_table(self.call.pid)
+        stale = set()
+        for found in self.record.table.values():
+            current = now.get(found.number)
+            if found.kind != "file" or current is None:
+                continue
+            if found.number in self.record.kept:
+                self._restore_locks(found, current)
+                continue
+            changed = (found.size, found.modified) != (current.size, current.modified)
+            if self.may_be_cached(found) and not found.target.endswith("-shm"):
+                changed |= found.companions != descriptors.companion_versions(found.target)
+                if changed or current.deleted != found.deleted:
+                    stale.add(main_file(found.target))
+                    continue
+            if found.number in self.losses.fenced:
+                continue
+            if not self._restore_locks(found, current):
+                stale.add(main_file(found.target))
+            elif found.access == os.O_WRONLY and changed:
+                self._restore_log(found, current, rewind)
+            else:
+                self.call("lseek", found.number, found.offset, os.SEEK_SET)
+        for path in stale:
+            self.fence_database(path)
+
+    def restore_connections(self) -> None:
+        kinds = ("pipe", "socket")
+        table = {f.number: f for f in self.recorded if f.kind in kinds and f.number not in self.losses.fenced}
+        internal = self.internal_ends(table)
+        for number, found in table.items():
+            if number in internal and found.unread is not None:
+                if found.access != os.O_WRONLY and descriptors.peek(self.call, found) != found.unread:
+                    self._drain(number)
+                    self.send(table[internal[number]], found.unread)
+            elif not self._is_unused(found):
+                self.fence(found)
+
+    def restore_events(self) -> None:
+        now = descriptors.read_table(self.call.pid)
+        for found in self.recorded:
+            current = now.get(found.number)
+            if current and current.kind == found.kind == "epoll":
+                for number in current.watches.keys() - found.watches.keys():
+                    self.call("epoll_ctl", found.number, _EPOLL_CTL_DEL, number, 0)
+                self.watch(found, current.watches)
+            elif current and current.kind == found.kind == "eventfd" and current.count != found.count:
+                if current.count:
+                    self.call("read", found.number, bytearray(8), 8)
+                self.send(found, struct.pack("Q", found.count) if found.count else b"")
+
+    def restore_memory(self) -> None:
+        for mapping in filter(shared_memory.is_unnamed, self.record.maps.shared()):
+            if mapping in self.record.contents and mapping.inode not in self.others.mapped:
+                shared_memory.restore_contents(self.call.pid, mapping, self.record.contents[mapping])
+            else:
+                self.losses.still_shared += mapping.size
+        self.losses.unmapped = self.record.maps.size_missing_from(read_maps(self.call.pid))
+
+    def _restore_log(self, found: Descriptor, current: Descriptor, rewind: bool) -> None:
+        # If the file goes on past this descriptor's position, its end is another writer's.
+        ours = current.offset in (current.size, found.offset) or not found.flags & os.O_APPEND
+        if rewind and ours and current.size >= found.size:
+            self.call("ftruncate", found.number, found.size)
+            self.call("lseek", found.number, found.offset, os.SEEK_SET)
+        else:
+            self.call("lseek", found.number, 0, os.SEEK_END)
+            self.losses.written[found.number] = found.size
+
+    def _restore_locks(self, found: Descriptor, current: Descriptor) -> bool:
+        """False if another process has taken one of the old locks meanwhile."""
+        if current.locks == found.locks:
+            return True
+        for lock in current.locks:
+            self._set_lock(found.number, lock, held=False)
+        return all(self._set_lock(found.number, lock, held=True) for lock in found.locks)
+
+    def _set_lock(self, number: int, lock: Lock, held: bool) -> bool:
+        if lock.family == "FLOCK":
+            operation = (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) if held else fcntl.LOCK_UN
+            return self.call("flock", number, operation | fcntl.LOCK_NB) == 0
+        mode = (fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK) if held else fcntl.F_UNLCK
+        command = fcntl.F_SETLK if lock.family == "POSIX" else fcntl.F_OFD_SETLK
+        return (
+            self.call("fcntl", number, command, _FLOCK.pack(mode, os.SEEK_SET, lock.start, lock.length, 0))
+            == 0
+        )
+
+    def _drain(self, number: int) -> None:
+        while size := min(descriptors.unread_size(self.call, number), descriptors.MOST_UNREAD):
+            if self.call("read", number, bytearray(size), size) <= 0:
+                break
+
+    def _peer_pid(self, found: Descriptor) -> int:
+        return descriptors.socket_option(self.call, found.number, socket.SO_PEERCRED)
+
+    def _is_unused(self, found: Descriptor) -> bool:
+        """Only TCP counts its bytes. Of the rest, one that listens or that nobody is behind is safe."""
+        if found.kind == "socket" and descriptors.socket_option(
+            self.call, found.number, socket.SO_ACCEPTCONN
+        ):
+            return True
+        if found.kind == "socket" and is_janitor(ProcTable().command(self._peer_pid(found))):
+            return True  # Each of its requests stands alone.
+        if found.traffic is not None:
+            return found.traffic == descriptors.tcp_traffic(self.call, found.number)
+        poll = bytearray(struct.pack("ihh", found.number, 0, 0))
+        self.call("poll", poll, 1, 0)
+        hung_up = bool(struct.unpack("ihh", poll)[2] & select.POLLHUP)
+        return hung_up and found.unread is not None and descriptors.peek(self.call, found) == found.unread
+
+
+def for_copy(call: Syscalls, kept: Collection[int], others: Others, awaited: Collection[int]) -> Losses:
+    """For a throwaway copy, which must do nothing that puts the child kernel out of step."""
+    fence = _Copy(call, Record.take(call, kept, save_memory=False), others, awaited)
+    fence.separate_memory()
+    fence.separate_files()
+    fence.separate_connections()
+    fence.separate_events()
+    return fence.losses
+
+
+class _Copy(_Fence):
+    def separate_memory(self) -> None:
+        """The copy's own workers share the new pages with it. torch sends them the file's descriptor."""
+        unnamed = list(filter(shared_memory.is_unnamed, self.record.maps.shared()))
+        for inode in {mapping.inode for mapping in unnamed}:
+            mappings = [mapping for mapping in unnamed if mapping.inode == inode]
+            holders = [found for found in self.recorded if found.deleted and found.identity[1] == inode]
+            file = self.call("memfd_create", b"ipytriage\0", os.MFD_CLOEXEC)
+            self.call(
+                "ftruncate", file, holders[0].size if holders else max(m.offset + m.size for m in mappings)
+            )
+            for mapping in mappings:
+                shared_memory.detach(self.call, mapping, file if file >= 0 else None)
+            for found in holders:
+                self.call("dup3", file, found.number, os.O_CLOEXEC)
+            self.call("close", file)
+
+    def separate_files(self) -> None:
+        busy = set()
+        for found in self.recorded:
+            if found.kind != "file":
+                continue
+            if found.access == os.O_WRONLY:
+                self.losses.written[found.number] = found.size
+            elif any(lock.exclusive and lock.family == "POSIX" for lock in found.locks):
+                busy.add(main_file(found.target))  # Such a database also writes to its journal by name.
+            elif found.access == os.O_RDONLY or self.may_be_cached(found):
+                self.detach_if_locked(found)
+                if not self.reopen(found, f"/proc/self/fd/{found.number}", os.O_RDONLY):
+                    self.fence(found)
+        for path in busy:
+            self.fence_database(path)
+
+    def separate_connections(self) -> None:
+        table = {found.number: found for found in self.recorded if found.kind in ("pipe", "socket")}
+        internal, made = self.internal_ends(table), {}
+        for number, other in internal.items():
+            if _end(table[number]) not in made:
+                made.update(self._new_pair(table[number], table[other]))
+        for number, found in table.items():
+            if (new := made.get(_end(found))) is None:
+                self.fence(found)
+                continue
+            self.call("dup3", new, number, found.flags & os.O_CLOEXEC)
+            self.call("fcntl", number, fcntl.F_SETFL, found.flags & os.O_NONBLOCK)
+        for new in made.values():
+            self.call("close", new)
+
+    def separate_events(self) -> None:
+        for found in self.recorded:
+            if found.kind in ("eventfd", "epoll"):
+                flags = os.O_CLOEXEC | found.flags & os.O_NONBLOCK
+                arguments = (
+                    ("eventfd", found.count, flags)
+                    if found.kind == "eventfd"
+                    else ("epoll_create1", os.O_CLOEXEC)
+                )
+                move_descriptor(self.call, self.call(*arguments), found.number, found.inheritable)
+            elif found.target in ("anon_inode:inotify", "anon_inode:[timerfd]", "anon_inode:[io_uring]"):
+                self.fence(found)
+        for found in self.recorded:
+            self.watch(found, present=())
+
+    def _new_pair(self, one: Descriptor, other: Descriptor) -> dict[object, int]:
+        ends, olds = bytearray(8), sorted((one, other), key=lambda found: found.access)
+        if one.kind == "pipe":
+            failed = self.call("pipe2", ends, os.O_CLOEXEC | os.O_NONBLOCK)
+        else:
+            kind = descriptors.socket_option(self.call, one.number, socket.SO_TYPE)
+            failed = self.call("socketpair", socket.AF_UNIX, kind | os.O_CLOEXEC | os.O_NONBLOCK, 0, ends)
+        if failed:
+            return {}
+        news = struct.unpack("ii", ends)
+        for old, writer in zip(olds, reversed(news), strict=True):
+            if old.unread:
+                self.call("write", writer, old.unread, len(old.unread))
+        return dict(zip(map(_end, olds), news, strict=True))
+
+
+def _end(found: Descriptor) -> object:
+    return found.identity, found.access
+
+
+def let_go(call: Syscalls, record: Record) -> None:
+    """For a standby with a table of its own, which would otherwise keep open whatever the cell closes."""
+    for found in record.table.values():
+        if found.number not in record.kept and (
+            found.kind in ("pipe", "socket", "file") and not found.deleted
+        ):
+            put_dead_descriptor(call, found.number)

@@ -1,0 +1,252 @@
+"""The handover: this process becomes the proxy, and a copy of it goes on as the child kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import fcntl
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from ..capture.system.procfs import ProcTable, read_text, thread_ids
+from ..capture.system.tree import is_janitor
+from ..capture.tee import terminal_like
+from ..capture.watch import Monitor
+from ..compat import cpython, dataloader, pools
+from ..compat.history import HistoryFile
+from ..compat.ipykernel_parts import KernelParts, UnknownKernelError
+from ..isolation.launch import openmp
+from ..isolation.launch.fork import end_with_parent
+from ..state import cuda_fork_hazard
+from . import child, descriptors, processes, references
+from .child import ChildKernel, kernel_threads
+from .monitor_line import MonitorLine
+from .packets import PacketLink
+from .protocol import Revival
+from .signals import HeldSignals
+from .syscalls import OwnSyscalls, libc, put_dead_descriptor
+
+_PR_SET_CHILD_SUBREAPER = 36
+_STREAMS = {1: "stdout", 2: "stderr"}
+
+
+class HandoverError(Exception):
+    """There can be no child kernel. The message says why, as a clause."""
+
+
+def hand_over(
+    shell: Any, monitor: Monitor, ignored: Collection[int] = (), nested: bool = False
+) -> ChildKernel:
+    """Returns only in the child kernel. A `nested` handover, in a throwaway copy, has no front end to keep."""
+    _check(ignored={*ignored, monitor.pid or 0})
+    parts = None
+    if not nested and (kernel := getattr(shell, "kernel", None)) is not None:
+        try:
+            parts = KernelParts.of(kernel)
+        except UnknownKernelError as error:
+            raise HandoverError(f"this kernel is not one that ipytriage knows ({error})") from None
+    signals, history = HeldSignals(), HistoryFile(None if nested else shell.history_manager)
+    signals.hold()
+    try:
+        with contextlib.ExitStack() as undo:
+            history.stop_saving()
+            undo.callback(history.resume_saving)
+            handover = _Handover(shell, monitor, parts, history, undo)
+            pid = handover.split()
+            undo.pop_all()
+        if pid:
+            handover.become_proxy(pid)
+        return handover.become_child_kernel()
+    except OSError as error:
+        raise HandoverError(f"no child kernel could be started ({error})") from None
+    finally:
+        signals.release()
+
+
+def _check(ignored: Collection[int]) -> None:
+    if threading.current_thread() is not threading.main_thread():
+        raise HandoverError("it was loaded outside the main thread")
+    if cuda_fork_hazard():
+        raise HandoverError("CUDA was initialised before it was loaded")
+    pools.stop_reused_pools()
+    for pid in processes.children_of(os.getpid()):
+        if pid not in ignored and not is_janitor(command := ProcTable().command(pid)):
+            raise HandoverError(f"process {pid} (`{command[:60]}`) was started before it was loaded")
+
+
+class _Handover:
+    def __init__(
+        self,
+        shell: Any,
+        monitor: Monitor,
+        parts: KernelParts | None,
+        history: HistoryFile,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self._shell, self._parts, self._history = shell, parts, history
+        self._proxy, self._timers = os.getpid(), cpython.read_timers()
+        self._link, self._proxys_link = PacketLink.pair()
+        to_proxy, self._to_monitor = PacketLink.pair()
+        for link in (self._link, self._proxys_link, to_proxy, self._to_monitor):
+            undo.callback(link.close)
+        self._line = MonitorLine(monitor, to_proxy)
+        undo.callback(monitor.close)
+        self._pipes = {
+            number: terminal_like(2) if not parts and os.isatty(2) else os.pipe()
+            for number in (_STREAMS if parts else [2])
+        }
+        self._lifeline = os.pipe()
+        for number in (*self._lifeline, *(end for ends in self._pipes.values() for end in ends)):
+            undo.callback(os.close, number)
+        undo.callback(libc().prctl, _PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        self._zeromqs = parts.waited_on_by_zeromq() if parts else set()
+
+    def split(self) -> int:
+        """As `os.fork`, but the user's threads go to the child."""
+        for stream in (sys.stdout, sys.stderr, *(self._parts.streams.values() if self._parts else ())):
+            with contextlib.suppress(AttributeError, ValueError):
+                stream.flush()
+        libc().fflush(None)
+        libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        if self._parts:
+            from ..compat.ipykernel_child import pin_cell_folder
+
+            pin_cell_folder()
+        if _moving_threads():
+            with contextlib.suppress(OSError):
+                return self._split_with_threads()
+            openmp.pause(openmp.gnu_runtimes())
+        pid = cpython.fork_as_is()
+        # Libraries such as OpenBLAS end their threads at a fork, and start them again when they are needed.
+        if pid and (left := _moving_threads()):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            name = read_text(f"/proc/self/task/{min(left)}/comm").strip()
+            raise HandoverError(
+                f"a thread ({name}) was running when it was loaded, and cannot move without ptrace"
+            )
+        return pid
+
+    def _split_with_threads(self) -> int:
+        self._line.connect()
+        staying = frozenset(thread_ids(self._proxy)) - _moving_threads() - {self._proxy}
+        answer = self._line.ask_for_copy(
+            "hand_over", lambda: {"kept": frozenset(), "left_out": staying}, error=cpython.Parked
+        )
+        if not isinstance(answer, Revival):
+            return int(answer)
+        cpython.adopt_running_loops(self._proxy)
+        parked = (thread.ident or 0 for thread in threading.enumerate() if thread.native_id in staying)
+        cpython.adopt_threads({*answer.absent, *parked})
+        self._line.reset()
+        return 0
+
+    def become_child_kernel(self) -> ChildKernel:
+        parts = self._parts
+        end_with_parent(self._proxy)
+        for link in (self._proxys_link, self._to_monitor):
+            link.close()
+        for number in (self._lifeline[1], *(outlet for outlet, _ in self._pipes.values())):
+            os.close(number)
+        inlets = {number: inlet for number, (_, inlet) in self._pipes.items()}
+        front: child.FrontEnd = child.Terminal()
+        kept = [self._lifeline[0]]
+        if parts:
+            from ..compat.ipykernel_child import JupyterChild
+
+            self._lead_own_group()
+            theirs = parts.transport_descriptors() | self._zeromqs
+            watched = [number for number, name in _STREAMS.items() if name in parts.logs]
+            table = descriptors.read_table(os.getpid())
+            for (
+                number
+            ) in watched:  # Each still leads to a thread of the proxy's, unless the user has moved it.
+                reader = table.get(parts.streams[_STREAMS[number]]._fid)
+                ends = [n for n, found in table.items() if reader and found.identity == reader.identity]
+                if number in ends:
+                    os.dup2(inlets[number], number)
+                for end in set(ends) - theirs - {number}:
+                    os.dup2(inlets[number], end, inheritable=False)
+                    kept.append(end)
+            front = JupyterChild(parts, self._link.send, theirs)
+        pools.adopt_finalizers(self._proxy)
+        os.register_at_fork(before=dataloader.watch)
+        for timer, left in self._timers.items():
+            signal.setitimer(timer, *left)
+        history = [
+            n
+            for n, found in descriptors.read_table(os.getpid()).items()
+            if found.target == self._history.path
+        ]
+        kernel = ChildKernel(self._proxy, self._link, self._line, front, inlets, [*kept, *history])
+        self._history.send_to(kernel.tell, kernel.ask)
+        return kernel
+
+    def _lead_own_group(self) -> None:
+        """The proxy passes each interrupt on, once. When it ends, Linux kills this group through the pipe."""
+        os.setsid()
+        lifeline = self._lifeline[0]
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def become_proxy(self, pid: int) -> NoReturn:
+        try:
+            gc.freeze()  # No finaliser of the user's may run here.
+            sys.settrace(None)
+            sys.setprofile(None)
+            faulthandler.disable()
+            for timer in self._timers:
+                signal.setitimer(timer, 0)
+            self._close_users_descriptors()
+            references.discard_buffers(self._shell.user_ns)
+            self._make_proxy(pid).run()
+        finally:
+            with contextlib.suppress(OSError):
+                os.write(
+                    self._parts.logs.get("stderr", 2) if self._parts else 2, traceback.format_exc().encode()
+                )
+            os._exit(1)
+
+    def _make_proxy(self, pid: int) -> Any:
+        from . import proxy
+
+        def make_front_end(send: Any) -> proxy.FrontEnd:
+            if self._parts is None:
+                return proxy.Terminal()
+            from ..compat.ipykernel_proxy import JupyterFrontEnd
+
+            return JupyterFrontEnd(self._parts, pid, send)
+
+        outlets = {outlet: _STREAMS[number] for number, (outlet, _) in self._pipes.items()}
+        return proxy.Proxy(pid, self._proxys_link, self._to_monitor, outlets, self._history, make_front_end)
+
+    def _close_users_descriptors(self) -> None:
+        """Otherwise a pipe, a port or a lock would stay open here after the user has closed it."""
+        kept = {0, 1, 2, self._proxys_link.fileno(), self._to_monitor.fileno(), self._lifeline[1]}
+        kept.update(outlet for outlet, _ in self._pipes.values())
+        call, table = OwnSyscalls(), descriptors.read_table(self._proxy)
+        if self._parts:
+            kept |= {*self._parts.transport_descriptors(), *self._parts.logs.values()}
+        for number, found in table.items():
+            if number not in kept and found.kind in ("file", "device", "pipe", "socket"):
+                with contextlib.suppress(
+                    OSError
+                ):  # ZeroMQ may have closed it since, and used the number again.
+                    if os.fstat(number).st_ino == found.identity[1]:
+                        put_dead_descriptor(call, number)
+
+
+def _moving_threads() -> frozenset[int]:
+    """All but the main thread, the kernel's own, and Linux's helpers for io_uring."""
+    pid, own = os.getpid(), kernel_threads()
+    others = (tid for tid in thread_ids(pid) if tid != pid and tid not in own)
+    names = {tid: read_text(f"/proc/self/task/{tid}/comm") for tid in others}
+    return frozenset(tid for tid, name in names.items() if name and not name.startswith(("ZMQbg", "iou-")))

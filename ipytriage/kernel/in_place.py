@@ -1,0 +1,316 @@
+"""A cell's life on the `fork` back end.
+
+take a standby ──> run the cell ──> it ends: drop the standby
+      │                 └── checkpoint: take another, and go on
+      └── in the standby, after a death: recover, then retry from here or unwind the cell
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import getpass
+import linecache
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from .. import blackbox
+from ..capture import describe_exception, is_user_file
+from ..capture.conclusion import Evidence, conclude_safely
+from ..capture.findings import Findings, Raised
+from ..capture.watch import MONITOR_DIED
+from ..compat.pools import Pools
+from ..isolation import Cell, Run
+from ..isolation.child.main import synchronise_cuda
+from ..isolation.child.streams import unbuffer_native_stdout
+from ..isolation.relay import tells_only_of_dead_worker
+from ..report import Notice, Report
+from ..state import cuda_fork_hazard, is_sticky_cuda_error
+from . import protocol
+from .child import ChildKernel, Terminal
+from .outcome import Facts, Retries, decide
+from .program import Program, replaced
+from .proxy import as_cache_entries
+from .recovery import Recovery
+from .signals import HeldSignals, handled_by
+from .standby import Standbys
+
+_NOTICES = {
+    "checkpoint-skipped": "A checkpoint was skipped, because {}. After a death the cell goes back further.",
+    "death-caught": (
+        "The cell went back to its last checkpoint, and was to stop there. A bare `except:` let it run on, so "
+        "your variables are from later. Write `except Exception:`."
+    ),
+    "clean-up-died": (
+        "On the way out from the last checkpoint, the cell's `finally` or `with` blocks died too. So your "
+        "variables went back to before the cell."
+    ),
+}
+_known_sources: set[str] = set()  # The files of the cells that the proxy has been sent.
+
+
+class NoStandbyError(Exception):
+    """None could be taken, so the cell has not run."""
+
+
+class _Died(BaseException):
+    """Unwinds a cell from the checkpoint that it went back to, so that its `with` blocks end."""
+
+
+class InPlace:
+    current: ClassVar[InPlace | None] = None
+
+    def __init__(
+        self, shell: Any, kernel: ChildKernel, cell: Cell, program: Program, spares: Collection[int]
+    ) -> None:
+        self._shell, self._kernel, self._line = shell, kernel, kernel.line
+        self._options, self._program, self._spares = cell.options, program, spares
+        self._standbys = Standbys(shell, kernel, spares)
+        self._retries = Retries(cell.options.retry)
+        self._signals, self._thread = HeldSignals(), threading.get_ident()
+        self._checkpoints = 0  # Of this attempt.
+        self._at_checkpoint = self._unwound = self._interrupted = False
+        self._had_cuda = bool(cuda_fork_hazard())
+        self._death: Report | None = None
+        self._notices: list[Notice] = []
+        self._held_traceback: Callable[[], object] | None = None
+
+    async def run(self) -> Run:
+        InPlace.current = self
+        self._signals.hold()
+        try:
+            with self._kernel.capturing(), self._watching():
+                try:
+                    self._begin()
+                    self._protect(first=True)
+                except _Died:
+                    return self._dead()
+                except OSError as refusal:
+                    self._end(None)
+                    raise NoStandbyError(refusal.strerror or str(refusal)) from None
+                error = await self._run_program()
+                return self._dead() if self._death else self._finished(error)
+        finally:
+            InPlace.current = None
+            self._standbys.drop()
+            self._signals.release(deliver=False)
+
+    def checkpoint(self) -> None:
+        if self._kernel.pid != os.getpid():  # A worker's state is not the kernel's.
+            return
+        if self._death:
+            raise _Died
+        if threading.get_ident() != self._thread:
+            self._note("checkpoint-skipped", "it was not taken in the cell's own thread")
+        elif not self._had_cuda and cuda_fork_hazard():
+            self._note("checkpoint-skipped", "a standby cannot use CUDA; with `--backend fresh` it is kept")
+        else:
+            self._signals.hold()
+            before = self._checkpoints, self._at_checkpoint
+            try:
+                self._checkpoints, self._at_checkpoint = self._checkpoints + 1, True
+                self._protect(first=False)
+            except OSError as error:
+                self._checkpoints, self._at_checkpoint = before
+                self._note("checkpoint-skipped", f"no standby could be taken ({error})")
+            finally:
+                self._signals.release(deliver=self._death is None)
+
+    def _begin(self) -> None:
+        """Start an attempt."""
+        monitor = self._line.connect()
+        self._line.arm(fatal_dump=not blackbox.descriptors())
+        self._kernel.tell(protocol.Begin(self._options.output_limit, monitor))
+        self._send_sources()
+        workers = [child.pid for child in Pools.find().children]
+        self._line.tell("begin", os.getpid(), self._options.limits, workers, self._spares)
+
+    def _protect(self, first: bool) -> None:
+        """Take a standby. In that standby, after a death, this returns for a retry or else raises _Died."""
+        starts = first
+        while recovery := self._take(first, after_death=starts and bool(self._retries.attempts)):
+            death, is_final = self._after_death(recovery)
+            checkpoints, self._checkpoints, starts = self._checkpoints, 0, True
+            if is_final or not self._retries.follow(death, checkpoints, self._interrupted):
+                self._death = death if is_final else self._retries.sum_up(death)
+                if not first:  # The cell's own clean-up is about to run, and may die as well.
+                    self._begin()
+                    self._standbys.keep_only_first()
+                    self._kernel.tell(protocol.Testament(self._death, final=True))
+                    self._line.tell("start")
+                raise _Died
+            self._begin()
+            self._kernel.tell(protocol.Status(self._retries.status))
+        if starts:
+            self._line.tell("start")
+
+    def _take(self, first: bool, after_death: bool) -> Recovery | None:
+        try:
+            return self._standbys.take(first, rewind=self._retries.are_left)
+        except OSError:
+            if not after_death:
+                raise
+            # The standby that was just used is still there, but does not know of this attempt.
+            self._retries.allowed = 0
+            return None
+
+    async def _run_program(self) -> BaseException | None:
+        error: BaseException | None
+        try:
+            try:
+                self._signals.release()
+                error = await self._program.run()
+                if (
+                    self._kernel.pid != os.getpid()
+                ):  # The cell called os.fork(), and that copy ran on to its end.
+                    os._exit(0)
+                self._program.draw_figures()
+                error = synchronise_cuda(self._shell) or error
+            finally:
+                self._signals.hold()
+        except KeyboardInterrupt as interrupt:  # It landed just outside the cell's own code.
+            self._signals.hold()
+            self._shell._showtraceback(KeyboardInterrupt, interrupt, ["KeyboardInterrupt"])
+            return interrupt
+        if self._death:
+            self._end(None)
+            if not self._unwound:
+                self._note("death-caught")
+        return error
+
+    def _finished(self, error: BaseException | None) -> Run:
+        raised = None if error is None else describe_exception(error, self._shell.user_ns)
+        fatal = error is not None and is_sticky_cuda_error(error) and not self._had_cuda
+        report, died = decide(*self._end(os.getpid(), completed=True, raised=raised, fatal=fatal)[:2])
+        if died and self._line.ask("has_standby"):  # Only a standby has the state to go back to.
+            self._kernel.tell(protocol.Testament(report))
+            os.kill(os.getpid(), signal.SIGKILL)
+        report = self._retries.sum_up(replace(report, state="committed"))
+        return self._as_run(report, exception=error, show_held=self._held_traceback)
+
+    def _dead(self) -> Run:
+        assert self._death
+        return self._as_run(self._death, died=True)
+
+    def _as_run(self, report: Report, **facts: Any) -> Run:
+        report = replace(report, notices=tuple(dict.fromkeys((*report.notices, *self._notices))))
+        return Run(report, interrupted=self._interrupted, **facts)
+
+    def _after_death(self, recovery: Recovery) -> tuple[Report, bool]:
+        """Returns the death's report, and whether it is that of a cell which is already being unwound."""
+        self._notices += recovery.finish(own=self._spares)
+        if self._kernel.monitor.pid:
+            self._line.connect()
+        report, facts, summary = self._end(None)
+        self._kernel.front.resend_widgets(summary.comms)
+        if summary.testament is None:
+            return decide(report, facts)[0], False
+        report = summary.testament.report
+        if summary.testament.final:
+            self._note("clean-up-died")
+        return replace(
+            report, state="checkpoint" if self._at_checkpoint else "rolled-back"
+        ), summary.testament.final
+
+    def _end(
+        self, pid: int | None, completed: bool = False, raised: Raised | None = None, fatal: bool = False
+    ) -> tuple[Report, Facts, protocol.Summary]:
+        """End an attempt, and gather what the monitor, the proxy and the black box have of it."""
+        watched, findings = self._line.ask("finish") or (pid, Findings(untraced=MONITOR_DIED))
+        summary = self._kernel.ask(protocol.End()) or protocol.Summary()
+        linecache.cache.update(as_cache_entries(summary.sources))
+        dump = "" if completed else self._line.channels.read_dump() + blackbox.take_over()
+        returncode = 0 if completed else summary.returncode
+        report = conclude_safely(
+            Evidence(watched, returncode, completed, raised, summary.errors, findings, dump)
+        )
+        self._interrupted |= summary.interrupts > 0
+        facts = Facts(
+            completed,
+            interrupted=summary.interrupts > 0,
+            unanswered=findings.stopped_by == "interrupt",
+            fatal=fatal,
+            retries_left=self._retries.are_left and not self._interrupted,
+            checkpointed=self._at_checkpoint,
+        )
+        return replace(report, notices=report.notices + summary.notices), facts, summary
+
+    def _note(self, code: str, detail: str = "") -> None:
+        if (notice := Notice(code, (), _NOTICES[code].format(detail))) not in self._notices:
+            self._notices.append(notice)
+
+    def _send_sources(self) -> None:
+        """The proxy shows where a stalled cell waits, and keeps what a death would lose."""
+        new = linecache.cache.keys() - _known_sources
+        _known_sources.update(name for name in new if not name.startswith("<timed"))
+        entries = {name: linecache.cache.get(name, ()) for name in new if is_user_file(name)}
+        if texts := {name: "".join(e[2]) for name, e in entries.items() if len(e) == 4 and e[1] is None}:
+            self._kernel.tell(protocol.Sources(texts))
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """The few things that have to be seen from inside while the cell runs."""
+        shell, kernel = self._shell, getattr(self._shell, "kernel", None)
+        asking = [(kernel, "_input_request")] if kernel else [(builtins, "input"), (getpass, "getpass")]
+        hooks = [(owner, name, self._ask_user) for owner, name in asking]
+        hooks += [
+            (shell, "showtraceback", self._format_traceback),
+            (shell, "_showtraceback", self._show_traceback),
+        ]
+        hooks += [(shell.compile, "cache", self._compile)]
+        if isinstance(self._kernel.front, Terminal) and hasattr(sys.stdout, "__dict__"):
+            hooks += [(sys.stdout, "write", self._print)]
+        unbuffer_native_stdout()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(handled_by(self._line.answer_stop, signal.SIGURG))
+            for owner, name, hook in hooks:
+                if original := getattr(owner, name, None):
+                    stack.enter_context(replaced(owner, name, functools.partial(hook, original)))
+            yield
+
+    def _ask_user(self, ask: Callable[..., str], *arguments: Any, **named: Any) -> str:
+        """The time limits do not run while the cell waits for the user."""
+        is_ours = InPlace.current is self and threading.get_ident() == self._thread and ChildKernel.here()
+        self._line.tell("pause", True) if is_ours else None
+        try:
+            return ask(*arguments, **named)
+        finally:
+            self._line.tell("pause", False) if is_ours else None
+
+    def _format_traceback(self, show: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        if isinstance(sys.exc_info()[1], _Died):
+            self._unwound = True
+            return
+        # IPython gives up on a traceback if anything is raised meanwhile, as torch does for each dead worker.
+        with handled_by(lambda *_: None, *filter(lambda n: callable(signal.getsignal(n)), [signal.SIGCHLD])):
+            show(*arguments, **named)
+
+    def _show_traceback(self, show: Callable[..., None], kind: type, error: object, lines: list[str]) -> None:
+        if self._held_traceback:
+            self._held_traceback, held = None, self._held_traceback
+            held()
+        if self._death:  # The cell's clean-up has raised. The death is the error to show.
+            self._unwound = True
+        elif tells_only_of_dead_worker(kind, error):
+            self._held_traceback = functools.partial(show, kind, error, lines)
+        else:
+            show(kind, error, lines)
+
+    def _compile(self, cache: Callable[..., str], *arguments: Any, **named: Any) -> str:
+        file = cache(*arguments, **named)
+        self._send_sources()
+        return file
+
+    def _print(self, write: Callable[[str], int], text: str) -> int:
+        """In a terminal the proxy does not see stdout, and a buffer would lose the last of it."""
+        count = write(text)
+        with contextlib.suppress(AttributeError):
+            sys.__stdout__.flush()  # type: ignore[union-attr]
+        self._kernel.tell(protocol.Touch())
+        return count

@@ -1,0 +1,97 @@
+"""Takes each isolated cell from IPython at the point where its statements would run.
+
+A magic is an ordinary call, so a cell that it ran could not wait on the kernel's event loop. Here it can, and
+the tasks that it starts outlive it.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import linecache
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from ..isolation import Cell, Options, is_for_the_kernel
+from .program import Program, isolate_arguments, replaced
+
+# It runs a cell, and tells whether that failed with an error which has been shown.
+Isolate = Callable[[Cell, Callable[[], Program]], Awaitable[BaseException | None]]
+
+
+class Interceptor:
+    def __init__(self, shell: Any, magic: object, defaults: Callable[[], Options], isolate: Isolate) -> None:
+        self.automatic: Sequence[str] | None = None  # The options of `%isolate on`.
+        self._shell, self._magic, self._defaults, self._isolate = shell, magic, defaults, isolate
+        self._pending: str | None = None
+        self._depth = 0
+        self._run_nodes, self._should_run_async = shell.run_ast_nodes, shell.should_run_async
+        self._hooks = contextlib.ExitStack()
+        self._hooks.enter_context(replaced(shell, "run_ast_nodes", self._run))
+        self._hooks.enter_context(replaced(shell, "should_run_async", self._needs_loop))
+        shell.events.register("pre_run_cell", self._note)
+        shell.events.register("post_execute", self._forget)
+
+    def close(self) -> None:
+        self.automatic = None
+        self._hooks.close()
+        self._shell.events.unregister("pre_run_cell", self._note)
+        self._shell.events.unregister("post_execute", self._forget)
+
+    def _note(self, info: Any) -> None:
+        # Front ends run code of their own without history, and so do magics that run a cell's body.
+        own = info.store_history or not getattr(self._shell, "kernel", None)
+        isolated = self.automatic is not None and own and not is_for_the_kernel(info.raw_cell)
+        self._pending = info.raw_cell if isolated else None
+
+    def _forget(self) -> None:
+        self._pending = None
+
+    def _explicit(self, source: str | None) -> tuple[str, str] | None:
+        """A throwaway copy has another magic under the same name."""
+        is_ours = self._shell.magics_manager.magics["cell"].get("isolate") == self._magic
+        return isolate_arguments(source) if source and is_ours else None
+
+    def _needs_loop(self, raw_cell: str, **known: Any) -> Any:
+        if not self._depth and (explicit := self._explicit(known.get("transformed_cell"))):
+            with contextlib.suppress(Exception):  # The cell meets the error of its own transformation later.
+                return self._needs_loop(explicit[1], transformed_cell=self._shell.transform_cell(explicit[1]))
+        return self._should_run_async(raw_cell, **known)
+
+    async def _run(
+        self,
+        nodes: list[ast.stmt],
+        file: str,
+        interactivity: str = "last_expr",
+        compiler: Any = compile,
+        result: Any = None,
+    ) -> Any:
+        raw, self._pending = self._pending, None
+        explicit = self._explicit("".join(linecache.getlines(file))) if len(nodes) == 1 and result else None
+        outermost = not self._depth
+
+        def run_as_is() -> Any:
+            return self._run_nodes(nodes, file, interactivity=interactivity, compiler=compiler, result=result)
+
+        self._depth += 1
+        try:
+            if not result or not (explicit or (raw is not None and self.automatic is not None)):
+                return await run_as_is()
+            try:
+                if explicit:
+                    cell = Cell.parse(*explicit, self._defaults())
+                    error = await self._isolate(
+                        cell, lambda: Program.of_body(self._shell, cell.body, result, outermost)
+                    )
+                else:
+                    cell = Cell.of_words(self.automatic or (), raw or "", self._defaults())
+                    error = await self._isolate(cell, lambda: Program(self._shell, file, result, run_as_is))
+            except BaseException as failure:
+                result.error_before_exec, result.error_in_exec = None, failure
+                self._shell.showtraceback()
+                return True
+            if error is not None and result.success:
+                result.error_in_exec = error
+            return error is not None
+        finally:
+            self._depth -= 1

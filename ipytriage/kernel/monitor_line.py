@@ -1,0 +1,144 @@
+"""The child kernel's line to the monitor. If the monitor has gone, calls do nothing and answer None."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import mmap
+import os
+import pickle
+import select
+import struct
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..capture.child import allocator, inquiry
+from ..capture.child.arming import allow_tracing
+from ..capture.child.channels import DUMP_SIGNAL, Sender, open_channels
+from ..capture.link import SERVE, Link
+from ..capture.watch import Monitor
+from ..compat import cpython
+from .packets import PacketLink
+from .protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
+
+_PATIENCE = 120  # Seconds. A monitor that is silent for longer is taken for dead.
+
+
+class MonitorLine:
+    def __init__(self, monitor: Monitor, to_proxy: PacketLink) -> None:
+        """`to_proxy` is the monitor's end of its link to the proxy. Each new monitor is given it."""
+        self.monitor, self._to_proxy = monitor, to_proxy
+        self.channels, self._own_ends, _ = open_channels()
+        self._sender = Sender(self._own_ends[1])
+        self._link: Link | None = None
+        self._linked_to: int | None = None
+        self._armed = False
+        self._mailbox = mmap.mmap(-1, MAILBOX_SIZE, flags=mmap.MAP_PRIVATE)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mailbox))
+        self._poll = ctypes.PyDLL(None)["poll"]
+        self._raisers: dict[type[BaseException], list[functools.partial[Any]]] = {}
+
+    @property
+    def descriptors(self) -> list[int]:
+        own = [self.channels.dump, self.channels.pipe or 0, *self._own_ends, self._to_proxy.fileno()]
+        return [*own, *self.monitor.descriptors, *([self._link.fileno()] if self._link else [])]
+
+    def connect(self) -> int | None:
+        """Start the monitor if need be, and return its pid."""
+        if self._link is None or self._linked_to != self.monitor.pid:
+            self.reset()
+            with contextlib.suppress(OSError):
+                given = [self.channels.dump, self.channels.pipe or 0, self._to_proxy.fileno()]
+                self._link, self._linked_to = self.monitor.connect(SERVE, given), self.monitor.pid
+                allow_tracing(self._linked_to or 0)
+        return self._linked_to
+
+    def reset(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = self._linked_to = None
+
+    def arm(self, fatal_dump: bool) -> None:
+        """Prepare this process for its own death. With `fatal_dump`, faulthandler writes to the monitor."""
+        dump = self._own_ends[0]
+        os.ftruncate(dump, 0)
+        os.lseek(dump, 0, os.SEEK_SET)
+        if fatal_dump:
+            faulthandler.enable(dump, all_threads=True)
+        if not self._armed and DUMP_SIGNAL:
+            self._armed = True
+            faulthandler.register(DUMP_SIGNAL, dump, all_threads=True)
+            allocator.start_stream(lambda reading: self._sender.send("allocator", vars(reading)))
+            inquiry.install(self._sender)
+
+    def answer_stop(self, *_: object) -> None:
+        self._sender.send("stop", None)
+
+    def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
+        try:
+            if self._link:
+                self._link.send((method, arguments, number))
+        except OSError:
+            self.reset()
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        number = time.monotonic_ns()
+        self.tell(method, *arguments, number=number)
+        return self._answer(number)
+
+    def ask_for_copy(
+        self,
+        method: str,
+        describe: Callable[[], dict[str, Any]],
+        *arguments: Any,
+        error: type[BaseException] = SystemExit,
+    ) -> Any:
+        """Have the monitor copy this process. It returns a Revival in the copy, and raises OSError if refused.
+
+        The GIL is held throughout, so that every other thread is at a point where Python can stop. The
+        monitor may name threads that must not go on. They get `error` before any bytecode runs.
+        """
+        if self._link is None:
+            raise ConnectionError("there is no monitor")
+        source = ctypes.create_string_buffer(struct.pack("ihh", self._link.fileno(), select.POLLIN, 0))
+        where = os.getpid(), threading.get_native_id(), ctypes.addressof(source), self._address
+        request = SnapshotRequest(*where, cpython.runtime_addresses(), **describe())
+        steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]
+        number = time.monotonic_ns()
+        self.tell(method, request, *arguments, number=number)
+        while self._link and (polled := list(map(functools.partial.__call__, steps))[0]) < 0:
+            pass
+        if self._link and polled == REVIVED:
+            return pickle.loads(memoryview(self._mailbox)[MAILBOX_BODY:])
+        answer = self._answer(number, patience=0)
+        if self._link is None:
+            raise ConnectionError("the monitor has ended")
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+    def _raise_in_threads(self, error: type[BaseException]) -> Collection[functools.partial[Any]]:
+        count = min(_thread._count() + 1, MAILBOX_SLOTS)
+        self._mailbox[: 8 * count] = b"\xff" * (8 * count)
+        made = self._raisers.setdefault(error, [])
+        slots = (ctypes.c_ulong.from_address(self._address + 8 * slot) for slot in range(len(made), count))
+        made += [cpython.raise_in_thread(slot, error) for slot in slots]
+        return made[:count]
+
+    def _answer(self, number: int, patience: float = _PATIENCE) -> Any:
+        try:
+            while self._link:
+                answered, result = self._link.receive(patience)
+                if answered == number:
+                    return result
+        except TimeoutError:
+            self.monitor.kill()
+            self.reset()
+        except (EOFError, OSError):
+            self.reset()
+        return None

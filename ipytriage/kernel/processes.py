@@ -1,0 +1,67 @@
+"""What becomes of a dead child kernel's processes. The proxy adopts them all, so they are its descendants."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable, Collection
+
+from ..capture.system.procfs import ProcTable
+from ..capture.system.tree import is_janitor, send_signal
+from .fence import Others
+
+_PATIENCE = 5.0
+_TABLE = ProcTable()
+
+
+def existing() -> frozenset[int]:
+    return frozenset(_TABLE.pids())
+
+
+def children_of(parent: int) -> list[int]:
+    entries = ((pid, _TABLE.entry(pid)) for pid in _TABLE.pids())
+    return [pid for pid, entry in entries if entry and entry.parent == parent and not entry.zombie]
+
+
+def clear_up(
+    proxy: int,
+    helpers: Collection[int],
+    earlier: Collection[int],
+    workers: Collection[int],
+    pause: Callable[[], object],
+) -> Others:
+    """End the processes that are not `earlier` than the snapshot, and the `workers` of pools.
+
+    It waits until they have gone, since they hold locks and ports until then. `pause` lets that happen.
+    """
+    holders, deadline = None, time.monotonic() + _PATIENCE
+    while True:
+        doomed, spared = _sort(proxy, helpers, earlier, workers)
+        if holders is None:
+            holders = Others.find([pid for pid in (*doomed, *spared) if pid in earlier], ()).held
+        if not doomed or time.monotonic() > deadline:
+            return Others(holders, Others.find((), spared).mapped)
+        for pid in doomed:
+            send_signal(pid, signal.SIGKILL)
+        pause()
+
+
+def descendants(root: int) -> list[int]:
+    return _sort(root, (), _TABLE.pids(), ())[1]
+
+
+def _sort(
+    proxy: int, helpers: Collection[int], earlier: Collection[int], workers: Collection[int]
+) -> tuple[list[int], list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in _TABLE.pids():
+        if (entry := _TABLE.entry(pid)) and not entry.zombie and pid not in helpers:
+            children.setdefault(entry.parent, []).append(pid)
+    doomed, spared = [], []
+    queue = [(pid, pid not in earlier) for pid in children.get(proxy, ())]
+    for pid, ends in queue:  # A process shares the fate of the one that started it.
+        ends = ends or pid in workers
+        if not is_janitor(_TABLE.command(pid)):
+            (doomed if ends else spared).append(pid)
+        queue += [(child, ends) for child in children.get(pid, ())]
+    return doomed, spared

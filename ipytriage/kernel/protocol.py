@@ -1,0 +1,205 @@
+"""What the child kernel, the proxy and the monitor say to each other.
+
+    child kernel ── calls of `monitor.service.KernelService`, by name ──> monitor
+    child kernel <── the messages below, on one packet link ───────────> proxy
+    monitor      <── the messages below, on another ───────────────────> proxy
+
+Messages hold only built-in types and ipytriage's dataclasses, so that the proxy runs none of the user's code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..report import Notice, Report
+
+# The mailbox is memory of the child kernel's that the monitor writes to. It starts with the idents of the
+# threads that are to get an exception. The rest holds the arguments of injected calls, and then a Revival.
+MAILBOX_SIZE, MAILBOX_SLOTS = 2**19, 1024
+MAILBOX_BODY = 8 * MAILBOX_SLOTS
+REVIVED = 2  # What poll() returns in a revived copy. It cannot return this for one descriptor.
+
+
+@dataclass(frozen=True)
+class SnapshotRequest:
+    """The thread `tid` sends this, and waits in poll() for the answer, holding the GIL."""
+
+    pid: int
+    tid: int
+    poll_address: int
+    mailbox: int
+    runtime: range  # The addresses of CPython's own state, where the GIL is.
+    kept: frozenset[int]  # The descriptors that are never fenced.
+    left_out: frozenset[int] = frozenset()  # The threads that are not revived.
+    workers: frozenset[int] = frozenset()  # The processes of pools, which end at a takeover.
+    rewind: bool = False  # A retry follows a takeover, so what the dead attempt wrote is taken back.
+
+
+@dataclass
+class Losses:
+    """What could not be put back as it was at the snapshot."""
+
+    fenced: dict[int, str] = field(default_factory=dict)  # What each descriptor named.
+    written: dict[int, int] = field(default_factory=dict)  # The old size of each log that has grown.
+    still_shared: int = 0  # Bytes of unnamed shared memory that were not rolled back.
+    unmapped: int = 0  # Bytes that a library had excluded from forks.
+
+
+@dataclass(frozen=True)
+class Revival:
+    """What a copy is told as it comes to life. Threads are given by `threading.get_ident`."""
+
+    losses: Losses = field(default_factory=Losses)
+    absent: frozenset[int] = frozenset()  # The threads that do not exist in it.
+    crashed: frozenset[int] = frozenset()  # Those that were ended because they may crash again.
+    forked_away: frozenset[int] = frozenset()  # The user's threads that a plain fork left behind.
+    repeats: int = 0  # How often a copy of this standby has died while taking over.
+
+
+@dataclass(frozen=True)
+class Heirs:
+    """To the proxy: the standbys, of which the last takes over. A forked one waits for the proxy's signal."""
+
+    pids: tuple[int, ...]
+    forked: bool = False
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    """To the proxy: this process is the child kernel now."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reaped:
+    """To the monitor: the child kernel has ended."""
+
+    pid: int
+    returncode: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To the monitor: the user has interrupted. From a terminal, the child kernel has the signal already."""
+
+    delivered: bool
+
+
+@dataclass(frozen=True)
+class Touch:
+    """To the monitor: the cell has shown some output."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """To the proxy: a line for the gauge."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Begin:
+    """To the proxy: an attempt at an isolated cell starts."""
+
+    output_limit: int
+    monitor: int | None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """To the proxy: the text of compiled code, by file name. A death would otherwise lose it."""
+
+    texts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Testament:
+    """To the proxy, for the next child kernel: the report of a death that the monitor does not hold."""
+
+    report: Report
+    final: bool = False  # No retry may follow.
+
+
+@dataclass(frozen=True)
+class End:
+    """Asks the proxy for a Summary of the attempt."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    errors: tuple[str, ...] = ()  # The last lines of stderr.
+    notices: tuple[Notice, ...] = ()
+    interrupts: int = 0
+    comms: frozenset[str] = frozenset()  # Those on which the attempt sent something.
+    sources: dict[str, str] = field(default_factory=dict)
+    returncode: int | None = None  # If it died.
+    testament: Testament | None = None
+
+
+@dataclass(frozen=True)
+class Hello:
+    """To the proxy, from a new child kernel: it has had the deliveries up to this one."""
+
+    pid: int
+    delivered: int
+
+
+@dataclass(frozen=True)
+class StartMonitor:
+    """Asks the proxy to start the monitor on the attached socket, and for its pid."""
+
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class History:
+    """To the proxy: rows for IPython's history file. As a question, it is answered once they are written."""
+
+    session: int
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class Question:
+    token: int
+    body: End | StartMonitor | History
+
+
+@dataclass(frozen=True)
+class Answer:
+    token: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """To the child kernel: something from the front end. `pid` is the kernel that it is meant for."""
+
+    pid: int
+    number: int
+    channel: str
+    body: Any
+    subshell: str | None = None
+
+
+@dataclass(frozen=True)
+class Frames:
+    """To the proxy: a whole Jupyter message, signed and ready for this channel's socket."""
+
+    channel: str
+    frames: list[bytes]
+
+
+@dataclass(frozen=True)
+class MarkQueue:
+    """To the proxy: a cell has failed, and the requests that are waiting now are to be aborted."""
+
+    subshell: str | None
+
+
+# Text for stdout or stderr is a plain tuple, since there is one for each write: the stream's name, the text
+# or None for a flush, and the pickled header of the request that it belongs to.
+Text = tuple[str, str | None, bytes]

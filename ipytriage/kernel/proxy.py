@@ -1,0 +1,318 @@
+"""The proxy: the process that was started as the kernel, once it has handed over to a child kernel.
+
+It passes on signals and output, adopts the child kernel's orphans, and lives for as long as the child kernel
+or a standby does. Then it ends as the last child kernel did.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import linecache
+import os
+import queue
+import resource
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, Protocol
+
+from ..capture.findings import Progress, Stalled
+from ..capture.system.tree import send_signal
+from ..capture.watch import for_user, start_monitor
+from ..compat.cpython import start_hidden_thread
+from ..compat.history import HistoryFile
+from ..isolation.streams import PIPE_SIZE, Streams
+from ..views import Gauge
+from . import protocol
+from .packets import PacketLink
+
+PROMOTION = signal.SIGUSR1  # A forked standby waits for this.
+_ENDING = (signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_TOUCH_GAP = 0.05
+_CLOSING_TIME = 2.0
+
+
+class FrontEnd(Protocol):
+    interrupts_all: bool  # Whether its interrupt reaches the child kernel without the proxy's help.
+    comms: set[str]  # Those on which something has been sent.
+
+    def wait(self, descriptors: Iterable[int]) -> None: ...
+    def write(self, name: str, text: str, parent: bytes | None = None) -> None: ...
+    def echo(self, name: str, data: bytes) -> None: ...
+    def flush(self, only: str | None = None) -> None: ...
+    def handle(self, message: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+class Terminal:
+    """The child kernel reads and writes the terminal itself. Only an isolated cell's stderr passes here."""
+
+    interrupts_all = True
+
+    def __init__(self) -> None:
+        self.comms: set[str] = set()
+
+    def wait(self, descriptors: Iterable[int]) -> None:
+        poller = select.poll()
+        for descriptor in descriptors:
+            poller.register(descriptor, select.POLLIN)
+        poller.poll()
+
+    def echo(self, name: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(2, data) :]
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    write = flush = handle = close = _nothing
+
+
+class _Attempt:
+    """What the proxy notes while an isolated cell runs."""
+
+    def __init__(self, begin: protocol.Begin, front: FrontEnd) -> None:
+        self.monitor = begin.monitor
+        self.parent: bytes | None = None  # Of the text that is being written.
+        self.streams = Streams(
+            (), begin.output_limit, False, lambda name, text: front.write(name, text, self.parent)
+        )
+        self.gauge = Gauge()
+        self.interrupts = 0
+        self.sources: dict[str, str] = {}
+
+
+class Proxy:
+    def __init__(
+        self,
+        kernel: int,
+        link: PacketLink,
+        monitor: PacketLink,
+        pipes: Mapping[int, str],
+        history: HistoryFile,
+        make_front_end: Callable[[Callable[[object], None]], FrontEnd],
+    ) -> None:
+        self._kernel = self._group = kernel
+        self._link, self._monitor, self._history = link, monitor, history
+        self._pipes = {
+            fd: (name, codecs.getincrementaldecoder("utf-8")("replace")) for fd, name in pipes.items()
+        }
+        self._heirs = protocol.Heirs(())
+        self._vacant = False  # The child kernel has ended, and no standby has taken over yet.
+        self._returncode: int | None = None  # Of the first death that no child kernel has been told of.
+        self._last_returncode = 0
+        self._testament: protocol.Testament | None = None
+        self._attempt: _Attempt | None = None
+        self._touched = 0.0
+        self._signals: list[int] = []
+        self._ending = False
+        # The child kernel may not read for a long time, and the proxy must never wait for it.
+        self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
+        start_hidden_thread("ipytriage link", self._send_all)
+        self._front = make_front_end(self._outgoing.put)
+        self._wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        for number in (signal.SIGINT, signal.SIGCHLD, signal.SIGQUIT, *_PASSED_ON):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        for descriptor in pipes:
+            os.set_blocking(descriptor, False)
+
+    def run(self) -> NoReturn:
+        self._reap()
+        while not self._vacant or self._has_heir():
+            links = [link.fileno() for link in (self._link, self._monitor) if not link.ended]
+            self._front.wait([self._wakeup, *links, *self._pipes])
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._wakeup, 2**16)
+            self._take_output()
+            while self._signals:
+                self._take_signal(self._signals.pop(0))
+        self._end()
+
+    def _send_all(self) -> None:
+        while True:
+            self._link.send(self._outgoing.get())
+
+    def _take_signal(self, number: int) -> None:
+        delivered = self._front.interrupts_all and number in (signal.SIGINT, signal.SIGQUIT)
+        if number == signal.SIGCHLD:
+            self._reap()
+        elif number == signal.SIGINT and self._attempt and self._attempt.monitor:
+            self._attempt.interrupts += 1
+            self._monitor.send(protocol.Stop(delivered), wait=False)
+        elif number == signal.SIGINT and not delivered:
+            send_signal(-self._group, number)
+        elif not delivered:
+            self._ending |= number in _ENDING
+            send_signal(self._kernel, number)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, returncode = ended[0], os.waitstatus_to_exitcode(ended[1])
+                self._take_output()  # The monitor has said by now who the child kernel is.
+                if pid == self._kernel:
+                    self._vacant, self._last_returncode = True, returncode
+                    self._returncode = returncode if self._returncode is None else self._returncode
+                    self._ending &= -returncode in _ENDING
+                    if not self._ending:
+                        self._monitor.send(protocol.Reaped(pid, returncode), wait=False)
+                elif self._attempt and pid == self._attempt.monitor:
+                    self._attempt.monitor = None
+
+    def _has_heir(self) -> bool:
+        self._take_output()
+        heirs = [pid for pid in self._heirs.pids if _is_child(pid)]
+        if self._vacant and heirs and self._heirs.forked and not self._ending:
+            self._kernel, self._vacant, self._heirs = (
+                heirs[-1],
+                False,
+                protocol.Heirs(tuple(heirs[:-1]), True),
+            )
+            send_signal(self._kernel, PROMOTION)
+        if self._vacant and not heirs:  # A new child kernel may have dropped them since we last heard.
+            self._take_output()
+        return not self._vacant or (bool(heirs) and not self._ending)
+
+    def _take_output(self) -> None:
+        """What Python printed comes before what is in the pipes, and both before any other message."""
+        for message in self._monitor.waiting():
+            self._take_message(message)
+        for message in self._link.waiting():
+            if type(message) is tuple:
+                self._write(*message)
+            else:
+                self._read_pipes()
+                self._take_message(message)
+        self._read_pipes()
+
+    def _read_pipes(self) -> None:
+        for descriptor, (name, decoder) in list(self._pipes.items()):
+            try:
+                data = os.read(descriptor, PIPE_SIZE)
+            except BlockingIOError:
+                continue
+            except OSError:  # A terminal ends in this way.
+                data = b""
+            if not data:
+                del self._pipes[descriptor]
+                continue
+            self._front.echo(name, data)
+            self._write(name, decoder.decode(data), None)
+
+    def _write(self, name: str, text: str | None, parent: bytes | None) -> None:
+        if text is None:
+            self._front.flush(name)
+        elif self._attempt:
+            self._attempt.parent = parent
+            self._attempt.streams.take(name, text)
+            self._touch()
+        else:
+            self._front.write(name, text, parent)
+
+    def _touch(self) -> None:
+        if self._attempt and self._attempt.monitor and (now := time.monotonic()) - self._touched > _TOUCH_GAP:
+            self._touched = now
+            self._monitor.send(protocol.Touch(), wait=False)
+
+    def _take_message(self, message: Any) -> None:
+        attempt = self._attempt
+        match message:
+            case protocol.Heirs():
+                self._heirs = message
+            case protocol.Succeeded(pid):
+                self._kernel, self._vacant = pid, False
+            case protocol.Begin():
+                self._attempt, self._returncode = _Attempt(message, self._front), None
+                self._front.comms.clear()
+            case protocol.Sources(texts):
+                linecache.cache.update(as_cache_entries(texts))
+                if attempt:
+                    attempt.sources |= texts
+            case protocol.Testament():
+                self._testament = message
+            case protocol.History():
+                self._history.write(message, lambda: None)
+            case protocol.Question(token, body):
+                self._answer(body, lambda value=None: self._outgoing.put(protocol.Answer(token, value)))
+            case protocol.Touch():
+                self._touch()
+            case Progress() | Stalled() | protocol.Status():
+                if attempt:
+                    self._show(attempt.gauge, message)
+            case _:
+                self._touch()
+                self._front.handle(message)
+
+    def _answer(self, question: object, answer: Callable[..., None]) -> None:
+        if isinstance(question, protocol.History):
+            self._history.write(question, answer)
+        elif isinstance(question, protocol.StartMonitor):
+            control = self._link.received_descriptors.pop()
+            try:
+                answer(start_monitor(control, question.environment))
+            except OSError as error:
+                answer(error)
+            os.close(control)
+        else:
+            answer(self._summarise())
+
+    def _summarise(self) -> protocol.Summary:
+        attempt, returncode, testament = self._attempt, self._returncode, self._testament
+        self._attempt = self._returncode = self._testament = None
+        if attempt is None:
+            return protocol.Summary(returncode=returncode, testament=testament)
+        attempt.parent = None
+        notices = attempt.streams.finish()
+        if returncode is not None:
+            self._front.flush()
+        attempt.gauge.close()
+        errors, comms = tuple(attempt.streams.last_errors()), frozenset(self._front.comms)
+        sources = attempt.sources if returncode is not None else {}
+        return protocol.Summary(errors, notices, attempt.interrupts, comms, sources, returncode, testament)
+
+    def _show(self, gauge: Gauge, event: Progress | Stalled | protocol.Status) -> None:
+        if isinstance(event, protocol.Status):
+            gauge.status(event.text)
+        elif isinstance(shown := for_user(event, self._kernel), Progress):
+            gauge.memory(shown.sample, shown.limit)
+        else:
+            gauge.stalled(shown.seconds, shown.threads)
+
+    def _end(self) -> NoReturn:
+        for pid in filter(_is_child, self._heirs.pids):
+            send_signal(pid, signal.SIGKILL)
+        timer = threading.Timer(_CLOSING_TIME, end_like, [self._last_returncode])
+        timer.daemon = True
+        if self._last_returncode < 0 and self._last_returncode != -signal.SIGKILL:
+            signal.signal(-self._last_returncode, signal.SIG_DFL)
+        timer.start()
+        try:
+            self._front.close()
+        finally:
+            end_like(self._last_returncode)
+
+
+def end_like(returncode: int) -> NoReturn:
+    if returncode < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the child kernel's.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.raise_signal(-returncode)
+    os._exit(returncode if returncode >= 0 else 128 - returncode)
+
+
+def as_cache_entries(texts: Mapping[str, str]) -> dict[str, Any]:
+    return {file: (len(text), None, text.splitlines(keepends=True), file) for file, text in texts.items()}
+
+
+def _is_child(pid: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False

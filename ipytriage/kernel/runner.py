@@ -1,0 +1,159 @@
+"""Runs an isolated cell, from the choice of its back end to its report.
+
+    choose a back end ──┬── fork ─────────> `in_place`: here, beside a standby
+                        ├── fork, discard ─> `isolation`: in a throwaway copy
+                        └── fresh ─────────> `isolation`: in a new interpreter, and copy the changes back
+
+Each gathers the facts, and `outcome` decides what they come to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .. import blackbox
+from ..capture import Monitor
+from ..isolation import Cell, Isolator, Observer, Options, Request, Run
+from ..isolation.isolator import require_descriptors
+from ..isolation.launch import Child, Choice
+from ..isolation.variables import describe_variables
+from ..report import Notice, Report
+from ..state import cuda_fork_hazard
+from .outcome import Retries
+from .program import Program
+from .references import names_used
+
+if TYPE_CHECKING:  # These need Linux, so they are imported where they are used.
+    from .child import ChildKernel
+    from .in_place import InPlace
+
+_NOT_LINUX = "a standby needs Linux"
+
+
+def running_cell() -> InPlace | None:
+    """The isolated cell that runs in this process now."""
+    module = sys.modules.get(f"{__package__}.in_place")
+    return module.InPlace.current if module else None
+
+
+class Runner:
+    """There is one for each time that the extension is loaded. The child kernel outlives it."""
+
+    def __init__(self, shell: Any, nested: bool = False) -> None:
+        self._shell, self._nested = shell, nested
+        self._kernel: ChildKernel | None = None
+        self._refusal = None if sys.platform == "linux" else _NOT_LINUX
+        self._refusal_told = self._refusal is not None
+        if self._refusal is None:
+            from .child import ChildKernel
+
+            self._kernel = ChildKernel.here()
+        self.isolator = Isolator(shell, self._kernel.monitor if self._kernel else Monitor(), self._copy)
+
+    def hand_over(self) -> None:
+        """Go on in a child kernel, unless this is one already or there can be none."""
+        if self._kernel is None and self._refusal is None:
+            from .handover import HandoverError, hand_over
+
+            try:
+                with blackbox.kept_in_forks():
+                    self._kernel = hand_over(
+                        self._shell, self.isolator.monitor, self.isolator.spares.pids, self._nested
+                    )
+                blackbox.take_over()
+            except HandoverError as error:
+                self._refusal = str(error)
+
+    def close(self) -> None:
+        self.isolator.close()
+        if self._kernel:
+            self._kernel.line.reset()
+
+    def choose(self, options: Options) -> Choice:
+        if options.env or options.guard:
+            return Choice("fresh", f"{'--guard' if options.guard else '--env'} needs a new interpreter")
+        if options.backend == "fresh":
+            return Choice("fresh", "it was asked for")
+        self.hand_over()
+        if self._refusal:
+            return Choice("fresh", self._refusal)
+        hazard = cuda_fork_hazard()
+        if options.backend == "fork":
+            return Choice("fork", "it was asked for", hazard)
+        return Choice("fresh", hazard) if hazard else Choice("fork", "it is the default")
+
+    async def run(self, cell: Cell, program: Callable[[], Program], observer: Observer | None) -> Run:
+        """With no observer, the output of a cell that runs in another process is not shown."""
+        choice, notices = self.choose(cell.options), []
+        if self._kernel and choice.backend == "fork" and not cell.options.discard:
+            from .in_place import InPlace, NoStandbyError
+
+            require_descriptors()
+            code = program()
+            try:
+                run = await InPlace(self._shell, self._kernel, cell, code, self.isolator.spares.pids).run()
+                return replace(self._describe(replace(run, file=code.file), cell, choice), in_place=True)
+            except NoStandbyError as error:
+                choice = Choice("fresh", f"no standby could be taken ({error})")
+                notices.append(
+                    Notice("no-standby", (), f"The cell ran in a fresh interpreter, because {choice.reason}.")
+                )
+        elif choice.reason == self._refusal and not self._refusal_told:
+            self._refusal_told = True
+            text = (
+                f"Isolated cells run in a fresh interpreter, where libraries' own state does not travel, because "
+                f"ipytriage could not keep a standby: {self._refusal}. `%load_ext ipytriage` belongs in the first cell."
+            )
+            notices.append(Notice("no-handover", (), text))
+        retries, request = Retries(cell.options.retry), Request(cell, observer, muted=observer is None)
+        while True:
+            run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)
+            if not run.died or not retries.follow(run.report, run.checkpoints, run.interrupted):
+                report = retries.sum_up(run.report)
+                return replace(run, report=replace(report, notices=(*report.notices, *notices)))
+            request = replace(request, resume=run.resume)
+            if observer:
+                observer.status(retries.status)
+
+    def run_elsewhere(self, request: Request, choice: Choice | None = None) -> Run:
+        """One attempt, in a throwaway copy or a new interpreter."""
+        choice = choice or self.choose(request.cell.options)
+        return self._describe(self.isolator.run(request, choice), request.cell, choice)
+
+    def _describe(self, run: Run, cell: Cell, choice: Choice) -> Run:
+        """Add what is known of the cell before it runs."""
+        report, names = run.report, run.names
+        if report.outcome != "finished" and choice.backend == "fork":
+            source = cell.body
+            with contextlib.suppress(Exception):  # Input transformers are the user's, and can raise anything.
+                source = self._shell.transform_cell(source)
+            names = names_used(source, self._shell.user_ns)
+            report = replace(report, variables=describe_variables(self._shell.user_ns, names))
+        report = replace(
+            report,
+            cell=cell.body,
+            cell_file=run.file,
+            cell_offset=cell.offset,
+            options=cell.words,
+            backend=choice.backend,
+            backend_reason=choice.reason,
+            notices=report.notices + _hazard_notices(choice, report),
+        )
+        return replace(run, report=report, names=names)
+
+    def _copy(self, kept: Collection[int], serve: Callable[[tuple[Notice, ...]], None]) -> Child:
+        from .standby import throwaway_copy
+
+        assert self._kernel
+        return throwaway_copy(self._shell, self._kernel, kept, serve)
+
+
+def _hazard_notices(choice: Choice, report: Report) -> tuple[Notice, ...]:
+    if not choice.ignored_hazard or report.outcome == "finished":
+        return ()
+    text = f"`--backend fork` may itself be the cause, or have cost you the GPU: {choice.ignored_hazard}. Try without it."
+    return (Notice("fork-was-unsafe", (), text),)

@@ -1,0 +1,61 @@
+"""Shared mappings, which a copy of a process does not get a copy of."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+
+from ..capture.native.maps import Mapping
+from .syscalls import Syscalls
+
+MOST_SAVED = 256 * 2**20
+_CHUNK = 16 * 2**20
+_MAP_FIXED = 0x10
+
+
+def is_unnamed(mapping: Mapping) -> bool:
+    """Whether no other program could open it: shared tensors, `Value`, locks and anonymous `mmap`."""
+    return mapping.deleted or mapping.path.startswith("[anon_shmem")
+
+
+def save_contents(pid: int, mappings: Iterable[Mapping]) -> dict[Mapping, bytes]:
+    """The smallest come first, as far as MOST_SAVED allows."""
+    saved, room = {}, MOST_SAVED
+    for mapping in sorted(filter(is_unnamed, mappings), key=lambda mapping: mapping.size):
+        room -= mapping.size
+        if room >= 0:
+            with _memory(pid) as memory:
+                saved[mapping] = os.pread(memory, mapping.size, mapping.start)
+    return saved
+
+
+def restore_contents(pid: int, mapping: Mapping, contents: bytes) -> None:
+    with _memory(pid) as memory:
+        os.pwrite(memory, contents, mapping.start)
+
+
+def detach(call: Syscalls, mapping: Mapping, file: int | None = None) -> None:
+    """Move the contents onto private pages, or onto those of another open file."""
+    flags = _MAP_FIXED | (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if file is None else mmap.MAP_SHARED)
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    for start in range(mapping.start, mapping.end, _CHUNK):
+        size, contents = min(_CHUNK, mapping.end - start), b""
+        with _memory(call.pid) as memory:
+            contents = os.pread(memory, size, start)
+        place = (-1, 0) if file is None else (file, mapping.offset + start - mapping.start)
+        call("mmap", start, size, access, flags, *place)
+        with _memory(call.pid) as memory:
+            os.pwrite(memory, contents, start)
+
+
+@contextlib.contextmanager
+def _memory(pid: int) -> Iterator[int]:
+    """The pages of a file that has been shortened cannot be read or written, and are passed over."""
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
+    try:
+        with contextlib.suppress(OSError):
+            yield memory
+    finally:
+        os.close(memory)

@@ -1,0 +1,153 @@
+"""The one primitive: take a standby here; return None now, and a Recovery in the standby if it takes over."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .. import blackbox
+from ..compat import cpython, dataloader, pools
+from ..isolation.launch import Child, fork_child, openmp
+from ..isolation.launch.fork import end_with_parent, run_as_child
+from ..report import Notice
+from . import descriptors, fence, processes
+from .child import ChildKernel, kernel_threads
+from .protocol import Heirs, Revival
+from .proxy import PROMOTION
+from .recovery import Before, Recovery
+from .syscalls import OwnSyscalls
+
+
+class Standbys:
+    """Those of one cell: the first, from before it, and the one from its last checkpoint."""
+
+    def __init__(self, shell: Any, kernel: ChildKernel, spares: Collection[int]) -> None:
+        self._shell, self._kernel, self._line, self._spares = shell, kernel, kernel.line, spares
+        self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
+
+    def take(self, first: bool, rewind: bool) -> Recovery | None:
+        """Raises OSError if none can be taken. With `rewind`, a takeover takes back what was written to logs."""
+        dataloader.watch()
+        for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
+        before = Before()
+        kept = frozenset({*self._kernel.descriptors, *blackbox.descriptors(), *pools.tracker_descriptors()})
+        workers = before.pools.workers | set(self._spares)
+        revival = None
+        if self._forked is None:
+            facts = {"kept": kept, "left_out": before.pools.threads, "workers": workers, "rewind": rewind}
+            try:
+                revival = self._line.ask_for_copy("snapshot", lambda: facts, first)
+            except OSError:
+                if not first:
+                    raise
+                self._forked = []
+        if self._forked is not None:
+            revival = self._fork(first, kept, workers, rewind)
+        if revival is None:
+            return None
+        recovery = Recovery(self._shell, before, revival, is_copy=False)
+        self._kernel.take_over()
+        return recovery
+
+    def keep_only_first(self) -> None:
+        self._line.ask("fall_back")
+        self._keep_forked((self._forked or [])[:1])
+
+    def drop(self) -> None:
+        self._line.ask("release")
+        self._line.tell("detach")
+        self._keep_forked([])
+
+    def _keep_forked(self, kept: list[int]) -> None:
+        if self._forked is None:
+            return
+        dropped, self._forked = set(self._forked) - set(kept), kept
+        self._kernel.tell(Heirs(tuple(kept), forked=True))
+        for pid in dropped:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # The proxy may have adopted it.
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+    def _fork(
+        self, first: bool, kept: frozenset[int], workers: frozenset[int], rewind: bool
+    ) -> Revival | None:
+        """Without ptrace, a standby is a plain fork. It has no other threads, and a descriptor table of its own."""
+        assert self._forked is not None
+        older = [] if first else self._forked[:1]
+        record, earlier = fence.Record.take(OwnSyscalls(), kept), processes.existing()
+        others = {t.ident or 0 for t in threading.enumerate() if t.native_id not in kernel_threads()}
+        openmp.pause(openmp.gnu_runtimes())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with blackbox.kept_in_forks():
+                pid = cpython.fork_as_is()
+            if pid:
+                self._keep_forked([*older, pid])
+                self._line.tell("adopt", pid, first)
+                return None
+            self._forked, call, proxy = older, OwnSyscalls(), self._kernel.proxy
+            self._wait_for_promotion(call, record)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        helpers = {os.getpid(), self._kernel.monitor.pid or 0, *older}
+        survivors = processes.clear_up(proxy, helpers, earlier, workers, lambda: time.sleep(0.002))
+        losses = fence.after_death(call, record, survivors, (), rewind)
+        return Revival(losses, forked_away=frozenset(others - {threading.get_ident()}))
+
+    def _wait_for_promotion(self, call: OwnSyscalls, record: fence.Record) -> None:
+        proxy = self._kernel.proxy
+        try:
+            for number in record.table.keys() - set(descriptors.open_numbers(call.pid)):
+                del record.table[number]  # A library has closed it at the fork.
+            fence.let_go(call, record)
+            while not (sent := signal.sigtimedwait([PROMOTION], 1)) or sent.si_pid != proxy:
+                os.kill(proxy, 0)
+            end_with_parent(proxy)
+            while signal.sigtimedwait(signal.valid_signals(), 0):  # They were meant for the dead cell.
+                pass
+        except BaseException:
+            os._exit(1)
+
+
+def throwaway_copy(
+    shell: Any, kernel: ChildKernel, kept: Collection[int], serve: Callable[[tuple[Notice, ...]], None]
+) -> Child:
+    """Run `serve` in a copy of the child kernel that cannot put it out of step. It is told what it lacks."""
+    dataloader.watch()
+    kernel.line.connect()
+    before, all_kept = Before(), frozenset({0, 1, 2, *kept, *pools.tracker_descriptors()})
+    debuggers = (t.native_id or 0 for t in before.threads if getattr(t, "is_pydev_daemon_thread", False))
+    facts = {"kept": all_kept, "left_out": before.pools.threads | kernel_threads() | set(debuggers)}
+    ours = {*kernel.descriptors, *blackbox.descriptors()}
+
+    def live(revival: Revival) -> None:
+        losses = revival.losses
+        for number in ours:
+            losses.fenced.pop(number, None)
+            losses.written.pop(number, None)
+        recovery = Recovery(shell, before, revival, is_copy=True)
+        blackbox.disown()
+        sys.settrace(None)
+        with cpython.outside_event_loop():
+            serve(recovery.finish())
+        recovery.flush_logs()
+
+    def live_as_fork() -> None:
+        others = fence.Others.find(set(processes.descendants(before.pid)) - {os.getpid()}, ())
+        live(Revival(fence.for_copy(OwnSyscalls(), all_kept, others, ())))
+
+    try:
+        answer = kernel.line.ask_for_copy("copy", lambda: facts, error=cpython.Parked)
+    except OSError:
+        return fork_child(openmp.gnu_runtimes(), live_as_fork)
+    if not isinstance(answer, Revival):
+        return Child(answer)
+    run_as_child(before.pid, lambda: live(answer))

@@ -1,0 +1,64 @@
+"""System calls in a given process, so that the same code can repair this process or a stopped one."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Protocol
+
+# Bytes are passed by address. A bytearray is too, and is read back after the call.
+Argument = int | bytes | bytearray
+
+AT_FDCWD = -100
+_RETURN_LONG = frozenset({"lseek", "mmap", "read", "recvfrom", "sendto", "tee", "write"})
+
+
+class Syscalls(Protocol):
+    pid: int
+
+    def __call__(self, name: str, *arguments: Argument) -> int:
+        """Make the call that the C library has under this name. A failure returns minus its errno."""
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+class OwnSyscalls:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    def __call__(self, name: str, *arguments: Argument) -> int:
+        function = libc()[name]
+        function.restype = ctypes.c_long if name in _RETURN_LONG else ctypes.c_int
+        result: int = function(*map(_for_ctypes, arguments))
+        return -ctypes.get_errno() if result == -1 else result
+
+
+def _for_ctypes(argument: Argument) -> object:
+    if isinstance(argument, bytearray):
+        return (ctypes.c_char * len(argument)).from_buffer(argument)
+    return ctypes.c_long(argument) if isinstance(argument, int) else argument
+
+
+def open_path(call: Syscalls, path: str, flags: int) -> int:
+    return call("openat", AT_FDCWD, os.fsencode(path) + b"\0", flags | os.O_CLOEXEC, 0)
+
+
+def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool = False) -> None:
+    """Give the new close-on-exec descriptor `source` this number instead of its own."""
+    if source != number:
+        call("dup3", source, number, 0 if inheritable else os.O_CLOEXEC)
+        call("close", source)
+    elif inheritable:
+        call("fcntl", number, 2, 0)  # F_SETFD
+
+
+def put_dead_descriptor(call: Syscalls, number: int) -> None:
+    """Keep the number taken by something on which every read, write and lock fails.
+
+    It names a file that is not empty, because SQLite deletes a journal whose descriptor reports no size.
+    """
+    move_descriptor(call, open_path(call, "/proc/self/exe", os.O_PATH), number)
