@@ -1,11 +1,10 @@
-"""What goes to the child and what comes back.
+"""What goes to a fresh child and what comes back.
 
-    kernel                                              child
-    depart() ── walks what the cell can reach ──┬─ fork ─────> Departure.inherit() ─┐
-                and numbers each object         └─ pack() ───> arrive() ────────────┤ Visit
-                                                                                    │ (the cell runs)
-    commit() <── new objects by value, known ones by number, ── Visit.changes() <───┘
-                 and new contents for those that changed
+    kernel                                                  child
+    depart() ── walks what the cell can reach, and ── Departure.pack() ──> arrive() makes a Visit
+                numbers each object                                               │ (the cell runs)
+    Departure.commit() <── new objects by value, known ones by number, ── Visit.changes()
+                           and new contents for those that changed
 
 `graph` does the walk, `kinds/` says how each sort of object is taken apart, made and patched, and
 `encode` and `decode` turn the parts into a message and back. docs/state.md lists what travels.

@@ -12,7 +12,7 @@ from .kinds.reduced import Reduced
 from .payloads import Comparer, InKernel, Payload, Pieces
 from .tokens import Stored
 
-Originals = dict[int, Stored | InKernel | None]  # Where the untouched bytes of each block are, by number.
+Originals = dict[int, Stored | InKernel]  # Where the untouched bytes of each block are, by number.
 
 
 @dataclass(frozen=True)

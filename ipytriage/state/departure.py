@@ -26,9 +26,9 @@ from .origins import Origins
 from .parcel import Parcel, Progress, pack, unpack
 from .payloads import InKernel, Payload, pieces_of
 from .reach import Reach
-from .scope import Scope, age_objects, collection_paused
+from .scope import Scope, collection_paused
 from .tokens import Descriptor
-from .visit import Outline, Visit, forked_visit
+from .visit import Outline
 
 READ_IN_PLACE = 4 * 2**20  # A fresh child reads blocks of this size straight from the kernel.
 
@@ -63,30 +63,12 @@ class Departure:
             [*extras.values(), *registries, *ASSIGNED.values(), *process.objects(reach.mentions.words)]
         )
         self.names = frozenset(reach.names)
-        hazards = (kind.fork_hazard(obj) for kind, obj in graph.members("fork_hazard"))
-        self.fork_hazard = next(filter(None, hazards), None)
         self.uses_native_library = any(kind.native for kind in graph.groups)
         self._memory: OtherMemory | None = None
-        self._random: object = None
         self._parking = cuda.Parking()
 
-    def before_fork(self) -> None:
-        self._memory = OtherMemory.open()
-        self._random = process.before_fork()
-        Imported.now()  # Or each fork would list them for itself.
-
-    def inherit(self, undisturbed: bool = True) -> Visit:
-        """In the fork. If a thread has run since the walk, its changes must not be taken for the cell's."""
-        age_objects()
-        if not undisturbed:
-            self._graph.watch_anew()
-        process.after_fork(self._random)
-        return forked_visit(
-            self._graph, self._outline(), list(self._reach.owners.values()), self._extras, self._memory
-        )
-
     def pack(self, undisturbed: bool = True) -> Parcel:
-        """For a fresh child. `undisturbed` says that no thread will write to the kernel's arrays meanwhile."""
+        """The child's copy. `undisturbed` says that no thread will write to the kernel's arrays meanwhile."""
         with collection_paused():
             graph, reach = self._graph, self._reach
             settings = process.outward(reach.mentions.words)

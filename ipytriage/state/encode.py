@@ -9,7 +9,7 @@ from .message import Batch, Packed
 from .payloads import Owners, Payload, pieces_of
 
 
-def blocks_of(groups: Iterable[Group], numbers: dict[int, int]) -> Iterator[tuple[int, Block]]:
+def _blocks_of(groups: Iterable[Group], numbers: dict[int, int]) -> Iterator[tuple[int, Block]]:
     for group in groups:
         if group.kind.defines("block"):
             blocks = ((numbers[id(obj)], group.kind.block(obj)) for obj in group.objects)
@@ -28,7 +28,7 @@ def new_batches(
 ) -> list[Batch]:
     """Everything in the graph, by value. A borrowed block may lie inside one of the `known` objects."""
     numbers, groups = graph.table.numbers, list(graph.groups.values())
-    owners = functools.cache(lambda: Owners(blocks_of([*known, *groups], numbers)))
+    owners = functools.cache(lambda: Owners(_blocks_of([*known, *groups], numbers)))
 
     def payload(group: Group, obj: object) -> Payload:
         block = group.kind.block(obj)

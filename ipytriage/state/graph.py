@@ -103,11 +103,6 @@ class Graph:
             kind, objects, nothing, nothing if kind.sealed or kind.constant else kind.read(objects)
         )
 
-    def watch_anew(self) -> None:
-        self.began = stamps.now()
-        for group in list(self.groups.values()):
-            self.watch(group.kind, group.objects)
-
     def members(self, hook: str) -> list[tuple[Kind, Any]]:
         """The objects whose kinds have this hook."""
         return [

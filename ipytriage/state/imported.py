@@ -14,7 +14,7 @@ class Imported:
 
     @classmethod
     def now(cls) -> "Imported":
-        """The same object until the next import. Listing them touches a thousand pages that a fork must copy."""
+        """It is the same object until the next import, which spares listing and comparing the names."""
         # In one call into C, so that no other thread can import in between.
         mark = len(sys.modules), next(chain.from_iterable(map(reversed, [sys.modules])))
         if cls._last is None or cls._last.mark != mark:

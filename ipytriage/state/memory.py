@@ -12,7 +12,6 @@ from typing import Any
 
 CHUNK = 2**20
 WRITABLE = 0x200
-MAP_FIXED = 0x10
 
 
 class _Buffer(ctypes.Structure):
@@ -66,7 +65,7 @@ class Block:
     address: int
     size: int
     borrowed: bool = False  # Something else allocated it.
-    shared: bool = False  # With other processes, so a fork does not copy it on write.
+    shared: bool = False  # Other processes map it too, and may write to it while the kernel waits.
     external: bool = False  # A file's pages, which each side maps for itself.
 
     @property
@@ -119,27 +118,6 @@ def regions() -> list[Region]:
 
 def region_at(address: int) -> Region | None:
     return next((region for region in regions() if region.start <= address < region.end), None)
-
-
-def unshare(block: Block, fd: int | None = None) -> None:
-    """Move a shared block onto new shared pages: a child's own workers see its writes, but not the kernel."""
-    start = block.address - block.address % mmap.PAGESIZE
-    size = block.address + block.size - start
-    if not block.size or sys.platform != "linux":
-        return
-    with open(os.memfd_create("ipytriage"), "wb") as copy:
-        copy.write(view(start, size))
-        copy.flush()
-        place = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * 6, use_errno=True)(("mmap", _libc()))
-        if (
-            place(
-                start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED, copy.fileno(), 0
-            )
-            < 0
-        ):
-            raise OSError(ctypes.get_errno(), "shared memory could not be copied")
-        if fd is not None:
-            os.dup2(copy.fileno(), fd, inheritable=False)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

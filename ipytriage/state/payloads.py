@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from .memory import CHUNK, Block, OtherMemory, are_equal, prefer_huge_pages, region_at
-from .pages import Pages
 from .parcel import Meter
 from .tokens import Outgoing, Stored
 
@@ -75,24 +74,22 @@ def _copy(source: Stored | InKernel, at: int, target: memoryview, kernel: OtherM
 class Comparer:
     """Finds what a cell changed in a block, by its bytes."""
 
-    def __init__(self, kernel: OtherMemory | None, pages: Pages | None) -> None:
-        self._kernel, self._pages = kernel, pages
+    def __init__(self, kernel: OtherMemory | None) -> None:
+        self._kernel = kernel
 
     @functools.cached_property
     def _scratch(self) -> memoryview:
         return memoryview(bytearray(CHUNK))
 
-    def changes(self, block: Block, original: Stored | InKernel | None) -> Pieces | None:
+    def changes(self, block: Block, original: Stored | InKernel) -> Pieces | None:
         if block.external or not block.size or (block.borrowed and _cannot_have_changed(block)):
             return None
-        if original is None or original.size != block.size:
+        if original.size != block.size:
             return pieces_of(block)
-        in_place = isinstance(original, InKernel) and original.address == block.address
-        untouched = self._pages.untouched(block) if self._pages and in_place else None
         ranges: list[tuple[int, int]] = []
         for start in range(0, block.size, CHUNK):
             stop = min(start + CHUNK, block.size)
-            if (untouched and untouched(start, stop)) or self._is_same(block, original, start, stop):
+            if self._is_same(block, original, start, stop):
                 continue
             ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, stop))
         return pieces_of(block, ranges) if ranges else None
@@ -100,8 +97,7 @@ class Comparer:
     def _is_same(self, block: Block, original: Stored | InKernel, start: int, stop: int) -> bool:
         if isinstance(original, Stored):
             return are_equal(block.read(start, stop), original.view()[start:stop])
-        if self._kernel is None:
-            return False
+        assert self._kernel is not None
         try:
             self._kernel.copy(original.address + start, self._scratch[: stop - start])
         except OSError:

@@ -10,7 +10,7 @@ from . import bindings, process, surfaces
 from .baseline import Baseline, Originals
 from .blame import name_problems
 from .decode import Decoder
-from .encode import batch_of, blocks_of, new_batches
+from .encode import batch_of, new_batches
 from .graph import Graph, Table
 from .history import HISTORY, Path
 from .imported import Imported
@@ -22,9 +22,8 @@ from .mentions import Mentions
 from .message import Batch, Message, Packed
 from .notices import Notice, describe
 from .origins import Origins, is_users, module_vars
-from .pages import Pages
 from .parcel import Parcel, pack, unpack
-from .payloads import Comparer, InKernel, Inside, Pieces
+from .payloads import Comparer, Inside, Pieces
 from .scope import Scope, age_objects, collection_paused
 
 
@@ -138,18 +137,6 @@ class Visit:
                     yield number, caution
 
 
-def forked_visit(
-    graph: Graph, outline: Outline, owners: list[Any], extras: dict[str, Any], memory: OtherMemory | None
-) -> Visit:
-    for kind, obj in graph.members("after_fork"):
-        kind.after_fork(obj)
-    blocks = blocks_of(graph.groups.values(), graph.table.numbers)
-    originals: Originals = {
-        number: InKernel(block.address, block.size) if block.on_host else None for number, block in blocks
-    }
-    return Visit(Baseline(graph, originals, Comparer(memory, Pages())), outline, owners, extras)
-
-
 def arrive(scope: Scope, parcel: Parcel) -> Visit:
     """In a fresh child: make the kernel's objects, and put them in their places."""
     with collection_paused():
@@ -168,7 +155,7 @@ def arrive(scope: Scope, parcel: Parcel) -> Visit:
                 if payload and not isinstance(payload, Inside):
                     originals[number] = payload.pieces[0][1] if isinstance(payload, Pieces) else payload
         owners = [objects[number] for number in owned if number not in failures]
-        visit = Visit(Baseline(graph, originals, Comparer(memory, None)), outline, owners, extras)
+        visit = Visit(Baseline(graph, originals, Comparer(memory)), outline, owners, extras)
         named = name_problems(failures, message, objects, (), scope.variables(), {})
         visit.absent = [objects[number] for number, error in failures.items() if error.what]
         for absent, (_, names) in zip(visit.absent, named, strict=True):

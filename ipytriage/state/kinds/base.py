@@ -74,7 +74,7 @@ class Kind:
 
     # `make` looks inside the recipe, or `fill` inside the contents, so these are completed first.
     eager: ClassVar[bool] = False
-    # The object cannot change and holds nothing that can, so a forked child needs no record of it.
+    # The object cannot change and holds nothing that can, so it is never compared after the cell.
     constant: ClassVar[bool] = False
     # Contents are compared by identity alone, as against by value for numbers, strings and tuples.
     exact: ClassVar[bool] = False
@@ -156,15 +156,8 @@ class Kind:
         """What the object loses on its way back to the kernel, if that deserves a notice."""
         return None
 
-    def fork_hazard(self, obj: Any) -> str | None:
-        """Why the object would not work in a forked child, if a fresh one can make it anew."""
-        return None
-
     def flush(self, obj: Any) -> None:
-        """Write out what the object has buffered, before a fork or an exit."""
-
-    def after_fork(self, obj: Any) -> None:
-        """Part the object, in a forked child, from what it still shares with the kernel's."""
+        """Write out what the object has buffered, before the child exits."""
 
     def defines(self, method: str) -> bool:
         """Whether a hook does anything, so that a million objects are not each asked in vain."""

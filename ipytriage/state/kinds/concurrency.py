@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from ..graph import Graph
 
 WAIT = "Wait for it in the same cell, or start it in a cell that is not isolated."
-_INHERITED: list[object] = []  # Kept alive in a fork, where their finalisers would stop the kernel's workers.
 
 
 @dataclass(frozen=True)
@@ -148,11 +147,6 @@ class Executor(Kind):
         if contents[0]:
             obj.shutdown(wait=False)
 
-    def after_fork(self, obj: Any) -> None:
-        if not self.contents(obj)[0]:
-            _INHERITED.append(vars(obj).copy())
-            vars(obj).update(vars(self.make(*self.recipe(obj, None))))  # type: ignore[arg-type]
-
 
 @dataclass(frozen=True)
 class Pool(External):
@@ -162,9 +156,6 @@ class Pool(External):
 
     def is_spent(self, obj: Any) -> bool:
         return vars(obj).get("_state", "RUN") != "RUN" or vars(obj).get("_shutdown") is True
-
-    def fork_hazard(self, obj: Any) -> str | None:
-        return None if self.is_spent(obj) else f"the cell can reach {self.what}, which a fork cannot use"
 
 
 @dataclass(frozen=True)
@@ -177,7 +168,3 @@ class Loader(Attributes):
     def fill(self, obj: Any, contents: Parts) -> None:
         super().fill(obj, contents)
         vars(obj).setdefault("_iterator", None)
-
-    def after_fork(self, obj: Any) -> None:
-        _INHERITED.append(vars(obj).get("_iterator"))
-        vars(obj)["_iterator"] = None

@@ -125,12 +125,6 @@ class File(Varied):
             if obj.writable():
                 obj.flush()
 
-    def after_fork(self, obj: Any) -> None:
-        if not obj.closed and obj.fileno() > 2:
-            own = reopen(obj.fileno())
-            os.dup2(own, obj.fileno(), inheritable=False)
-            os.close(own)
-
 
 @dataclass(frozen=True)
 class MemoryFile(Kind):

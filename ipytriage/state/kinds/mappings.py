@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..memory import Block, address_of, region_at, unshare
+from ..memory import Block, address_of, region_at
 from ..tokens import Descriptor
 from .base import CannotTravelError, Kind, Parts, Varied
 from .opaque import Disposable
@@ -51,11 +51,6 @@ class Mapping(Varied):
     def block(self, obj: Any) -> Block | None:
         return None if obj.closed else Block(address_of(obj), len(obj), shared=True)
 
-    def after_fork(self, obj: Any) -> None:
-        region, block = region_at(address_of(obj)), self.block(obj)
-        if block and region and region.permissions.endswith("s"):
-            unshare(block)
-
 
 @dataclass(frozen=True)
 class FileMapping(Mapping):
@@ -86,8 +81,6 @@ class FileMapping(Mapping):
 
     def block(self, obj: Any) -> Block | None:
         return None if obj.closed else Block(address_of(obj), len(obj), external=True)
-
-    after_fork = Kind.after_fork
 
 
 def _allows(fd: int, permissions: str) -> bool:

@@ -1,6 +1,5 @@
 """Objects that cannot be taken apart, and the placeholders that stand for them."""
 
-import ctypes
 import gc
 import inspect
 import types
@@ -8,13 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .base import ATOMS, CannotTravelError, Kind, Parts, type_name
+from .base import CannotTravelError, Kind, Parts, type_name
 
 if TYPE_CHECKING:
     from ..graph import Graph
 
 REMEDY = "Make it and use it within one cell, or run that cell without %%isolate."
-OBJECT_HEADER = object.__basicsize__
 
 
 class LeftBehindError(RuntimeError):
@@ -110,7 +108,7 @@ for _operation in [
 
 @dataclass(frozen=True)
 class Opaque(Kind):
-    """An object that stays where it is. A forked child can use it, but cannot bring a change back."""
+    """An object that stays where it is. The other side gets a placeholder."""
 
     what: str = ""
     remedy: str = REMEDY
@@ -145,14 +143,8 @@ class Opaque(Kind):
         return [held for held in gc.get_referents(*objects) if not isinstance(held, types.FrameType)]
 
     def fingerprint(self, obj: Any, graph: "Graph") -> object:
-        """The object's own fields. What lies behind a pointer in them cannot be seen."""
-        cls = type(obj)
-        fields = bytearray(ctypes.string_at(id(obj), cls.__basicsize__))
-        for offset in (cls.__weakrefoffset__, cls.__dictoffset__):
-            if offset > 0:
-                fields[offset : offset + tuple.__itemsize__] = bytes(tuple.__itemsize__)
-        digest = obj.copy().digest() if cls.__name__ in ("HASH", "HMAC") or "sha" in cls.__module__ else None
-        return fields[OBJECT_HEADER:], digest
+        """Only one that is spent can be made in the child, and that cannot change."""
+        return None
 
 
 def _is_closed(obj: Any) -> bool:
@@ -164,13 +156,10 @@ def _is_closed(obj: Any) -> bool:
 
 @dataclass(frozen=True)
 class External(Opaque):
-    """A handle on something outside the process, such as a socket. Only closing it changes it."""
+    """A handle on something outside the process, such as a socket."""
 
     def reaches(self, objects: list[Any]) -> Iterable[Any]:
         return ()
-
-    def fingerprint(self, obj: Any, graph: "Graph") -> object:
-        return self.is_spent(obj)
 
 
 @dataclass(frozen=True)
@@ -226,21 +215,3 @@ class Generator(Opaque):
         # The frame also holds its globals and a dict of its locals, which are not the user's objects.
         machinery = {id(part) for frame in frames for part in (frame, frame.f_globals, frame.f_locals)}
         return [value for value in held if id(value) not in machinery]
-
-    def fingerprint(self, obj: Any, graph: "Graph") -> object:
-        frame = frame_of(obj)
-        if frame is None:
-            return None
-        held = [value for value in self.reaches([obj]) if not isinstance(value, types.CodeType)]
-        return frame.f_lasti, [_position(value, graph) for value in held]
-
-
-def _position(value: Any, graph: "Graph") -> object:
-    """A generator can come round to the same line and locals, having moved an iterator that it holds."""
-    if type(value) in ATOMS:
-        return repr(value) if isinstance(value, float) else value
-    kind = graph.kind_of(type(value))
-    if not hasattr(type(value), "__next__"):
-        return id(value)
-    kind, _ = next(iter(kind.divide([value], graph)))
-    return kind.fingerprint(value, graph) if kind.sealed else list(map(repr, kind.contents(value)[-2:]))

@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..memory import Block, unshare
+from ..memory import Block
 from .base import CannotTravelError, Division, Kind, Parts, Varied
 from .foreign import Data
 from .opaque import Disposable, External
@@ -37,9 +37,6 @@ class SharedData(Kind):
     def block(self, obj: Any) -> Block:
         return Block(ctypes.addressof(obj), ctypes.sizeof(obj), shared=True)
 
-    def after_fork(self, obj: Any) -> None:
-        unshare(self.block(obj))
-
 
 @dataclass(frozen=True)
 class Synchronized(Varied):
@@ -56,9 +53,6 @@ class Synchronized(Varied):
         from multiprocessing import get_context, sharedctypes
 
         return sharedctypes.synchronized(recipe[0], ctx=get_context("fork"))
-
-    def after_fork(self, obj: Any) -> None:
-        vars(obj).update(vars(self.make(obj._obj)))
 
 
 @dataclass(frozen=True)

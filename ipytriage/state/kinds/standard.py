@@ -153,9 +153,6 @@ class Database(Varied):
             )
         return None
 
-    def fork_hazard(self, obj: Any) -> str | None:
-        return "the cell can reach a SQLite file, whose locks a fork does not get" if _path(obj) else None
-
 
 def _image(connection: Any) -> bytes | str:
     # Python 3.10 can only write a database out as SQL.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..cuda import DeviceBlock
-from ..memory import Block, unshare
+from ..memory import Block
 from .base import CannotTravelError, Kind, Parts
 
 if TYPE_CHECKING:
@@ -61,14 +61,6 @@ class Storage(Kind):
             return DeviceBlock(obj.data_ptr(), obj.nbytes(), storage=obj)
         shared = obj.is_shared()
         return Block(obj.data_ptr(), obj.nbytes(), borrowed=not shared and not obj.resizable(), shared=shared)
-
-    def after_fork(self, obj: Any) -> None:
-        if _is_shared(obj) and (block := self.block(obj)):
-            try:
-                descriptor = obj._get_shared_fd()
-            except RuntimeError:  # It is shared by a file's name.
-                descriptor = -1
-            unshare(block, descriptor if descriptor >= 0 else None)
 
 
 def _is_shared(storage: Any) -> bool:

@@ -1,7 +1,6 @@
 """The state of a process that no variable leads to, as tables of keys and values."""
 
 import importlib
-import random
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -92,15 +91,6 @@ def save_random() -> list[Change]:
 def restore_random(saved: Any) -> None:
     for change in saved:
         assign(*change)
-
-
-def before_fork() -> object:
-    """Python reseeds `random` in a fork."""
-    return random.getstate()
-
-
-def after_fork(saved: Any) -> None:
-    random.setstate(saved)
 
 
 def _equal(old: Any, new: Any) -> bool:
