@@ -74,7 +74,7 @@ class Baseline:
 
     def _differing(self, group: Group) -> set[int]:
         if not group.kind.sealed:
-            return set(changed_rows(group, self.graph.began))
+            return set(changed_rows(group))
         pairs = zip(self._prints[group.kind], self._fingerprints(group), strict=True)
         return {index for index, (old, new) in enumerate(pairs) if old != new}
 

@@ -6,27 +6,13 @@ from itertools import accumulate, compress, count
 from operator import is_not
 from typing import Any
 
-from . import stamps
 from .graph import Group
 from .kinds.base import ATOMS, Parts
 
 
-def changed_rows(group: Group, stamp: int) -> list[int]:
-    """The places in the group of the objects whose contents are no longer as recorded, after `stamp`."""
+def changed_rows(group: Group) -> list[int]:
+    """The places in the group of the objects whose contents are no longer as recorded."""
     kind, before = group.kind, group.contents
-    if kind.is_surely_unchanged(group.objects, before):
-        return []
-    if kind.stamped:
-        written = stamps.written_since(stamp, group.objects)
-        if not written or kind.defines("once_changed"):
-            return written
-        if len(written) < len(group.objects) // 4:
-            starts = list(accumulate(before.lengths, initial=0))
-            return [
-                i
-                for i in written
-                if _differs(group, group.objects[i], before.parts[starts[i] : starts[i + 1]])
-            ]
     try:
         now = kind.read(group.objects)
     except Exception:  # One of them can no longer be read. Sending it will say why.

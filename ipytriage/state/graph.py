@@ -11,7 +11,6 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
 
-from . import stamps
 from .kinds.base import ATOMS, Column, Kind, Parts
 from .kinds.opaque import Opaque
 from .kinds.table import kind_of
@@ -68,7 +67,6 @@ class Graph:
     def __init__(self, scope: Scope, table: Table, origins: Origins) -> None:
         self.scope, self.table, self.origins = scope, table, origins
         self.groups: dict[Kind, Group] = {}
-        self.began = stamps.now()
         # Objects that lead on to variables or to modules' attributes, for `reach` to follow.
         self.leads: list[Any] = []
         self.holds_namespace = False

@@ -82,8 +82,6 @@ class Kind:
     leads_on: ClassVar[bool] = False
     # A change is found by `fingerprint`, and applied by `renew`.
     sealed: ClassVar[bool] = False
-    # It is a dict, whose stamp tells whether it has been written to.
-    stamped: ClassVar[bool] = False
     # It calls a native library, whose own state does not travel.
     native: ClassVar[bool] = False
 
@@ -112,10 +110,6 @@ class Kind:
     def fill_all(self, objects: list[Any], column: Column) -> None:
         for obj, contents in zip(objects, column.rows(), strict=True):
             self.fill(obj, contents)
-
-    def is_surely_unchanged(self, objects: list[Any], contents: Column) -> bool:
-        """A quick test that spares `read`. False may also mean that it cannot tell."""
-        return False
 
     def once_changed(self) -> "Kind":
         """The kind that patches such an object."""

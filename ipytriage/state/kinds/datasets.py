@@ -1,4 +1,4 @@
-"""Plain lists and dicts, with quick ways for a dataset's: a long list, and many dicts of numbers and strings."""
+"""Plain dicts, with a quick way for a dataset's: many dicts of numbers and strings."""
 
 import gc
 from collections.abc import Iterable
@@ -7,39 +7,20 @@ from itertools import chain, compress
 from operator import not_
 from typing import TYPE_CHECKING, Any
 
-from .. import stamps
 from ..tokens import Bulk
 from .base import PLAIN, Column, Division, Kind, Parts
-from .containers import Dict, List
+from .containers import Dict
 
 if TYPE_CHECKING:
     from ..graph import Graph
 
 MANY = 200
-LONG = 2000
-
-
-@dataclass(frozen=True)
-class PlainList(List):
-    def divide(self, objects: list[Any], graph: "Graph") -> Division:
-        if max(map(len, objects)) < LONG:
-            return [(self, objects)]
-        long, short = ([one for one in objects if (len(one) >= LONG) == side] for side in (True, False))
-        return [(kind, members) for kind, members in ((LongList(), long), (self, short)) if members]
-
-
-@dataclass(frozen=True)
-class LongList(List):
-    def is_surely_unchanged(self, objects: list[Any], contents: Column) -> bool:
-        return list(map(len, objects)) == contents.lengths and stamps.are_surely_same(objects, contents.parts)
 
 
 @dataclass(frozen=True)
 class PlainDict(Dict):
-    stamped = stamps.KEPT
-
     def divide(self, objects: list[Any], graph: "Graph") -> Division:
-        if not self.stamped or len(objects) < MANY:
+        if len(objects) < MANY:
             return [(self, objects)]
         # The collector leaves alone a dict that holds no container.
         tracked = list(map(gc.is_tracked, objects))
@@ -54,15 +35,10 @@ class PlainDict(Dict):
 
 @dataclass(frozen=True)
 class Records(Dict):
-    """Their stamps tell of a change, so their contents are not recorded, and they travel ready made."""
-
-    stamped = True
+    """They travel ready made, so the sender does not record their contents."""
 
     def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
-        return Column([Bulk(objects)], [1] + [0] * (len(objects) - 1)), self.read(objects)
-
-    def read(self, objects: list[Any]) -> Column:
-        return Column([], [0] * len(objects))
+        return Column([Bulk(objects)], [1] + [0] * (len(objects) - 1)), Column([], [0] * len(objects))
 
     def make_all(self, recipes: Parts, count: int) -> Iterable[Any]:
         return chain.from_iterable(recipes)
@@ -75,6 +51,5 @@ class Records(Dict):
 
 
 def _hold_plain_values(dicts: list[Any]) -> bool:
-    """A few at a time, so that they are still in the processor's cache when the references are dropped."""
-    chunks = (gc.get_referents(*dicts[start : start + MANY]) for start in range(0, len(dicts), MANY))
-    return all(PLAIN.issuperset(map(type, held)) for held in chunks)
+    parts = chain(chain.from_iterable(dicts), chain.from_iterable(map(dict.values, dicts)))
+    return PLAIN.issuperset(map(type, parts))  # One call into C, so no other thread can resize a dict.
