@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,14 +61,19 @@ class Visit:
     def has_changed_objects(self) -> bool:
         return bool(self._baseline.patches())
 
-    def changes(self, extras: Mapping[str, Any]) -> Parcel:
-        """Everything since the cell's start, so that a later parcel makes an earlier one needless."""
+    def changes(self, extras: Mapping[str, Any], notices: Iterable[Notice] = ()) -> Parcel:
+        """Everything since the cell's start, so that a later parcel makes an earlier one needless.
+
+        The `notices` are given along with the parcel's own, if it is committed.
+        """
         table = self._graph.table
         known = len(table.objects)
         own = OtherMemory.open()
         try:
             with collection_paused():
-                parcel = pack(self._message(extras), sender=own)
+                message = self._message(extras)
+                message.notices += notices
+                parcel = pack(message, sender=own)
             parcel.kept = table.objects[known:]
             return parcel
         finally:

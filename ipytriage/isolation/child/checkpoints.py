@@ -1,35 +1,45 @@
-"""`checkpoint()` and `resumable()`.
+"""`checkpoint()` and `resumable()` in a fresh child, where a retry is a replay.
 
 A retry starts from the last checkpoint's variables, at the cell's statement that holds the loop. Code inside
 that statement but before the loop (a function's first lines, say) runs again, with the random generators wound
 back so that it draws what it drew before. On reaching the innermost loop the variables, the locals of the
 functions around it and the random generators are put back as they were at the checkpoint.
+
+A replay cannot always be exact. It is refused where it would empty a file, and `doubts` has a notice for the rest.
 """
 
 import ast
 import ctypes
+import itertools
+import os
 import pickle
 import re
 import sys
+import time
 import types
+from array import array
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ... import state
 from ...capture import is_user_file
 from ...report import Notice
-from ...state import Visit
 from ..messages import Checkpoint, Job, Position
 from . import doubts
 from .dice import Dice, start_workers, started_loaders
 from .link import Link
-from .wrappers import catch_up, skip
+from .wrappers import catch_up, open_blocks, overwriting_call, overwriting_calls, skip
 
 Item = TypeVar("Item")
 LOCAL = "local "  # Starts the name of an extra that a retry gets back, such as a function's variable.
 ITEMS, MID_ITEM, STARTED = f"{LOCAL}items ", f"{LOCAL}mid-item", f"{LOCAL}started loaders"
+CHECKSUMS, LENGTH = f"{LOCAL}checksums ", f"{LOCAL}length "
+DOUBTS, OVERWRITES, STATEMENT = f"{LOCAL}doubts", f"{LOCAL}overwrites", f"{LOCAL}statement"
 TOP_LEVEL = ("<module>", "<cell line")  # IPython 8.0 to 8.4 used the second.
 _SEQUENCES = ("range", "list", "tuple", "dict", "set", "ndarray", "Tensor")
+# Checkpoints get a notice once there are this many, and they have taken this long and half of the cell's time.
+_SLOW_COUNT, _SLOW_SECONDS = 10, 2.0
 
 
 @dataclass(eq=False)
@@ -41,6 +51,10 @@ class _Loop:
     finished: int = 0
     inner_loops: int = 0
     item_start: Dice | None = None
+    source: object = None
+    length: int | None = None
+    # If `items` is not kept, each item has one from before its turn and one from after, since the loop may change it.
+    checksums: "array[int]" = field(default_factory=lambda: array("I"))
 
 
 class Checkpoints:
@@ -48,7 +62,7 @@ class Checkpoints:
 
     current: "Checkpoints | None" = None
 
-    def __init__(self, shell: Any, link: Link, visit: Visit, job: Job) -> None:
+    def __init__(self, shell: Any, link: Link, visit: state.Visit, job: Job) -> None:
         self._namespace, self._link, self._visit, self._job = shell.user_ns, link, visit, job
         self._loops: list[_Loop] = []
         self._line, self._statement = 0, _Loop()
@@ -56,18 +70,26 @@ class Checkpoints:
         self._position = job.position
         self._target = job.position if job.position and job.position.numbers else None
         self._extras = {name: value for name, value in visit.extras.items() if name.startswith(LOCAL)}
-        self._doubts = [doubts.TURN_REPEATED] if self._extras.pop(MID_ITEM, False) else []
+        self._doubts: list[str] = list(self._extras.pop(DOUBTS, ()))  # Those of the earlier attempts.
+        self._doubts += [doubts.TURN_REPEATED] if self._extras.pop(MID_ITEM, False) else []
+        self._reached: int = self._extras.get(STATEMENT, 0)  # The statements before this line have run once.
+        self._grad_enabled = False  # At the start of the statement, if statements are watched.
+        self._began = self._last_sent = time.monotonic()
+        self._count, self._seconds = 0, 0.0  # Of the checkpoints that `every` could have spared.
+        self._slow = False
         self._statements: list[ast.stmt] | None = None
         self._saved = self._namespace | self._extras if self._target else {}
         self._saved_dice = Dice.read(self._saved) if self._target else None
         shell.ast_transformers.append(self)
         if self._target or _may_resume(job.body, self._namespace):
             self._watch_statements(shell)
+        if job.position:
+            sys.addaudithook(self._guard_files)
         Checkpoints.current = self
 
     @property
     def notices(self) -> tuple[Notice, ...]:
-        return doubts.notices([*self._doubts, *([doubts.NOT_REACHED] if self._target else [])])
+        return self._notices([*self._doubts, *([doubts.NOT_REACHED] if self._target else [])])
 
     def visit(self, module: ast.Module) -> ast.Module:
         """As an IPython AST transformer: drop the statements whose effects the checkpoint holds."""
@@ -80,6 +102,10 @@ class Checkpoints:
                 for statement in module.body
                 if statement.lineno >= position.line or _binds_any(statement, position.lost)
             ]
+            again = overwriting_calls(one for one in module.body if one.lineno < position.line)
+            if call := next(map(ast.unparse, again), None) or self._extras.get(OVERWRITES):
+                self._target = None
+                raise doubts.RetryRefusedError.before(f"run `{call}`")
             stepped = position.lost & set(re.findall(r"\bnext\(\s*(\w+)", self._job.body))
             self._doubts += map(doubts.ITERATOR_RESTARTED.format, sorted(stepped))
         return module
@@ -95,16 +121,19 @@ class Checkpoints:
         elif self._loops:
             self._mark()
             self._extras[MID_ITEM] = True
-        elif self._position:
+        else:
+            self._position = self._position or Position(0, (), (), ())  # The whole cell runs again.
             self._extras[MID_ITEM] = True
         self._send()
 
-    def iterate(self, iterable: Iterable[Item]) -> Iterator[Item]:
+    def iterate(self, iterable: Iterable[Item], every: float | None) -> Iterator[Item]:
         self._enter_statement()
         depth, target = len(self._loops), self._target
         parent = self._loops[-1] if depth else self._statement
         lead_in = parent.item_start if depth else self._statement_start
-        loop = _Loop(parent.inner_loops, lead_in, self._dice())
+        loop = _Loop(parent.inner_loops, lead_in, self._dice(), source=iterable)
+        if type(iterable) is set:
+            iterable = list(iterable)  # A set may have another order once it has travelled.
         loop.items = iterable if type(iterable).__name__ in _SEQUENCES else None
         parent.inner_loops += 1
         if target and (self._line, loop.number) < (target.line, target.numbers[depth]):
@@ -114,20 +143,53 @@ class Checkpoints:
         self._loops.append(loop)
         try:
             items = self._resume(loop, iterable, target, sys._getframe()) if target else iter(iterable)
+            loop.length = _length(iterable) if loop.items is None else None
             for item in items:
+                if loop.items is None:
+                    self._begin_item(loop, item)
                 if self._target:
                     self._wind_back(self._target, depth + 1)
                 loop.inner_loops, loop.item_start = 0, self._dice()
                 yield item
+                if loop.items is None:
+                    loop.checksums.append(doubts.checksum(item))
                 loop.finished += 1
                 self._give_up_target()
                 if loop in self._loops:
                     del self._loops[depth + 1 :]
-                    self._mark()
-                self._send()
+                if every is None or time.monotonic() - self._last_sent >= every:
+                    self._save_after_item(loop, every)
         finally:
             if loop in self._loops:
                 del self._loops[depth:]
+
+    def _begin_item(self, loop: _Loop, item: object) -> None:
+        checksum = doubts.checksum(item)
+        unfinished = loop.checksums[2 * loop.finished :]  # The item that an earlier attempt was in.
+        if unfinished and unfinished[0] != checksum:
+            self._doubts.append(doubts.OTHER_ITEMS)
+        loop.checksums[2 * loop.finished :] = array("I", [checksum])
+
+    def _save_after_item(self, loop: _Loop, every: float | None) -> None:
+        start = time.monotonic()
+        if loop in self._loops:
+            self._mark()
+        self._send()
+        if every is None:
+            now = time.monotonic()
+            self._count, self._seconds = self._count + 1, self._seconds + now - start
+            self._slow |= self._count >= _SLOW_COUNT and self._seconds > max(
+                _SLOW_SECONDS, (now - self._began) / 2
+            )
+
+    def _guard_files(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """As an audit hook: stop code that is running for the second time before it empties a file."""
+        if event != "open" or not arguments[2] & os.O_TRUNC or self._link.in_worker:
+            return
+        path, line = arguments[0], self._running_statement()
+        again = 0 < line < self._reached or (self._target and line == self._target.line)
+        if again and not isinstance(path, int) and os.path.isfile(path) and os.path.getsize(path):
+            raise doubts.RetryRefusedError.before(f"open {os.fsdecode(path)!r} for writing")
 
     def _watch_statements(self, shell: Any) -> None:
         run_code = shell.run_code
@@ -136,20 +198,25 @@ class Checkpoints:
             if self._target and not self._loops:
                 self._wind_back(self._target, 0)
             self._statement_start = self._dice()
+            self._grad_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
             return run_code(*arguments, **named)
 
         shell.run_code = run_statement
 
     def _enter_statement(self) -> int:
         """Note which statement of the cell is running. A loop that an earlier one left by `break` is over."""
-        frames = self._frames()
-        running = frames[0].f_lineno if frames and frames[0].f_code.co_filename == self._job.file else 0
-        line = max((s.lineno for s in self._statements or () if s.lineno <= running), default=0)
+        line = self._running_statement()
         if line != self._line and (line or not self._loops):
             self._line, self._statement, self._loops = line, _Loop(), []
         if self._target and line > self._target.line:
             self._give_up_target()
         return line
+
+    def _running_statement(self) -> int:
+        """Its first line, or 0 in a thread that is not running the cell."""
+        frames = self._frames()
+        running = frames[0].f_lineno if frames and frames[0].f_code.co_filename == self._job.file else 0
+        return max((s.lineno for s in self._statements or () if s.lineno <= running), default=0)
 
     def _give_up_target(self) -> None:
         if self._target:
@@ -170,13 +237,19 @@ class Checkpoints:
         loop.lead_in, loop.start = pickle.loads(target.seeds[depth])
         loop.finished, loop.items = target.finished[depth], self._extras.get(f"{ITEMS}{depth}")
         iterable = iterable if loop.items is None else loop.items
+        loop.checksums = array("I", self._extras[f"{CHECKSUMS}{depth}"])
         assert loop.start
         loop.start.write(self._variables())  # A shuffled loader must give the same order again.
         items = iter(iterable)
-        if not self._came_advanced(items):
+        if self._came_advanced(items):
+            self._doubts += [] if innermost else [doubts.ITEM_LOST]
+        elif loop.items is None:
+            # A loader's batches may differ by its own randomness, and are then still known by their places.
+            length = self._extras[f"{LENGTH}{depth}"]
+            by_place = bool(self._extras.get(STARTED)) or (length is not None and length == _length(iterable))
+            items = self._skip_finished(loop, items, by_place)
+        else:
             skip(items, loop.finished)
-        elif not innermost:
-            self._doubts.append(doubts.ITEM_LOST)
         if loop.finished and not catch_up(frame, loop.finished, self._came_advanced):
             self._doubts.append(doubts.WRAPPED)
         if innermost:
@@ -185,8 +258,33 @@ class Checkpoints:
                 start_workers(started, self._variables())
                 self._doubts.append(doubts.WORKERS_RESTARTED)
             self._saved_dice.write(self._saved)
+            if (
+                loop.items is None
+                and doubts.RAN_AGAIN not in self._doubts
+                and self._visit.has_changed_objects()
+            ):
+                self._doubts.append(doubts.SKIPPING_CHANGED)
             self._target, self._saved = None, {}
         return items
+
+    def _skip_finished(self, loop: _Loop, items: Iterator[Item], by_place: bool) -> Iterator[Item]:
+        """Unless `by_place`, stop at the first item that differs, since to repeat one is better than to lose one."""
+        skipped, rest = 0, items
+        for item in itertools.islice(items, loop.finished):
+            known = loop.checksums[2 * skipped : 2 * skipped + 2]
+            if not known or doubts.UNKNOWN in known:
+                self._doubts.append(doubts.ITEMS_UNCHECKED)
+            elif doubts.checksum(item) not in known:
+                self._doubts.append(doubts.OTHER_ITEMS)
+                if not by_place:
+                    rest = itertools.chain([item], items)
+                    break
+            skipped += 1
+        if skipped < loop.finished:
+            self._doubts.append(doubts.OTHER_ITEMS)
+            loop.finished = skipped
+            del loop.checksums[2 * skipped :]
+        return rest
 
     def _came_advanced(self, items: object) -> bool:
         return any(value is items for value in self._saved.values())
@@ -212,17 +310,34 @@ class Checkpoints:
             tuple(loop.finished for loop in self._loops),
             tuple(pickle.dumps((loop.lead_in, loop.start)) for loop in self._loops),
         )
-        self._extras = self._locals() | {f"{ITEMS}{n}": loop.items for n, loop in enumerate(self._loops)}
+        self._extras = self._locals()
+        for depth, loop in enumerate(self._loops):
+            self._extras[f"{ITEMS}{depth}"] = loop.items
+            self._extras[f"{CHECKSUMS}{depth}"] = loop.checksums.tobytes()
+            self._extras[f"{LENGTH}{depth}"] = loop.length
         self._extras[STARTED] = started_loaders(self._variables())
 
     def _send(self) -> None:
         if self._job.discard or self._link.in_worker:
             return
-        parcel = self._visit.changes(self._extras)
+        frames = self._stack()
+        self._extras[STATEMENT] = max(self._line, self._position.line if self._position else 0)
+        if self._extras[STATEMENT] == self._line and not self._extras.get(OVERWRITES):  # It will run again.
+            calls = (overwriting_call(frame, self._line) for frame in frames if self._is_users(frame))
+            self._extras[OVERWRITES] = next(filter(None, calls), None)
+        blocks = (block for frame in frames for block in open_blocks(frame, self._grad_enabled))
+        # These hold only if the cell dies before the next checkpoint, so they go with this one alone.
+        texts = tuple(dict.fromkeys([*self._doubts, *map(doubts.BLOCK_LEFT_OPEN.format, blocks)]))
+        parcel = self._visit.changes(self._extras | {DOUBTS: texts}, map(_for_parcel, self._notices(texts)))
         try:
             self._link.send(Checkpoint(parcel.data, self._position), parcel.fds)
         finally:
             parcel.close()
+        self._last_sent = time.monotonic()
+
+    def _notices(self, texts: Iterable[str]) -> tuple[Notice, ...]:
+        slow = [doubts.slow_checkpoints(self._count, self._seconds)] if self._slow else []
+        return (*doubts.notices(texts), *slow)
 
     def _dice(self) -> Dice:
         return Dice.read(self._variables())
@@ -239,14 +354,27 @@ class Checkpoints:
 
     def _frames(self) -> list[types.FrameType]:
         """The frames of the notebook and of the user's modules in this thread, outermost first."""
+        return list(filter(self._is_users, self._callers()))
+
+    def _callers(self) -> list[types.FrameType]:
+        """This thread's frames from the cell's own inwards."""
         frames, frame = [], sys._getframe()
         while frame is not None:
-            if frame.f_globals is self._namespace or is_user_file(frame.f_code.co_filename):
-                frames.append(frame)
-                if frame.f_code.co_filename == self._job.file and frame.f_code.co_name.startswith(TOP_LEVEL):
-                    break
+            frames.append(frame)
+            if frame.f_code.co_filename == self._job.file and frame.f_code.co_name.startswith(TOP_LEVEL):
+                break
             frame = frame.f_back  # type: ignore[assignment]
         return frames[::-1]
+
+    def _stack(self) -> list[types.FrameType]:
+        """The frames that a checkpoint is in: a library's decorator too, and a generator that gives the items."""
+        sources = (loop.source for loop in self._loops)
+        paused = [one.gi_frame for one in sources if isinstance(one, types.GeneratorType) and one.gi_frame]
+        callers = (one for one in self._callers() if not _is_machinery(one))
+        return [*callers, *filter(self._is_users, paused)]
+
+    def _is_users(self, frame: types.FrameType) -> bool:
+        return frame.f_globals is self._namespace or is_user_file(frame.f_code.co_filename)
 
     def _function_frames(self) -> list[types.FrameType]:
         return [frame for frame in self._frames() if not frame.f_code.co_name.startswith("<")]
@@ -259,6 +387,21 @@ def _may_resume(body: str, namespace: dict[str, Any]) -> bool:
     homes = (namespace, *(found for found in modules if is_user_file(found.get("__file__"))))
     named = (value is package or value is package.resumable for home in homes for value in home.values())
     return "resumable" in body or any(named)
+
+
+def _is_machinery(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipytriage")
+
+
+def _length(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except Exception:  # A `__len__` that has no answer may raise anything, and a plain loop would not ask it.
+        return None
+
+
+def _for_parcel(notice: Notice) -> state.Notice:
+    return state.Notice(notice.code, notice.names, notice.text)
 
 
 def _is_checkpoint(statement: ast.stmt) -> bool:
@@ -276,5 +419,6 @@ def checkpoint() -> None:
         Checkpoints.current.save()
 
 
-def resumable(iterable: Iterable[Item]) -> Iterator[Item]:
-    return Checkpoints.current.iterate(iterable) if Checkpoints.current else iter(iterable)
+def resumable(iterable: Iterable[Item], every: float | None = None) -> Iterator[Item]:
+    """With `every`, an item ends in a checkpoint only if the last one is at least that many seconds old."""
+    return Checkpoints.current.iterate(iterable, every) if Checkpoints.current else iter(iterable)
