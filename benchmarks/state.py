@@ -1,27 +1,24 @@
-"""What it costs to move state. Run with `python -m benchmarks.state`."""
+"""What it costs to move state to a fresh child and back. Run with `python -m benchmarks.state`."""
 
 import threading
 from functools import partial
 
 from tests.support.kernel import Kernel
 
-from .cells import BARE_FORK
 from .measure import cell_seconds, kernel_seconds, medians, notebook, print_ratio
 
 GIB = 2**30
 SETUP = "import os, pickle, loky, numpy as np, torch\npool = None"
-BACKENDS = ("fork", "fresh")
+ISOLATE = "%%isolate --backend fresh"
 CONTAINERS = {
     "1,000,000 strings": "[f'token-{{i}}' for i in range(1_000_000 * {scale})]",
     "100,000 dicts": "[{{'id': i, 'name': f'n{{i}}', 'score': i / 3}} for i in range(100_000 * {scale})]",
 }
 
 
-def added(kernel: Kernel, backend: str, cell: str, repeats: int = 5) -> float:
+def added(kernel: Kernel, cell: str, repeats: int = 5) -> float:
     """The time of a cell beyond that of an empty one."""
-    timers = (
-        partial(cell_seconds, kernel, f"%%isolate --backend {backend}\n{body}") for body in (cell, "pass")
-    )
+    timers = (partial(cell_seconds, kernel, f"{ISOLATE}\n{body}") for body in (cell, "pass"))
     full, empty = medians(*timers, repeats=repeats)
     return full - empty
 
@@ -38,9 +35,11 @@ def through_loky(kernel: Kernel, call: str) -> float:
 
 
 def unreachable() -> None:
-    with notebook(f"{SETUP}\narrays = np.ones(2**27); small = [[i] for i in range(10**6)]") as kernel:
-        timers = partial(cell_seconds, kernel, "%%isolate\npass"), partial(kernel_seconds, kernel, BARE_FORK)
-        print_ratio("Empty cell beside unreachable data / bare fork", *medians(*timers, repeats=15), 3)
+    with notebook(SETUP) as kernel:
+        timer = partial(cell_seconds, kernel, f"{ISOLATE}\npass")
+        (alone,) = medians(timer, repeats=15)
+        kernel.ok("arrays = np.ones(2**27); small = [[i] for i in range(10**6)]")
+        print_ratio("Empty cell beside unreachable data / without it", medians(timer, repeats=15)[0], alone)
 
 
 def memory_in_use() -> int:
@@ -51,16 +50,15 @@ def memory_in_use() -> int:
 def returning() -> None:
     with notebook(f"{SETUP}\nsource = np.ones(2**27)") as kernel:
         copy = median(kernel, "source.copy()")
-        for backend in BACKENDS:
-            made = added(kernel, backend, "new = np.ones(2**27)") - median(kernel, "np.ones(2**27)")
-            print_ratio(f"Returning 1 GiB, {backend} / array.copy()", made, copy, 4)
+        made = added(kernel, "new = np.ones(2**27)") - median(kernel, "np.ones(2**27)")
+        print_ratio("Returning 1 GiB, fresh / array.copy()", made, copy, 4)
         kernel.ok("del new")
         seen, done = [memory_in_use()], threading.Event()
         watcher = threading.Thread(
             target=lambda: [seen.append(memory_in_use()) for _ in iter(partial(done.wait, 0.005), True)]
         )
         watcher.start()
-        kernel.ok("%%isolate\nnew = np.ones(2**27)")
+        kernel.ok(f"{ISOLATE}\nnew = np.ones(2**27)")
         done.set()
         watcher.join()
         print_ratio(
@@ -75,13 +73,7 @@ def returning() -> None:
 def reading() -> None:
     with notebook(f"{SETUP}\ntensor = torch.ones(2**28)") as kernel:
         copy, work = median(kernel, "tensor.clone()"), median(kernel, "tensor.sum()")
-        for backend, target in zip(BACKENDS, (1, 2), strict=True):
-            print_ratio(
-                f"Reading 1 GiB, {backend} / tensor.clone()",
-                added(kernel, backend, "tensor.sum();") - work,
-                copy,
-                target,
-            )
+        print_ratio("Reading 1 GiB, fresh / tensor.clone()", added(kernel, "tensor.sum();") - work, copy, 2)
         print_ratio(
             "Reading 1 GiB, loky / tensor.clone()",
             through_loky(kernel, "np.sum, tensor.numpy()") - work,
@@ -93,16 +85,10 @@ def containers() -> None:
     for name, maker in CONTAINERS.items():
         with notebook(f"{SETUP}\ndata = {maker.format(scale=1)}") as kernel:
             dumps = median(kernel, "pickle.dumps(data)")
-            costs = {backend: added(kernel, backend, "len(data);") for backend in BACKENDS}
-            for backend, cost in costs.items():
-                print_ratio(f"{name}, {backend} / pickle.dumps", cost, dumps, 2)
+            cost = added(kernel, "len(data);")
+            print_ratio(f"{name}, fresh / pickle.dumps", cost, dumps, 2)
             kernel.ok(f"data = {maker.format(scale=10)}")
-            for backend, cost in costs.items():
-                print_ratio(
-                    f"{name}, {backend}, ten times as many / these",
-                    added(kernel, backend, "len(data);", 3),
-                    cost,
-                )
+            print_ratio(f"{name}, fresh, ten times as many / these", added(kernel, "len(data);", 3), cost)
             kernel.ok(f"data = {maker.format(scale=1)}")
             print_ratio(
                 f"{name}, loky there and back / pickle.dumps", through_loky(kernel, "list, data"), dumps

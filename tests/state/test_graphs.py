@@ -160,15 +160,15 @@ SUPPORTED = {
 
 
 @pytest.mark.parametrize("maker", SUPPORTED)
-def test_all_that_cloudpickle_carries(shared_kernel, maker):
+def test_all_that_cloudpickle_carries(shared_kernel, backend, maker):
     shared_kernel.ok(
         "import cloudpickle, collections, dataclasses, enum, functools, logging, operator, types, typing, weakref"
     )
     shared_kernel.ok(f"value = cloudpickle.loads(cloudpickle.dumps(({maker})))")
     expected = shared_kernel.evaluate(SUPPORTED[maker])
-    assert shared_kernel.ok(f"%%isolate\nvalue = {maker}").added == []
+    assert shared_kernel.ok(f"%%isolate --backend {backend}\nvalue = {maker}").added == []
     assert shared_kernel.evaluate(SUPPORTED[maker]) == expected
     assert (
-        shared_kernel.ok(f"%%isolate --backend fresh\nprint(repr(({SUPPORTED[maker]})))").stdout
+        shared_kernel.ok(f"%%isolate --backend {backend}\nprint(repr(({SUPPORTED[maker]})))").stdout
         == f"{expected!r}\n"
     )

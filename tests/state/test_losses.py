@@ -1,9 +1,13 @@
-"""What cannot travel is named, costs only itself, and is never passed over in silence."""
+"""What cannot travel on fresh is named, costs only itself, and is never passed over in silence.
+
+The tests that take `backend` hold on both back ends.
+"""
 
 import pytest
 
 from ..support.processes import CRASH
 
+FRESH = "%%isolate --backend fresh"
 NAMED = {
     "it = iter(torch.utils.data.DataLoader(range(4), num_workers=1))": "it",
     "holder = {'a': [types.SimpleNamespace(sock=socket.socket())]}": "holder",
@@ -19,9 +23,9 @@ SETUP = "import ctypes, hashlib, itertools, multiprocessing, socket, types, torc
 
 
 @pytest.mark.parametrize("cell", NAMED)
-def test_one_notice_names_the_variable(shared_kernel, backend, cell):
+def test_one_notice_names_the_variable(shared_kernel, cell):
     shared_kernel.ok(SETUP)
-    result = shared_kernel.ok(f"%%isolate --backend {backend}\n{cell}\nother = [1]")
+    result = shared_kernel.ok(f"{FRESH}\n{cell}\nother = [1]")
     assert [notice["names"] for notice in shared_kernel.report()["notices"]] == [[NAMED[cell]]], (
         result.added_text
     )
@@ -29,28 +33,28 @@ def test_one_notice_names_the_variable(shared_kernel, backend, cell):
 
 
 def test_a_placeholder_raises_with_the_name(shared_kernel):
-    shared_kernel.ok("%%isolate\nstream = (i for i in 'ab')")
+    shared_kernel.ok(f"{FRESH}\nstream = (i for i in 'ab')")
     assert "`stream` held a generator" in shared_kernel.run("next(stream)").traceback
-    assert shared_kernel.ok("%%isolate\nheld = [stream]").added == []
+    assert shared_kernel.ok(f"{FRESH}\nheld = [stream]").added == []
 
 
 def test_an_input_that_cannot_go_in_matters_only_if_used(shared_kernel):
     shared_kernel.ok("import socket\nbag = {'sock': socket.socket(), 'n': 1}; sock = bag['sock']")
-    assert shared_kernel.ok("%%isolate --backend fresh\nbag['n'] += 1").added == []
+    assert shared_kernel.ok(f"{FRESH}\nbag['n'] += 1").added == []
     assert shared_kernel.evaluate("bag['n'], bag['sock'] is sock") == (2, True)
-    assert shared_kernel.run("%%isolate --backend fresh\nbag['sock'].fileno()").error == "LeftBehindError"
+    assert shared_kernel.run(f"{FRESH}\nbag['sock'].fileno()").error == "LeftBehindError"
     assert shared_kernel.report()["notices"][0]["names"] == ["bag"]
 
 
-def test_a_cut_graph_raises_on_backward(shared_kernel, backend):
+def test_a_cut_graph_raises_on_backward(shared_kernel):
     shared_kernel.ok("import torch\nw = torch.ones(2, requires_grad=True)")
-    shared_kernel.ok(f"%%isolate --backend {backend}\nloss = (w * w).sum()")
+    shared_kernel.ok(f"{FRESH}\nloss = (w * w).sum()")
     assert "same cell" in shared_kernel.run("(loss * 2).backward()").traceback
 
 
-def test_a_replaced_object_that_is_still_held_has_a_notice(shared_kernel, backend):
+def test_a_replaced_object_that_is_still_held_has_a_notice(shared_kernel):
     shared_kernel.ok("import itertools\nids = itertools.chain('ab'); alias = ids; hidden = [ids]")
-    shared_kernel.ok(f"%%isolate --backend {backend}\nnext(ids);")
+    shared_kernel.ok(f"{FRESH}\nnext(ids);")
     assert [notice["code"] for notice in shared_kernel.report()["notices"]] == ["rebound"]
     assert shared_kernel.evaluate("alias is ids, next(ids)") == (True, "b")
 
@@ -90,8 +94,8 @@ def test_what_the_cell_deletes_is_freed(shared_kernel, backend):
 
 def test_a_library_whose_settings_cannot_be_read(kernel):
     kernel.ok("import sys, types\npandas = sys.modules['pandas'] = types.ModuleType('pandas')")
-    assert kernel.ok("%%isolate\nx = 1").added == []
-    assert "settings of pandas do not travel" in kernel.ok("%%isolate\nimport pandas").added_text
+    assert kernel.ok(f"{FRESH}\nx = 1").added == []
+    assert "settings of pandas do not travel" in kernel.ok(f"{FRESH}\nimport pandas").added_text
 
 
 def test_a_replaced_object_inside_one_that_cannot_be_refilled(shared_kernel, backend):
@@ -124,8 +128,8 @@ GROUP = (
 
 def test_a_process_group_stays_in_its_process(kernel):
     kernel.ok("import os, torch.distributed as dist")
-    assert "`init_process_group` could not be carried" in kernel.ok(f"%%isolate\n{GROUP}").added_text
-    assert kernel.ok(f"%%isolate\n{GROUP}\ndist.destroy_process_group()").added == []
+    assert "`init_process_group` could not be carried" in kernel.ok(f"{FRESH}\n{GROUP}").added_text
+    assert kernel.ok(f"{FRESH}\n{GROUP}\ndist.destroy_process_group()").added == []
     kernel.ok(GROUP)
-    assert "`init_process_group` could not be carried" in kernel.run("%%isolate\ndist.barrier()").added_text
-    assert kernel.ok("%%isolate\nx = 1").added == []
+    assert "`init_process_group` could not be carried" in kernel.run(f"{FRESH}\ndist.barrier()").added_text
+    assert kernel.ok(f"{FRESH}\nx = 1").added == []

@@ -1,4 +1,4 @@
-"""Each case gives the same outputs isolated as in place, and a notice only where it expects one."""
+"""Each case gives the same outputs isolated as in place, and only fresh gives the notice that it expects."""
 
 import pytest
 
@@ -22,5 +22,8 @@ def test_case(start_kernel, name):
             assert named == [CANNOT_GO_IN[name]]
             continue
         assert [seen(result) for result in results] == expected, backend
-        assert named == ([case.expected_notice] if case.expected_notice else []), shown
-        assert bool(shown) == bool(case.expected_notice), shown
+        notice = case.expected_notice if backend == "fresh" else None
+        assert named == ([notice] if notice else []), shown
+        assert bool(shown) == bool(notice), shown
+        if backend == "auto":
+            assert kernel.report()["notices"] == []
