@@ -1,0 +1,80 @@
+"""JupyterLab's widgets and debugger go on working when a standby takes over."""
+
+import pytest
+from playwright.sync_api import expect
+
+from ..support.processes import CRASH
+
+WIDGETS = """
+import ipywidgets
+
+@ipywidgets.interact(k=(0, 9))
+def show(k=3):
+    print("square", k * k)
+
+button, label, clicks = ipywidgets.Button(description="Count"), ipywidgets.Label("no clicks"), []
+
+@button.on_click
+def count(_):
+    clicks.append(1)
+    label.value = f"{len(clicks)} clicks"
+
+display(button, label)
+"""
+
+
+class Mode:
+    """In the oracle, ipytriage is not loaded, and an exception stands for the crash."""
+
+    def __init__(self, plain):
+        self.load = "pass" if plain else "%load_ext ipytriage"
+        self.isolate = "" if plain else "%%isolate\n"
+        self.failing = "1 / 0" if plain else f"%%isolate\n{CRASH}"
+        self.error = "ZeroDivisionError" if plain else "CellCrashed"
+
+
+@pytest.fixture(params=["plain", "loaded"])
+def mode(request):
+    return Mode(request.param == "plain")
+
+
+def run(book, index):
+    """Run a cell, wait for its end, and return its output area. Cells run once each, in order."""
+    book.page.evaluate(f"window.jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+    book.command("notebook:run-cell")
+    expect(book.cells.nth(index).locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
+    return book.cells.nth(index).locator(".jp-Cell-outputArea")
+
+
+def test_widgets_work_before_and_after_a_crash(open_notebook, mode):
+    book = open_notebook([mode.load, mode.isolate + WIDGETS.strip(), mode.failing, "print(clicks)"])
+    run(book, 0)
+    widgets = run(book, 1)
+    expect(widgets).to_contain_text("square 9")
+
+    def use(square, clicks):
+        widgets.locator(".noUi-handle").press("ArrowRight")
+        expect(widgets).to_contain_text(f"square {square}")
+        widgets.get_by_role("button", name="Count").click()
+        expect(widgets).to_contain_text(f"{clicks} clicks")
+
+    use(16, 1)
+    expect(run(book, 2)).to_contain_text(mode.error)
+    use(25, 2)
+    expect(run(book, 3)).to_contain_text("[1, 1]")
+
+
+def test_the_variable_view_works_after_a_crash(open_notebook, mode):
+    book = open_notebook([mode.load, "early = 4100 + 1", mode.failing, "late = early + 1"])
+    run(book, 0)
+    bug = book.page.locator(".jp-DebuggerBugButton")
+    bug.click()
+    expect(bug).to_have_attribute("aria-pressed", "true")
+    book.command("debugger:show-panel")
+    variables = book.page.locator(".jp-DebuggerVariables-body:visible")
+    run(book, 1)
+    expect(variables).to_contain_text("4101")
+    expect(run(book, 2)).to_contain_text(mode.error)
+    run(book, 3)
+    expect(variables).to_contain_text("4102")
+    expect(variables).to_contain_text("4101")
