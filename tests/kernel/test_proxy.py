@@ -515,8 +515,10 @@ def test_papermill(python, tmp_path, mode):
     done = run_program(
         *command, "in.ipynb", "out.ipynb", folder=tmp_path, IPYTHONDIR=tmp_path, JUPYTER_PATH=tmp_path
     )
-    assert done.returncode == 0, done.stderr
-    _, _, first, *dead, last = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    # papermill goes on past a tagged cell, but still reports its error at the end and marks it in Markdown.
+    assert done.returncode == (1 if mode == "crashed" else 0), done.stderr
+    saved = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    _, _, first, *dead, last = (each for each in saved if each.cell_type == "code")
     assert [output.text for output in first.outputs] == ["first\n"]
     assert [each.outputs[-1].ename for each in dead] == ["CellCrashed"] * (mode == "crashed")
     assert [output.get("text") or output.data["text/plain"] for output in last.outputs] == ["last\n", "42"]
