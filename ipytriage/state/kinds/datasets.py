@@ -1,4 +1,4 @@
-"""Plain dicts, with a quick way for a dataset's: many dicts of numbers and strings."""
+"""Plain lists and dicts, with quick ways for a dataset's: a long list, and many dicts of numbers and strings."""
 
 import gc
 from collections.abc import Iterable
@@ -9,12 +9,27 @@ from typing import TYPE_CHECKING, Any
 
 from ..tokens import Bulk
 from .base import PLAIN, Column, Division, Kind, Parts
-from .containers import Dict
+from .containers import Dict, List
 
 if TYPE_CHECKING:
     from ..graph import Graph
 
 MANY = 200
+LONG = 2000
+
+
+@dataclass(frozen=True)
+class PlainList(List):
+    def divide(self, objects: list[Any], graph: "Graph") -> Division:
+        if max(map(len, objects)) < LONG:
+            return [(self, objects)]
+        long, short = ([one for one in objects if (len(one) >= LONG) == side] for side in (True, False))
+        return [(kind, members) for kind, members in ((LongList(), long), (self, short)) if members]
+
+
+@dataclass(frozen=True)
+class LongList(List):
+    """Long lists get a batch of their own, since one that holds only atoms is packed much more quickly."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from . import (
 from .base import Kind, Varied
 from .caches import LRU_CACHE, Cached
 from .classes import Class
-from .datasets import PlainDict
+from .datasets import PlainDict, PlainList
 from .images import Drawing, Pixels
 from .instances import Attributes, Bare, Error, Instance, attributes_of, layout_of, native_base
 from .mappings import Mapping
@@ -66,7 +66,8 @@ BASES: dict[type, Kind] = {
     **{base: files.MemoryFile(base) for base in (io.BytesIO, io.StringIO)},
 }
 EXACT: dict[type, Kind] = {
-    **{base: BASES[base] for base in (list, set, collections.deque, bytearray)},
+    **{base: BASES[base] for base in (set, collections.deque, bytearray)},
+    list: PlainList(),
     dict: PlainDict(),
     tuple: containers.Tuple(),
     object: Sentinel(),
