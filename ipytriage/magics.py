@@ -62,7 +62,7 @@ class TriageMagics(Magics):
 
     def open(self) -> None:
         self.desk = Desk(self.shell, self._defaults)
-        self._interceptor = Interceptor(self.shell, self.isolate, self._defaults, self.desk.isolate)
+        self._interceptor = Interceptor(self.shell, self._defaults, self.desk.isolate)
         kernel = getattr(self.shell, "kernel", None)
         if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
             # It is loaded from the configuration, before the kernel has started. No cell can come first.

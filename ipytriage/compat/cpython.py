@@ -81,7 +81,7 @@ def outside_event_loop() -> Iterator[None]:
     task = loop and asyncio.current_task()
     if loop and task:
         asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)  # type: ignore[arg-type]
+    asyncio._set_running_loop(None)
     try:
         yield
     finally:

@@ -36,7 +36,8 @@ class _Socket:
     def __init__(self, channel: str, send: Send) -> None:
         self._channel, self._send = channel, send
         self._waiting: deque[Any] = deque()
-        self.descriptors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) if channel in ("shell", "stdin") else ()
+        is_read = channel in ("shell", "stdin")
+        self.descriptors = [*os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)] if is_read else []
 
     def fileno(self) -> int:
         """Readable while something is waiting."""

@@ -91,13 +91,9 @@ class KernelParts:
         found, table = set(), descriptors.read_table(os.getpid())
         for tid in thread_ids(os.getpid()):
             call = read_text(f"/proc/self/task/{tid}/syscall").split()
-            if (
-                call
-                and call[0] in _EPOLL_WAITS
-                and read_text(f"/proc/self/task/{tid}/comm").startswith("ZMQbg")
-            ):
-                if epoll := table.get(int(call[1], 16)):
-                    found.update({epoll.number, *epoll.watches})
+            is_zeromqs = read_text(f"/proc/self/task/{tid}/comm").startswith("ZMQbg")
+            if is_zeromqs and call and call[0] in _EPOLL_WAITS and (epoll := table.get(int(call[1], 16))):
+                found.update({epoll.number, *epoll.watches})
         return found
 
     def _is_channel(self, number: int) -> bool:

@@ -211,14 +211,25 @@ class JupyterFrontEnd:
     def _take_subshell_requests(self) -> None:
         """ipykernel still makes, lists and checks subshells. Their requests all come to the main thread."""
         if manager := self._parts.subshells:
-            route = manager.get_shell_channel_to_subshell_socket
-            manager.get_shell_channel_to_subshell_socket = lambda subshell: (route(subshell), route(None))[1]
+            route, delete = manager.get_shell_channel_to_subshell_socket, manager._delete_subshell
+
+            def to_main_thread(subshell: str | None) -> Any:
+                route(subshell)  # This raises for one that does not exist.
+                return route(None)
+
+            def delete_both(subshell: str) -> None:
+                delete(subshell)
+                self._deliver("delete", None, subshell)
+
+            manager.get_shell_channel_to_subshell_socket, manager._delete_subshell = (
+                to_main_thread,
+                delete_both,
+            )
             self._kernel.comm_manager.get_comm = lambda _: None
-            delete = manager._delete_subshell
-            manager._delete_subshell = lambda name: (delete(name), self._deliver("delete", None, name))
 
     def _take_control_requests(self) -> None:
-        handlers, debugger = self._kernel.control_handlers, getattr(self._kernel, "debugger", None)
+        handlers = self._kernel.control_handlers
+        debugger: Any = getattr(self._kernel, "debugger", None)
         debug_here = handlers["debug_request"]
 
         async def pass_on(_stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:

@@ -258,7 +258,9 @@ class InPlace:
         """The few things that have to be seen from inside while the cell runs."""
         shell, kernel = self._shell, getattr(self._shell, "kernel", None)
         asking = [(kernel, "_input_request")] if kernel else [(builtins, "input"), (getpass, "getpass")]
-        hooks = [(owner, name, self._ask_user) for owner, name in asking]
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (owner, name, self._ask_user) for owner, name in asking
+        ]
         hooks += [
             (shell, "showtraceback", self._format_traceback),
             (shell, "_showtraceback", self._show_traceback),
@@ -292,8 +294,8 @@ class InPlace:
             show(*arguments, **named)
 
     def _show_traceback(self, show: Callable[..., None], kind: type, error: object, lines: list[str]) -> None:
-        if self._held_traceback:
-            self._held_traceback, held = None, self._held_traceback
+        if held := self._held_traceback:
+            self._held_traceback = None
             held()
         if self._death:  # The cell's clean-up has raised. The death is the error to show.
             self._unwound = True

@@ -9,20 +9,23 @@ from __future__ import annotations
 import ast
 import contextlib
 import linecache
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from .. import CellCrashed
 from ..isolation import Cell, Options, is_for_the_kernel
 from .program import Program, isolate_arguments, replaced
 
-# It runs a cell, and tells whether that failed with an error which has been shown.
+# It runs a cell, and returns any exception whose traceback it has shown.
 Isolate = Callable[[Cell, Callable[[], Program]], Awaitable[BaseException | None]]
 
 
 class Interceptor:
-    def __init__(self, shell: Any, magic: object, defaults: Callable[[], Options], isolate: Isolate) -> None:
+    def __init__(self, shell: Any, defaults: Callable[[], Options], isolate: Isolate) -> None:
         self.automatic: Sequence[str] | None = None  # The options of `%isolate on`.
-        self._shell, self._magic, self._defaults, self._isolate = shell, magic, defaults, isolate
+        self._shell, self._defaults, self._isolate = shell, defaults, isolate
+        self._magic = shell.find_cell_magic("isolate")
         self._pending: str | None = None
         self._depth = 0
         self._run_nodes, self._should_run_async = shell.run_ast_nodes, shell.should_run_async
@@ -58,6 +61,13 @@ class Interceptor:
                 return self._needs_loop(explicit[1], transformed_cell=self._shell.transform_cell(explicit[1]))
         return self._should_run_async(raw_cell, **known)
 
+    def _show(self, failure: BaseException) -> None:
+        """A death has no traceback, and leaves that of the last exception as it leaves the variables."""
+        earlier = vars(sys).get("last_traceback")
+        self._shell.showtraceback()
+        if earlier and isinstance(failure, CellCrashed):
+            sys.last_traceback = earlier
+
     async def _run(
         self,
         nodes: list[ast.stmt],
@@ -88,7 +98,7 @@ class Interceptor:
                     error = await self._isolate(cell, lambda: Program(self._shell, file, result, run_as_is))
             except BaseException as failure:
                 result.error_before_exec, result.error_in_exec = None, failure
-                self._shell.showtraceback()
+                self._show(failure)
                 return True
             if error is not None and result.success:
                 result.error_in_exec = error

@@ -111,8 +111,9 @@ class MonitorLine:
         steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]
         number = time.monotonic_ns()
         self.tell(method, request, *arguments, number=number)
-        while self._link and (polled := list(map(functools.partial.__call__, steps))[0]) < 0:
-            pass
+        polled = -1
+        while self._link and polled < 0:
+            polled, *_ = map(functools.partial.__call__, steps)
         if self._link and polled == REVIVED:
             return pickle.loads(memoryview(self._mailbox)[MAILBOX_BODY:])
         answer = self._answer(number, patience=0)

@@ -63,6 +63,7 @@ class Retries:
             self.notices.append(Notice("retry-stopped", (), text))
             return False
         self.attempts.append(attempt)
+        self.notices += [notice for notice in death.notices if notice.code == "resumed-inexactly"]
         return True
 
     @property
@@ -73,4 +74,6 @@ class Retries:
     def sum_up(self, last: Report) -> Report:
         if last.state == "rolled-back" and any(attempt.checkpoints for attempt in self.attempts):
             last = replace(last, state="checkpoint")
-        return replace(last, attempts=tuple(self.attempts), notices=(*last.notices, *self.notices))
+        return replace(
+            last, attempts=tuple(self.attempts), notices=tuple(dict.fromkeys((*last.notices, *self.notices)))
+        )

@@ -57,7 +57,8 @@ def _sort(
     for pid in _TABLE.pids():
         if (entry := _TABLE.entry(pid)) and not entry.zombie and pid not in helpers:
             children.setdefault(entry.parent, []).append(pid)
-    doomed, spared = [], []
+    doomed: list[int] = []
+    spared: list[int] = []
     queue = [(pid, pid not in earlier) for pid in children.get(proxy, ())]
     for pid, ends in queue:  # A process shares the fate of the one that started it.
         ends = ends or pid in workers

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,32 @@ from .syscalls import libc
 _AFTER_DEATH = "belonged to the kernel as it was before an isolated cell died. Make it anew."
 _IN_COPY = "belongs to the kernel, and cannot be used in a cell whose changes are discarded."
 _PROCESSES, _CONNECTION = "processes", "connection"
+_TEXTS = {
+    _PROCESSES: "The processes of {names} belonged to the kernel that died, so using them raises. Start them again.",
+    _CONNECTION: "The dead cell may have used or closed the connection of {names}, so it was cut. Reconnect.",
+    "file": (
+        "The dead cell changed or closed {path}. An old picture of the file could damage it, so {names} no "
+        "longer reaches it. Open it again."
+    ),
+    f"{_PROCESSES} in a copy": "A discarded cell cannot use the processes of {names}. Start its own in the cell.",
+    f"{_CONNECTION} in a copy": "A discarded cell cannot use the connection of {names}. Open its own in the cell.",
+    "file in a copy": "The kernel is writing to {path}, so a discarded cell cannot use it through {names}.",
+    "thread-ended": "The thread {} was ended, since it would crash again. Start it anew once that is fixed.",
+    "threads-lost": "Without ptrace a standby has no threads, so these are gone: {}. Start them again.",
+    "threads-rewound": "These threads went back with your variables, and may repeat what they did meanwhile: {}.",
+    "workers-restarted": (
+        "A DataLoader's persistent workers are started anew. The order of the batches is the same, but any "
+        "random numbers that the dataset itself draws are not. With persistent_workers=False they are."
+    ),
+    "shared-memory": (
+        "{} of shared memory was not rolled back, because it is large or another process uses it. Shared "
+        "tensors keep what the dead cell wrote to them."
+    ),
+    "memory-lost": (
+        "A library had excluded {} of its memory from copies of the process, so that is gone. Save your work "
+        "and restart the kernel before you use that library again."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +80,8 @@ class Recovery:
         """`own` are ipytriage's processes, which it starts again by itself."""
         before, losses = self._before, self._revival.losses
         lost = before.pools.lose(self._why)
-        pools.forget_reused_pools() if before.has_children else None
+        if before.has_children:
+            pools.forget_reused_pools()
         if not self._is_copy:
             pools.adopt_finalizers(before.pid)
             for timer, left in before.timers.items():
@@ -70,10 +97,7 @@ class Recovery:
         # If closing them is what killed the last copy, they stay open on their dead descriptors.
         closed = databases.close_stale(objects, losses.fenced) if self._revival.repeats < 2 else {}
         self._labels |= {id(owner): path for path, owners in closed.items() for owner in owners}
-        return (
-            *self._lost_notices(),
-            *(() if self._is_copy else (*self._thread_notices(), *self._memory_notices())),
-        )
+        return (*self._lost_notices(), *(() if self._is_copy else self._other_notices()))
 
     def _drop_written_buffers(self, objects: Iterable[Any]) -> None:
         """What waited in a log's buffer at the snapshot may have been written since."""
@@ -115,9 +139,9 @@ class Recovery:
         if label := self._labels.get(id(found)):
             return label
         connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", ())
-        if issubclass(type(found), (socket.socket, io.FileIO, connection)):
-            if target := self._revival.losses.fenced.get(_number_of(found)):
-                return main_file(target) if target.startswith("/") else _CONNECTION
+        is_file = issubclass(type(found), (socket.socket, io.FileIO, connection))
+        if is_file and (target := self._revival.losses.fenced.get(_number_of(found))):
+            return main_file(target) if target.startswith("/") else _CONNECTION
         return None
 
     def _lost_notices(self) -> list[Notice]:
@@ -142,64 +166,24 @@ class Recovery:
         ]
 
     def _tell(self, label: str, names: list[str] | None) -> str:
-        listed = ", ".join(f"`{name}`" for name in names or ())
-        if self._is_copy:
-            what = {_PROCESSES: "processes", _CONNECTION: "outside connections"}.get(
-                label, f"hold on {label}"
-            )
-            return f"A discarded cell cannot use the kernel's {what}{listed and f' ({listed})'}. Make its own in the cell."
-        if label == _PROCESSES:
-            return f"The processes of {listed} belonged to the kernel that died, so using them raises. Start them again."
-        if label == _CONNECTION:
-            return (
-                f"The dead cell may have used or closed the connection of {listed}, so it was cut. Reconnect."
-            )
-        return (
-            f"The dead cell changed or closed {label}. So that an old picture of the file cannot damage it, "
-            f"{listed or 'what had it open'} no longer reaches it. Open it again."
-        )
+        kind = label if label in (_PROCESSES, _CONNECTION) else "file"
+        text = _TEXTS[f"{kind} in a copy" if self._is_copy else kind]
+        return text.format(names=_quoted(names) if names else "what had it open", path=label)
 
-    def _thread_notices(self) -> list[Notice]:
-        revival, served = self._revival, self._before.pools.threads
-        names = {thread.ident: thread.name for thread in self._before.threads}
-        notices = []
-        if revival.crashed:
-            text = f"The thread {_quoted(names.get(i, 'of a native library') for i in revival.crashed)} was ended, since it would crash again. Start it anew once that is fixed."
-            notices.append(Notice("thread-ended", (), text))
-        gone = [
-            t.name
-            for t in self._before.threads
-            if t.ident in revival.forked_away and t.native_id not in served
-        ]
-        if gone:
-            text = f"Without ptrace a standby has no threads, so these are gone: {_quoted(gone)}. Start them again."
-            notices.append(Notice("threads-lost", (), text))
-        if busy := [names[i] for i in self._busy - revival.crashed - revival.absent if i in names]:
-            text = f"The thread {_quoted(busy)} went back with your variables, and does again what it did meanwhile."
-            notices.append(Notice("threads-rewound", (), text))
-        if any(iterator._persistent_workers for iterator in self._loaders):
-            text = (
-                "A DataLoader's persistent workers are started anew. The order of the batches is the same, but any "
-                "random numbers that the dataset itself draws are not. With persistent_workers=False they are."
-            )
-            notices.append(Notice("workers-restarted", (), text))
-        return notices
-
-    def _memory_notices(self) -> list[Notice]:
-        losses, notices = self._revival.losses, []
-        if losses.still_shared >= 2**16:  # Less is a lock or a queue's count, whose owner has its own notice.
-            text = (
-                f"{losses.still_shared / 2**20:.3g} MiB of shared memory was not rolled back, because it is large or "
-                "another process uses it. Shared tensors keep what the dead cell wrote to them."
-            )
-            notices.append(Notice("shared-memory", (), text))
-        if losses.unmapped:
-            text = (
-                f"A library had excluded {losses.unmapped / 2**20:.3g} MiB of its memory from copies of the process, "
-                "so that is gone. Save your work and restart the kernel before you use that library again."
-            )
-            notices.append(Notice("memory-lost", (), text))
-        return notices
+    def _other_notices(self) -> Iterator[Notice]:
+        revival, losses, served = self._revival, self._revival.losses, self._before.pools.threads
+        names = {t.ident: t.name for t in self._before.threads if t.native_id not in served}
+        rewound = self._busy - revival.crashed - revival.absent
+        found = {
+            "thread-ended": _quoted(names.get(ident, "a native thread") for ident in revival.crashed),
+            "threads-lost": _quoted(names[ident] for ident in revival.forked_away if ident in names),
+            "threads-rewound": _quoted(names[ident] for ident in rewound if ident in names),
+            "workers-restarted": any(iterator._persistent_workers for iterator in self._loaders),
+            # Less than this is a lock or a queue's count, whose owner has a notice of its own.
+            "shared-memory": losses.still_shared >= 2**16 and f"{losses.still_shared / 2**20:.3g} MiB",
+            "memory-lost": losses.unmapped and f"{losses.unmapped / 2**20:.3g} MiB",
+        }
+        return (Notice(code, (), _TEXTS[code].format(what)) for code, what in found.items() if what)
 
 
 def _has_children() -> bool:

@@ -9,7 +9,7 @@ import mmap
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from ..state.mentions import in_code, in_source
@@ -68,9 +68,9 @@ def holders(
     """For each label that an object has, the variables that lead to such an object."""
     names: dict[str, list[str]] = {}
     for name, value in variables.items():
-        if not issubclass(type(value), (type, types.FunctionType)):
-            if found := next(filter(None, map(label, reachable(value, namespace, stop))), None):
-                names.setdefault(found, []).append(name)
+        is_code = issubclass(type(value), (type, types.FunctionType))
+        if not is_code and (found := next(filter(None, map(label, reachable(value, namespace, stop))), None)):
+            names.setdefault(found, []).append(name)
     return names
 
 
@@ -78,16 +78,12 @@ def all_objects() -> Iterator[object]:
     """Those that the collector tracks, and those that it does not but that they hold."""
     tracked = gc.get_objects()
     yield from tracked
-    level: Iterable[object] = tracked
-    seen: set[int] = set()
+    level, seen = tracked, set[int]()
     while level:
         inner = (found for found in gc.get_referents(*level) if type(found) not in _LEAVES)
-        level = [
-            found
-            for found in inner
-            if not gc.is_tracked(found) and not (id(found) in seen or seen.add(id(found)))
-        ]
-        yield from level
+        new = {id(found): found for found in inner if not gc.is_tracked(found) and id(found) not in seen}
+        seen.update(new)
+        yield from (level := list(new.values()))
 
 
 def discard_buffers(namespace: Mapping[str, Any]) -> None:

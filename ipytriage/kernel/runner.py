@@ -106,7 +106,8 @@ class Runner:
             self._refusal_told = True
             text = (
                 f"Isolated cells run in a fresh interpreter, where libraries' own state does not travel, because "
-                f"ipytriage could not keep a standby: {self._refusal}. `%load_ext ipytriage` belongs in the first cell."
+                f"ipytriage could not keep a standby: {self._refusal}. "
+                "`%load_ext ipytriage` belongs in the first cell."
             )
             notices.append(Notice("no-handover", (), text))
         retries, request = Retries(cell.options.retry), Request(cell, observer, muted=observer is None)
@@ -155,5 +156,5 @@ class Runner:
 def _hazard_notices(choice: Choice, report: Report) -> tuple[Notice, ...]:
     if not choice.ignored_hazard or report.outcome == "finished":
         return ()
-    text = f"`--backend fork` may itself be the cause, or have cost you the GPU: {choice.ignored_hazard}. Try without it."
+    text = f"`--backend fork` may be the cause, or have cost you the GPU: {choice.ignored_hazard}. Try without it."
     return (Notice("fork-was-unsafe", (), text),)

@@ -148,6 +148,6 @@ def throwaway_copy(
         answer = kernel.line.ask_for_copy("copy", lambda: facts, error=cpython.Parked)
     except OSError:
         return fork_child(openmp.gnu_runtimes(), live_as_fork)
-    if not isinstance(answer, Revival):
-        return Child(answer)
-    run_as_child(before.pid, lambda: live(answer))
+    if isinstance(answer, Revival):
+        run_as_child(before.pid, lambda: live(answer))
+    return Child(answer)

@@ -82,7 +82,7 @@ class Snapshot:
 
     def awaited(self, process: Tracee, left_out: Collection[int]) -> set[int]:
         """The descriptors on which the other threads are blocked."""
-        found = set()
+        found: set[int] = set()
         for thread in self.threads:
             first, second = thread.registers.rdi, thread.registers.rsi
             if thread.tid in left_out or thread.call is None:

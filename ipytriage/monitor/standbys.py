@@ -84,7 +84,9 @@ class Standbys:
 
     def _revive(self, standby: Standby, culprit: int | None, may_rewind: bool) -> int:
         process, snapshot, record = standby.process, standby.snapshot, standby.record
-        assert process and snapshot and record
+        assert process
+        assert snapshot
+        assert record
         request, repeats = snapshot.request, standby.revivals
         standby.revivals += 1
         # A death during a takeover is not traced, so after two of them any thread is a suspect.

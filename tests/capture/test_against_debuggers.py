@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from ipytriage.capture.system.procfs import thread_ids
 from ipytriage.monitor import ptrace
 from ipytriage.monitor.portrait import portray
 from ipytriage.monitor.threads import FAULTS, Stops
-from ipytriage.capture.system.procfs import thread_ids
 
 from ..support.cases import ZOO, load_case
 from ..support.limits import cap_resources, user_environment

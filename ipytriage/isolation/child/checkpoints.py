@@ -412,13 +412,3 @@ def _is_checkpoint(statement: ast.stmt) -> bool:
 def _binds_any(statement: ast.stmt, names: frozenset[str]) -> bool:
     stores = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
     return any(isinstance(node.ctx, ast.Store) and node.id in names for node in stores)
-
-
-def checkpoint() -> None:
-    if Checkpoints.current:
-        Checkpoints.current.save()
-
-
-def resumable(iterable: Iterable[Item], every: float | None = None) -> Iterator[Item]:
-    """With `every`, an item ends in a checkpoint only if the last one is at least that many seconds old."""
-    return Checkpoints.current.iterate(iterable, every) if Checkpoints.current else iter(iterable)

@@ -24,12 +24,12 @@ def fork_child(runtimes: list[ctypes.CDLL], serve: Callable[[], None]) -> Child:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of any fork beside threads.
         pid = os.fork()
-    if pid:
-        return Child(pid)
-    for runtime in runtimes:
-        if not openmp.can_pause(runtime):
-            runtime.omp_set_num_threads(1)
-    run_as_child(parent, serve)
+    if not pid:
+        for runtime in runtimes:
+            if not openmp.can_pause(runtime):
+                runtime.omp_set_num_threads(1)
+        run_as_child(parent, serve)
+    return Child(pid)
 
 
 def run_as_child(parent: int, serve: Callable[[], None]) -> NoReturn:
