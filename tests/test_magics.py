@@ -44,14 +44,13 @@ def test_nested_isolate_just_runs(shared_kernel, backend):
 
 def test_isolate_on_and_off(shared_kernel):
     shared_kernel.ok("%isolate on --timeout 30")
-    assert shared_kernel.ok("import os, asyncio\nx = await asyncio.sleep(0, os.getpid())\nx").value != str(
-        shared_kernel.pid
-    )
+    assert shared_kernel.ok("import asyncio\nx = await asyncio.sleep(0, 5)\nx").value == "5"
     assert "line 2 of this cell" in shared_kernel.run(f"x = 0\n{CRASH}").traceback
     assert shared_kernel.report()["options"] == ["--timeout", "30"]
     assert shared_kernel.ok("In[-2][:7]").value == "'print(r'"
     shared_kernel.ok("%isolate off")
-    assert shared_kernel.evaluate("os.getpid(), x > 0") == (shared_kernel.pid, True)
+    last = shared_kernel.report()
+    assert (shared_kernel.evaluate("x"), shared_kernel.report()) == (5, last)
 
 
 def test_config_sets_the_defaults(kernel):

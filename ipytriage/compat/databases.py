@@ -13,7 +13,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..kernel.descriptors import COMPANIONS, main_file
+from ..fencing.descriptors import COMPANIONS, main_file
 
 
 def close_stale(objects: Iterable[object], fenced: Mapping[int, str]) -> dict[str, list[object]]:

@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
-from ..kernel.protocol import History
+from ..common.protocol import History
 from .cpython import start_hidden_thread
 
 

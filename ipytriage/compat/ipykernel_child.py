@@ -22,7 +22,7 @@ from typing import Any
 
 import zmq
 
-from ..kernel.protocol import Delivery, Frames, MarkQueue
+from ..common.protocol import Delivery, Frames, MarkQueue
 from .cpython import start_hidden_thread
 from .ipykernel_parts import KernelParts, debugger_descriptors, loop_descriptors
 from .widgets import resend_widgets

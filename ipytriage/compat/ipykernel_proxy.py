@@ -19,7 +19,7 @@ from typing import Any
 
 import zmq
 
-from ..kernel.protocol import Delivery, Frames, Hello, MarkQueue
+from ..common.protocol import Delivery, Frames, Hello, MarkQueue
 from .ipykernel_parts import KernelParts
 
 _DELIMITER = b"<IDS|MSG>"

@@ -64,9 +64,10 @@ class Pools:
         handlers = (t for p in self.pools for t in (p._worker_handler, p._task_handler, p._result_handler))
         return frozenset(thread.native_id for thread in (*handlers, *self.managers))
 
-    def lose(self, why: str) -> list[object]:
-        """Make every use raise instead of waiting. Returns the objects that do so."""
+    def lose(self, why: str) -> tuple[list[object], list[object]]:
+        """Make every use raise instead of waiting. Returns the objects that do so, and those that restart."""
         lost: list[object] = []
+        restarted: list[object] = []
         for child in self.children:
             sys.modules["multiprocessing.process"]._children.discard(child)
             if child._popen is not None and child._popen.returncode is None:
@@ -76,8 +77,10 @@ class Pools:
             _lose_pool(pool, why)
             lost.append(pool)
         for thread in self.managers:
-            lost += _lose_executor(thread, why)
-        return lost
+            if (executor := thread.executor_reference()) is not None:
+                (restarted if _replace_executor(executor, why) else lost).append(executor)
+            _fail_pending_work(thread, why)
+        return lost, restarted
 
 
 def lose_process(process: Any, why: str) -> None:
@@ -174,15 +177,32 @@ def _lose_pool(pool: Any, why: str) -> None:
                 job._cond.notify_all()
 
 
-def _lose_executor(thread: Any, why: str) -> list[object]:
-    error = LostError(f"This executor {why}")
+def _fail_pending_work(thread: Any, why: str) -> None:
     for name in _EXECUTORS:
         getattr(sys.modules.get(name), "_threads_wakeups", {}).pop(thread, None)
     thread.thread_wakeup._closed = True
     for item in list(thread.pending_work_items.values()):
         with contextlib.suppress(sys.modules["concurrent.futures"].InvalidStateError):
-            item.future.set_exception(error)
-    if (executor := thread.executor_reference()) is None:
-        return []
-    vars(executor).update(submit=functools.partial(_refuse, str(error)), shutdown=lambda *_, **__: None)
-    return [executor]
+            item.future.set_exception(LostError(f"The worker that had this task {why}"))
+
+
+def _replace_executor(executor: Any, why: str) -> bool:
+    """Returns whether it goes on working, with new processes."""
+    vars(executor)["shutdown"] = lambda *_, **__: None
+    if (settings := _reuse_settings(executor)) is None:
+        vars(executor)["submit"] = functools.partial(_refuse, f"This executor {why}")
+        return False
+    successor = functools.partial(type(executor).get_reusable_executor, executor._max_workers, **settings)
+    vars(executor)["submit"] = lambda *arguments, **named: successor()[0].submit(*arguments, **named)
+    return True
+
+
+def _reuse_settings(executor: Any) -> dict[str, Any] | None:
+    """Those of the executor that loky keeps for reuse. Its users expect it to be replaced at any time."""
+    for package in _LOKY:
+        held = getattr(sys.modules.get(f"{package}.reusable_executor"), "__dict__", {})
+        if own := held.get("_executor_storage"):
+            held = {"_executor": own.executor, "_executor_kwargs": own.executor_kwargs}
+        if held.get("_executor") is executor:
+            return dict(held["_executor_kwargs"])
+    return None

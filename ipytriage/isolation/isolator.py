@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture import Monitor, Watch
-from ..kernel.outcome import Facts, decide
+from ..outcome import Facts, decide
 from ..report import Latest, Notice, Report
 from ..state import Departure, StateError, depart
 from . import commit

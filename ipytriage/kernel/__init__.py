@@ -7,6 +7,5 @@
                    standby          a stopped copy from before the cell, or from its last checkpoint
                    monitor          traces the child kernel; takes, drops and revives standbys
 
-`runner` reads top to bottom as a cell's life. The monitor imports `protocol`, `packets`, `fence` and what
-they need, so those modules and this one use only the standard library.
+`runner` chooses a cell's back end, and `in_place` reads top to bottom as its life on this one.
 """

@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..capture.watch import Monitor
+from ..common import protocol
+from ..common.packets import PacketLink
 from ..compat.cpython import start_hidden_thread
 from ..compat.ipykernel_parts import loop_descriptors
-from . import protocol
 from .monitor_line import MonitorLine
-from .packets import PacketLink
 
 
 class FrontEnd(Protocol):

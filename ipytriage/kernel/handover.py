@@ -18,19 +18,20 @@ from ..capture.system.procfs import ProcTable, read_text, thread_ids
 from ..capture.system.tree import is_janitor
 from ..capture.tee import terminal_like
 from ..capture.watch import Monitor
+from ..common.packets import PacketLink
+from ..common.protocol import Revival
+from ..common.syscalls import OwnSyscalls, libc, put_dead_descriptor
 from ..compat import cpython, dataloader, pools
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts, UnknownKernelError
+from ..fencing import descriptors, processes
 from ..isolation.launch import openmp
 from ..isolation.launch.fork import end_with_parent
 from ..state import cuda_fork_hazard
-from . import child, descriptors, processes, references
+from . import child, references
 from .child import ChildKernel, kernel_threads
 from .monitor_line import MonitorLine
-from .packets import PacketLink
-from .protocol import Revival
 from .signals import HeldSignals
-from .syscalls import OwnSyscalls, libc, put_dead_descriptor
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STREAMS = {1: "stdout", 2: "stderr"}

@@ -25,16 +25,16 @@ from ..capture import describe_exception, is_user_file
 from ..capture.conclusion import Evidence, conclude_safely
 from ..capture.findings import Findings, Raised
 from ..capture.watch import MONITOR_DIED
+from ..common import protocol
 from ..compat.pools import Pools
 from ..isolation import Cell, Run
 from ..isolation.child.main import synchronise_cuda
 from ..isolation.child.streams import unbuffer_native_stdout
 from ..isolation.relay import tells_only_of_dead_worker
+from ..outcome import Facts, Retries, decide
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard, is_sticky_cuda_error
-from . import protocol
 from .child import ChildKernel, Terminal
-from .outcome import Facts, Retries, decide
 from .program import Program, replaced
 from .proxy import as_cache_entries
 from .recovery import Recovery

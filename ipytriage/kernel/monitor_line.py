@@ -22,9 +22,9 @@ from ..capture.child.arming import allow_tracing
 from ..capture.child.channels import DUMP_SIGNAL, Sender, open_channels
 from ..capture.link import SERVE, Link
 from ..capture.watch import Monitor
+from ..common.packets import PacketLink
+from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
 from ..compat import cpython
-from .packets import PacketLink
-from .protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
 
 _PATIENCE = 120  # Seconds. A monitor that is silent for longer is taken for dead.
 

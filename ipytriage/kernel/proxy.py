@@ -22,14 +22,14 @@ from typing import Any, NoReturn, Protocol
 from ..capture.findings import Progress, Stalled
 from ..capture.system.tree import send_signal
 from ..capture.watch import for_user, start_monitor
+from ..common import protocol
+from ..common.packets import PacketLink
 from ..compat.cpython import start_hidden_thread
 from ..compat.history import HistoryFile
 from ..isolation.streams import PIPE_SIZE, Streams
 from ..views import Gauge
-from . import protocol
-from .packets import PacketLink
+from .succession import Succession
 
-PROMOTION = signal.SIGUSR1  # A forked standby waits for this.
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _TOUCH_GAP = 0.05
@@ -97,13 +97,11 @@ class Proxy:
         history: HistoryFile,
         make_front_end: Callable[[Callable[[object], None]], FrontEnd],
     ) -> None:
-        self._kernel = self._group = kernel
+        self._group, self._succession = kernel, Succession(kernel)
         self._link, self._monitor, self._history = link, monitor, history
         self._pipes = {
             fd: (name, codecs.getincrementaldecoder("utf-8")("replace")) for fd, name in pipes.items()
         }
-        self._heirs = protocol.Heirs(())
-        self._vacant = False  # The child kernel has ended, and no standby has taken over yet.
         self._returncode: int | None = None  # Of the first death that no child kernel has been told of.
         self._last_returncode = 0
         self._testament: protocol.Testament | None = None
@@ -125,7 +123,7 @@ class Proxy:
 
     def run(self) -> NoReturn:
         self._reap()
-        while not self._vacant or self._has_heir():
+        while self._has_kernel():
             links = [link.fileno() for link in (self._link, self._monitor) if not link.ended]
             self._front.wait([self._wakeup, *links, *self._pipes])
             with contextlib.suppress(BlockingIOError):
@@ -140,25 +138,33 @@ class Proxy:
             self._link.send(self._outgoing.get())
 
     def _take_signal(self, number: int) -> None:
-        delivered = self._front.interrupts_all and number in (signal.SIGINT, signal.SIGQUIT)
         if number == signal.SIGCHLD:
             self._reap()
-        elif number == signal.SIGINT and self._attempt and self._attempt.monitor:
-            self._attempt.interrupts += 1
-            self._monitor.send(protocol.Stop(delivered), wait=False)
-        elif number == signal.SIGINT and not delivered:
-            send_signal(-self._group, number)
-        elif not delivered:
+        elif number == signal.SIGINT:
+            self._interrupt(self._attempt)
+        elif not (number == signal.SIGQUIT and self._front.interrupts_all):
             self._ending |= number in _ENDING
-            send_signal(self._kernel, number)
+            send_signal(self._succession.kernel, number)
+
+    def _interrupt(self, attempt: _Attempt | None) -> None:
+        """During an isolated cell the monitor passes it on, once it has seen where the cell is."""
+        delivered = self._front.interrupts_all
+        if attempt:
+            attempt.interrupts += 1
+        if attempt and attempt.monitor:
+            self._monitor.send(protocol.Stop(delivered), wait=False)
+        elif attempt and attempt.interrupts > 1 and self._succession.heirs:
+            send_signal(self._succession.kernel, signal.SIGKILL)
+        elif not delivered:
+            send_signal(-self._group, signal.SIGINT)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, returncode = ended[0], os.waitstatus_to_exitcode(ended[1])
                 self._take_output()  # The monitor has said by now who the child kernel is.
-                if pid == self._kernel:
-                    self._vacant, self._last_returncode = True, returncode
+                if pid == self._succession.kernel:
+                    self._succession.is_vacant, self._last_returncode = True, returncode
                     self._returncode = returncode if self._returncode is None else self._returncode
                     self._ending &= -returncode in _ENDING
                     if not self._ending:
@@ -166,19 +172,17 @@ class Proxy:
                 elif self._attempt and pid == self._attempt.monitor:
                     self._attempt.monitor = None
 
-    def _has_heir(self) -> bool:
-        self._take_output()
-        heirs = [pid for pid in self._heirs.pids if _is_child(pid)]
-        if self._vacant and heirs and self._heirs.forked and not self._ending:
-            self._kernel, self._vacant, self._heirs = (
-                heirs[-1],
-                False,
-                protocol.Heirs(tuple(heirs[:-1]), True),
-            )
-            send_signal(self._kernel, PROMOTION)
-        if self._vacant and not heirs:  # A new child kernel may have dropped them since we last heard.
+    def _has_kernel(self) -> bool:
+        """Whether there is a child kernel, or will be one."""
+        succession = self._succession
+        if succession.is_vacant and not self._ending:
             self._take_output()
-        return not self._vacant or (bool(heirs) and not self._ending)
+            if succession.is_vacant:
+                succession.fill_vacancy()
+            if succession.heirs:
+                return True
+            self._take_output()  # A new child kernel may have dropped them since we last heard.
+        return not succession.is_vacant
 
     def _take_output(self) -> None:
         """What Python printed comes before what is in the pipes, and both before any other message."""
@@ -224,10 +228,10 @@ class Proxy:
     def _take_message(self, message: Any) -> None:
         attempt = self._attempt
         match message:
-            case protocol.Heirs():
-                self._heirs = message
-            case protocol.Succeeded(pid):
-                self._kernel, self._vacant = pid, False
+            case protocol.Heirs() | protocol.Succeeded():
+                self._succession.note(message)
+            case protocol.DropOrphans():
+                self._succession.drop_orphans()
             case protocol.Begin():
                 self._attempt, self._returncode = _Attempt(message, self._front), None
                 self._front.comms.clear()
@@ -280,14 +284,13 @@ class Proxy:
     def _show(self, gauge: Gauge, event: Progress | Stalled | protocol.Status) -> None:
         if isinstance(event, protocol.Status):
             gauge.status(event.text)
-        elif isinstance(shown := for_user(event, self._kernel), Progress):
+        elif isinstance(shown := for_user(event, self._succession.kernel), Progress):
             gauge.memory(shown.sample, shown.limit)
         else:
             gauge.stalled(shown.seconds, shown.threads)
 
     def _end(self) -> NoReturn:
-        for pid in filter(_is_child, self._heirs.pids):
-            send_signal(pid, signal.SIGKILL)
+        self._succession.drop_all()
         timer = threading.Timer(_CLOSING_TIME, end_like, [self._last_returncode])
         timer.daemon = True
         if self._last_returncode < 0 and self._last_returncode != -signal.SIGKILL:
@@ -309,10 +312,3 @@ def end_like(returncode: int) -> NoReturn:
 
 def as_cache_entries(texts: Mapping[str, str]) -> dict[str, Any]:
     return {file: (len(text), None, text.splitlines(keepends=True), file) for file, text in texts.items()}
-
-
-def _is_child(pid: int) -> bool:
-    try:
-        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
-    except ChildProcessError:
-        return False

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture import is_user_file
+from ..common.protocol import Revival
+from ..common.syscalls import libc
 from ..compat import cpython, databases, dataloader, pools
+from ..fencing.descriptors import main_file
 from ..report import Notice
 from . import references
-from .descriptors import main_file
-from .protocol import Revival
-from .syscalls import libc
 
 _AFTER_DEATH = "belonged to the kernel as it was before an isolated cell died. Make it anew."
 _IN_COPY = "belongs to the kernel, and cannot be used in a cell whose changes are discarded."
@@ -72,6 +72,7 @@ class Recovery:
         self._labels: dict[int, str] = {}  # By the object that was lost.
         self._busy = _threads_in_users_code()
         self.logs: list[Any] = []
+        self._executors: list[object] = []  # Those that start new processes by themselves.
         cpython.adopt_running_loops(before.pid)
         cpython.adopt_threads(revival.absent)
         self._loaders = dataloader.restart_when_used()
@@ -79,7 +80,7 @@ class Recovery:
     def finish(self, own: Collection[object] = ()) -> tuple[Notice, ...]:
         """`own` are ipytriage's processes, which it starts again by itself."""
         before, losses = self._before, self._revival.losses
-        lost = before.pools.lose(self._why)
+        lost, self._executors = before.pools.lose(self._why)
         if before.has_children:
             pools.forget_reused_pools()
         if not self._is_copy:
@@ -157,7 +158,9 @@ class Recovery:
             for name, value in list(namespace.items())
             if not name.startswith("_") and not (name in hidden and hidden[name] is value)
         }
-        owners = references.holders(variables, namespace, self._label, stop=set(map(id, self._loaders)))
+        owners = references.holders(
+            variables, namespace, self._label, stop=set(map(id, (*self._loaders, *self._executors)))
+        )
         files = {main_file(target) for target in fenced.values() if target.startswith("/")}
         labels = [*owners, *sorted(path for path in files - owners.keys() if os.path.isfile(path))]
         return [

@@ -21,9 +21,9 @@ from ..isolation import Cell, Isolator, Observer, Options, Request, Run
 from ..isolation.isolator import require_descriptors
 from ..isolation.launch import Child, Choice
 from ..isolation.variables import describe_variables
+from ..outcome import Retries
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard
-from .outcome import Retries
 from .program import Program
 from .references import names_used
 

@@ -12,16 +12,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import blackbox
+from ..common.protocol import DropOrphans, Heirs, Revival
+from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
+from ..fencing import descriptors, fence, processes
 from ..isolation.launch import Child, fork_child, openmp
 from ..isolation.launch.fork import end_with_parent, run_as_child
 from ..report import Notice
-from . import descriptors, fence, processes
 from .child import ChildKernel, kernel_threads
-from .protocol import Heirs, Revival
-from .proxy import PROMOTION
 from .recovery import Before, Recovery
-from .syscalls import OwnSyscalls
+from .succession import PROMOTION
 
 
 class Standbys:
@@ -30,10 +30,12 @@ class Standbys:
     def __init__(self, shell: Any, kernel: ChildKernel, spares: Collection[int]) -> None:
         self._shell, self._kernel, self._line, self._spares = shell, kernel, kernel.line, spares
         self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
+        self._monitors: set[int | None] = set()  # Those that have taken any of them.
 
     def take(self, first: bool, rewind: bool) -> Recovery | None:
         """Raises OSError if none can be taken. With `rewind`, a takeover takes back what was written to logs."""
         dataloader.watch()
+        self._monitors.add(self._kernel.monitor.pid)
         for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
@@ -64,13 +66,15 @@ class Standbys:
     def drop(self) -> None:
         self._line.ask("release")
         self._line.tell("detach")
+        if self._monitors != {self._kernel.monitor.pid}:
+            self._kernel.tell(DropOrphans())
         self._keep_forked([])
 
     def _keep_forked(self, kept: list[int]) -> None:
         if self._forked is None:
             return
         dropped, self._forked = set(self._forked) - set(kept), kept
-        self._kernel.tell(Heirs(tuple(kept), forked=True))
+        self._kernel.tell(Heirs(tuple(kept)))
         for pid in dropped:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):  # The proxy may have adopted it.
                 os.kill(pid, signal.SIGKILL)

@@ -6,8 +6,8 @@ import errno
 import os
 import signal
 
-from ..kernel.protocol import MAILBOX_BODY, MAILBOX_SIZE
-from ..kernel.syscalls import Argument
+from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE
+from ..common.syscalls import Argument
 from . import ptrace, registers
 from .registers import SYSCALL_SIZE, Registers
 from .threads import Stops
@@ -47,6 +47,7 @@ _NUMBERS = {
     "pipe2": 293,
     "memfd_create": 319,
     "rseq": 334,
+    "pause": 34,
 }
 
 
@@ -80,6 +81,14 @@ class Tracee:
             raise OSError(-tid, os.strerror(-tid))
         self._stops.wait_for(tid)
         return Tracee(tid, self._stops, saved, self._instruction, self._mailbox)
+
+    def park(self) -> None:
+        """If we die now, it sleeps until another tracer comes. While it is in use, it would die with us."""
+        self._prepare("pause", [])
+        ptrace.request(ptrace.SET_OPTIONS, self.pid, 0)
+
+    def unpark(self) -> None:
+        ptrace.request(ptrace.SET_OPTIONS, self.pid, ptrace.FOR_COPIES)
 
     def exit(self) -> None:
         """End this thread alone."""

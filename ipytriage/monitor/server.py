@@ -21,7 +21,7 @@ from ..capture.session import Session
 from ..capture.system import process_table
 from ..capture.system.procfs import number_after, read_text
 from ..capture.system.tree import ProcessTree
-from ..kernel.packets import PacketLink
+from ..common.packets import PacketLink
 from .peeker import Peeker
 from .service import KernelService
 from .threads import Stop, Stops

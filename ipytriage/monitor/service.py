@@ -18,9 +18,9 @@ from ..capture.system import process_table
 from ..capture.system.base import Entry
 from ..capture.system.procfs import read_text, thread_ids
 from ..capture.system.tree import ProcessTree, send_signal
-from ..kernel import processes
-from ..kernel.packets import PacketLink
-from ..kernel.protocol import Reaped, SnapshotRequest, Status, Stop, Touch
+from ..common.packets import PacketLink
+from ..common.protocol import Reaped, SnapshotRequest, Status, Stop, Touch
+from ..fencing import processes
 from ..report import Notice, StopReason
 from . import ptrace, standbys
 from .peeker import Peeker
@@ -113,7 +113,7 @@ class KernelService:
             handle_stops,
         )
         self._freezer = Freezer(stops, handle_stops)
-        self.standbys = Standbys(self._freezer, proxy.send, self._pause)
+        self.standbys = Standbys(os.getppid(), proxy.send, self._pause)
         self._kernel = self._group = 0
         self._returncode: int | None = None
         self._culprit: int | None = None
@@ -142,7 +142,7 @@ class KernelService:
 
     def snapshot(self, request: SnapshotRequest, first: bool) -> None:
         try:
-            self.standbys.take(request, first)
+            self.standbys.take(self._freezer, request, first)
         finally:
             self._stop_tracing_unless_asked(request.pid)
         self._note_standby()
@@ -226,8 +226,7 @@ class KernelService:
             self.proxy.send(event)
 
     def close(self, proxy_is_gone: bool) -> None:
-        """The child kernel outlives the monitor, but no process of a running cell outlives the proxy."""
-        self.standbys.keep([])
+        """The child kernel and its standbys outlive the monitor, but nothing of a cell outlives the proxy."""
         if self.observer and proxy_is_gone:
             for pid in self.observer.tree.pids:
                 send_signal(pid, signal.SIGKILL)

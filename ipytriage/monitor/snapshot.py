@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 from ..capture.native.machine import X86_64
 from ..capture.python.layout import tid_offset
 from ..capture.system.procfs import read_text, thread_ids
-from ..kernel.protocol import MAILBOX_BODY, MAILBOX_SLOTS, REVIVED, Revival, SnapshotRequest
-from ..kernel.syscalls import libc
+from ..common.protocol import MAILBOX_BODY, MAILBOX_SLOTS, REVIVED, Revival, SnapshotRequest
+from ..common.syscalls import libc
 from . import ptrace, registers
 from .inject import ALL_BUT_SIGTRAP, Tracee
 from .registers import SYSCALL_SIZE, Registers
@@ -75,6 +75,16 @@ class Snapshot:
     request: SnapshotRequest
     threads: tuple[SavedThread, ...]  # The main thread is the first.
 
+    def seize(self, pid: int, stops: Stops) -> Tracee:
+        """Take hold of a parked copy whose tracer has died."""
+        ptrace.seize(pid)
+        ptrace.request(ptrace.INTERRUPT, pid)
+        stops.wait_for(pid)
+        caller = next(thread for thread in self.threads if thread.tid == self.request.tid)
+        return Tracee(
+            pid, stops, self.threads[0].registers, caller.registers.rip - SYSCALL_SIZE, self.request.mailbox
+        )
+
     def waits_for_gil(self, thread: SavedThread) -> bool:
         return thread.registers.orig_rax >= 0 and (
             thread.call in (_FUTEX, None) and thread.registers.rdi in self.request.runtime
@@ -94,12 +104,13 @@ class Snapshot:
         return found
 
     def clone(self, process: Tracee, flags: int) -> Tracee:
-        """A stopped copy that has only the main thread. It is killed if the monitor dies."""
+        """A stopped copy that has only the main thread. It dies with its parent, and with us until it is parked."""
         main = self.threads[0]
         address = main.settings.tid_address
         flags |= signal.SIGCHLD | (_CLONE_CHILD_CLEARTID if address else 0)
         copy = process.clone(main.registers, flags, 0, 0, address)
-        ptrace.request(ptrace.SET_OPTIONS, copy.pid, ptrace.FOR_COPIES)
+        copy.unpark()
+        copy("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         return copy
 
     def revive(self, process: Tracee, revival: Revival, left_out: Collection[int]) -> None:
@@ -121,7 +132,6 @@ class Snapshot:
                 made.append((process.clone(thread.registers, flags, *arguments), thread))
             elif address:
                 process.write(address, bytes(4))  # Whoever joins it finds that it has ended.
-        process("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         process("prctl", _PR_SET_PTRACER, os.getpid())
         for tracee, thread in made:
             _apply(tracee, thread.settings)

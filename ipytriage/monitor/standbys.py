@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import signal
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..capture.native.memory import Memory
 from ..capture.python.reader import Interpreter
 from ..capture.stacks.origin import is_user_file
 from ..capture.system.procfs import ProcTable
 from ..capture.system.tree import send_signal
-from ..kernel import fence, processes
-from ..kernel.protocol import Heirs, Revival, SnapshotRequest, Succeeded
+from ..common.protocol import Heirs, Revival, SnapshotRequest, Succeeded
+from ..fencing import fence, processes
 from .inject import Tracee
 from .snapshot import CLONE_FILES, CLONE_PARENT, Freezer, SavedThread, Snapshot
+from .threads import Stops
 
 _MOST_REPEATS = 3
 
@@ -33,27 +35,35 @@ class Standby:
 
 
 class Standbys:
-    def __init__(
-        self, freezer: Freezer, tell_proxy: Callable[[object], object], pause: Callable[[], None]
-    ) -> None:
+    def __init__(self, proxy: int, tell_proxy: Callable[[object], object], pause: Callable[[], None]) -> None:
+        """`pause` waits a moment, and lets the processes that have been killed end."""
         self.all: list[Standby] = []
-        self._freezer, self._tell_proxy, self._pause = freezer, tell_proxy, pause
+        self._proxy, self._tell_proxy, self._pause = proxy, tell_proxy, pause
 
-    def take(self, request: SnapshotRequest, first: bool) -> None:
+    def take(self, freezer: Freezer, request: SnapshotRequest, first: bool) -> None:
         """The older standby is dropped only once the new one is whole."""
-        with self._freezer.frozen(request) as (snapshot, tracees):
+        with freezer.frozen(request) as (snapshot, tracees):
             main = tracees[request.pid]
             record, earlier = fence.Record.take(main, request.kept), processes.existing()
             copy = snapshot.clone(main, CLONE_FILES | CLONE_PARENT)
+        copy.park()
         self.add(Standby(copy.pid, earlier, copy, snapshot, record), first)
 
     def add(self, standby: Standby, first: bool) -> None:
-        self.keep([standby] if first else [*self.all[:1], standby])
+        bare = standby.record and replace(standby, process=None, record=replace(standby.record, contents={}))
+        self.keep([standby] if first else [*self.all[:1], standby], bare and pickle.dumps(bare))
 
-    def keep(self, kept: list[Standby]) -> None:
+    def adopt(self, saved: bytes, stops: Stops) -> None:
+        """For the proxy: take charge of a standby whose monitor has died."""
+        standby: Standby = pickle.loads(saved)
+        assert standby.snapshot
+        with contextlib.suppress(OSError):
+            self.all.append(replace(standby, process=standby.snapshot.seize(standby.pid, stops)))
+
+    def keep(self, kept: list[Standby], newest: bytes | None = None) -> None:
         dropped, self.all = [standby for standby in self.all if standby not in kept], kept
         if any(standby.process for standby in (*dropped, *kept)):
-            self._tell_proxy(Heirs(tuple(standby.pid for standby in kept)))
+            self._tell_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
         for standby in dropped:
             if standby.process:  # The child kernel ends those that it has forked.
                 send_signal(standby.pid, signal.SIGKILL)
@@ -89,6 +99,7 @@ class Standbys:
         assert record
         request, repeats = snapshot.request, standby.revivals
         standby.revivals += 1
+        process.unpark()
         # A death during a takeover is not traced, so after two of them any thread is a suspect.
         suspects = [
             t for t in snapshot.threads[1:] if t.tid != request.tid and (repeats > 1 or t.tid == culprit)
@@ -96,10 +107,11 @@ class Standbys:
         crashed = _would_run_on(suspects, standby.pid, record)
         left_out = request.left_out | {thread.tid for thread in crashed}
         helpers = {os.getpid(), *(one.pid for one in self.all)}
-        others = processes.clear_up(os.getppid(), helpers, standby.earlier, request.workers, self._pause)
+        others = processes.clear_up(self._proxy, helpers, standby.earlier, request.workers, self._pause)
         awaited = snapshot.awaited(process, left_out)
         losses = fence.after_death(process, record, others, awaited, request.rewind and may_rewind)
         copy = snapshot.clone(process, CLONE_FILES | CLONE_PARENT)
+        process.park()
         with _killed_on_error(copy):
             self._tell_proxy(Succeeded(copy.pid))
             idents = frozenset(thread.ident for thread in crashed)

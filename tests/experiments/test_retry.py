@@ -154,10 +154,10 @@ def test_a_death_keeps_the_last_checkpoint(shared_kernel, backend):
     assert shared_kernel.evaluate("items, values.tolist(), i") == ([0, 1], [2, 2], 2)
 
 
-def test_a_death_during_a_checkpoint_leaves_the_one_before(shared_kernel, backend):
+def test_a_death_during_a_checkpoint_leaves_the_one_before(shared_kernel):
     bomb = "class Bomb(itertools.repeat):\n    __reduce__ = lambda self: ctypes.string_at(8)"
     cell = f"import ctypes, itertools, ipytriage\nx = 1; ipytriage.checkpoint()\n{bomb}\nx = 2; b = Bomb(0); ipytriage.checkpoint()"
-    shared_kernel.run(f"%%isolate --backend {backend}\n{cell}")
+    shared_kernel.run(f"%%isolate --backend fresh\n{cell}")
     assert (shared_kernel.report()["state"], shared_kernel.evaluate("x")) == ("checkpoint", 1)
 
 
@@ -186,13 +186,24 @@ INEXACT = {
 @pytest.mark.parametrize("words", INEXACT)
 def test_an_inexact_retry_is_not_passed_over_in_silence(shared_kernel, words):
     shared_kernel.ok(f"DEATHS = [(1,)]{SETUP}")
-    shared_kernel.ok(f"%%isolate --retry 1\n{INEXACT[words]}")
+    shared_kernel.ok(f"%%isolate --retry 1 --backend fresh\n{INEXACT[words]}")
     (notice,) = [found for found in shared_kernel.report()["notices"] if found["code"] == "resumed-inexactly"]
     assert words in notice["text"]
 
 
+@pytest.mark.parametrize("words", INEXACT)
+def test_a_standby_makes_those_retries_exact(shared_kernel, words):
+    shared_kernel.ok(f"DEATHS = []{SETUP}{INEXACT[words]}")
+    expected = shared_kernel.evaluate("history, globals().get('done')")
+    shared_kernel.ok(f"DEATHS = [(1,)]{SETUP}done = None")
+    shared_kernel.ok(f"%%isolate --retry 1\n{INEXACT[words]}")
+    report = shared_kernel.report()
+    assert (len(report["attempts"]), report["notices"]) == (1, [])
+    assert shared_kernel.evaluate("history, done") == expected
+
+
 @pytest.mark.parametrize("batches", ["enumerate(own)", "ipytriage.resumable(enumerate(own))"])
-def test_persistent_workers_give_the_same_batches(shared_kernel, batches):
+def test_persistent_workers_give_the_same_batches(shared_kernel, backend, batches):
     cell = f"""
 own = torch.utils.data.DataLoader(loader.dataset, 4, True, num_workers=1, persistent_workers=True)
 for epoch in ipytriage.resumable(range(4)):
@@ -202,5 +213,7 @@ for epoch in ipytriage.resumable(range(4)):
     shared_kernel.ok(f"DEATHS = []{SETUP}{cell}del own")
     expected = shared_kernel.evaluate(RESULT)
     shared_kernel.ok(f"DEATHS = [(0, 2), (2, 1)]{SETUP}")
-    assert "persistent workers" in shared_kernel.ok(f"%%isolate --retry 2{cell}").added_text
+    assert (
+        "persistent workers" in shared_kernel.ok(f"%%isolate --retry 2 --backend {backend}{cell}").added_text
+    )
     assert shared_kernel.evaluate(RESULT) == expected

@@ -42,11 +42,11 @@ def test_a_sticky_cuda_error_rolls_back(kernel):
     assert kernel.evaluate("'x' in dir()") is False
 
 
-def test_a_users_thread_rules_out_a_fork(kernel):
+def test_a_users_thread_does_not_rule_out_a_fork(kernel):
     kernel.ok(
         "import threading\nthreading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()"
     )
-    assert chosen(kernel) == ("fresh", "the thread 'mine' is running, and a fork would leave it behind")
+    assert chosen(kernel)[0] == "fork"
 
 
 def test_used_thread_pools_still_run_in_parallel(kernel, backend):

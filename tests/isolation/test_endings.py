@@ -72,7 +72,7 @@ def test_stop_ends_native_code_that_holds_the_gil(shared_kernel, backend):
 PHASES = {
     # A native object is pickled by its own methods, and these crash in the child.
     "receiving": ("fresh", "bomb = Bomb('load')", "bomb"),
-    "sending": ("fork", "", "bomb = Bomb('dump')"),
+    "sending": ("fresh", "", "bomb = Bomb('dump')"),
 }
 BOMB = """
 import ctypes, itertools, os
@@ -127,7 +127,7 @@ print('pids', os.getpid(), worker.pid, program.pid)
 """
 
 
-@pytest.mark.parametrize("end", [CRASH, "pass"])
+@pytest.mark.parametrize(("backend", "end"), [("fork", CRASH), ("fresh", CRASH), ("fresh", "pass")])
 def test_nothing_outlives_the_cell(shared_kernel, backend, end):
     result = shared_kernel.run(f"%%isolate --backend {backend}{LINGERING}{end}")
     assert all(has_ended(int(pid)) for pid in result.stdout.split()[1:4])

@@ -52,7 +52,9 @@ def test_output_before_a_death_is_kept(shared_kernel, backend):
 
 
 def test_input(shared_kernel, backend):
-    cell = f"%%isolate --backend {backend}\nimport getpass\nsaid = input('who? '), getpass.getpass()"
+    cell = (
+        f"%%isolate --backend {backend}\nimport getpass\nsaid = input('who? '), getpass.getpass('Password: ')"
+    )
     result = shared_kernel.ok(cell, answers=["me", "secret"])
     assert [(asked["prompt"], asked["password"]) for asked in result.contents("input_request")] == [
         ("who? ", False),

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..capture.system.procfs import read_text
-from .syscalls import OwnSyscalls, Syscalls
+from ..common.syscalls import OwnSyscalls, Syscalls
 
 Kind = Literal["file", "device", "pipe", "socket", "epoll", "eventfd", "other"]
 Identity = tuple[int, int]  # The device and the inode.

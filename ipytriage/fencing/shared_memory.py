@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from ..capture.native.maps import Mapping
-from .syscalls import Syscalls
+from ..common.syscalls import Syscalls
 
 MOST_SAVED = 256 * 2**20
 _CHUNK = 16 * 2**20

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ..report import Attempt, Notice, Phase, Report, State
+from .report import Attempt, Notice, Phase, Report, State
 
 _STOPS = ("KeyboardInterrupt", "CancelledError")
 
@@ -74,6 +74,5 @@ class Retries:
     def sum_up(self, last: Report) -> Report:
         if last.state == "rolled-back" and any(attempt.checkpoints for attempt in self.attempts):
             last = replace(last, state="checkpoint")
-        return replace(
-            last, attempts=tuple(self.attempts), notices=tuple(dict.fromkeys((*last.notices, *self.notices)))
-        )
+        notices = dict.fromkeys((*last.notices, *self.notices))
+        return replace(last, attempts=tuple(self.attempts), notices=tuple(notices))

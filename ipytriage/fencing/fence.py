@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from ..capture.native.maps import Mapping, Maps, read_maps
 from ..capture.system.procfs import ProcTable
 from ..capture.system.tree import is_janitor
+from ..common.protocol import Losses
+from ..common.syscalls import Syscalls, move_descriptor, open_path, put_dead_descriptor
 from . import descriptors, shared_memory
 from .descriptors import Descriptor, Lock, Table, main_file
-from .protocol import Losses
-from .syscalls import Syscalls, move_descriptor, open_path, put_dead_descriptor
 
 _EPOLL_CTL_ADD, _EPOLL_CTL_DEL, _EPOLL_CTL_MOD = 1, 2, 3
 _EPOLL_EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "IQ")

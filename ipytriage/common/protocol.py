@@ -62,7 +62,13 @@ class Heirs:
     """To the proxy: the standbys, of which the last takes over. A forked one waits for the proxy's signal."""
 
     pids: tuple[int, ...]
-    forked: bool = False
+    monitor: int | None = None  # The one that took them, unless they are forked.
+    newest: bytes | None = None  # What it takes to revive a new one, for if that monitor dies.
+
+
+@dataclass(frozen=True)
+class DropOrphans:
+    """To the proxy: the standbys that a dead monitor has left are no longer needed."""
 
 
 @dataclass(frozen=True)
