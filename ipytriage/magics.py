@@ -77,7 +77,7 @@ class TriageMagics(Magics):
     def _start(self, hand_over: bool) -> None:
         if hand_over:
             self.desk.runner.hand_over()
-        if self.black_box and (report := blackbox.install(self.shell)):
+        if self.black_box and (report := blackbox.install(self.shell, self.desk.runner.first_pid)):
             Latest.report = report
             self.desk.show(report)
 

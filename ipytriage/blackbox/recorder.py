@@ -56,15 +56,8 @@ class _Recorder:
         return list(self._files.values())
 
     def take_over(self) -> str:
-        """The record becomes this process's. Returns what faulthandler wrote as the last one died."""
-        # An earlier copy of the same standby may have renamed it already.
-        old = Path(os.path.realpath(f"/proc/self/fd/{self._files[record.DUMP]}")).parent
-        dump = Record(old).text(record.DUMP)
+        dump = self._record.text(record.DUMP)
         self._write(record.DUMP)
-        with contextlib.suppress(OSError):
-            own = Record.of(old.parent, old.stem, os.getpid())
-            old.rename(own.path)
-            self._record = own
         if not self._sampler.is_alive():
             self._lock = threading.Lock()
             self._sampler = start_hidden_thread("ipytriage black box", self._sample)
@@ -162,8 +155,11 @@ def _place(shell: Any) -> tuple[Path, str]:
     return folder, name
 
 
-def install(shell: Any) -> Report | None:
-    """Start recording, and return the report of this kernel's last death if nobody has seen it."""
+def install(shell: Any, pid: int) -> Report | None:
+    """Start recording, and return the report of this kernel's last death if nobody has seen it.
+
+    `pid` is the process whose end is the kernel's: the proxy, if there is one.
+    """
     uninstall()
     try:
         folder, name = _place(shell)
@@ -175,7 +171,7 @@ def install(shell: Any) -> Report | None:
         reports = [found.report() for found in dead]
         for found in dead:
             found.remove()
-        _Recorder.current = _Recorder(shell, Record.of(folder, name, os.getpid()))
+        _Recorder.current = _Recorder(shell, Record.of(folder, name, pid))
     except OSError:  # With nowhere to write, everything else still works.
         return None
     return next(filter(None, reversed(reports)), None)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 
 from ..report import Frame, Report
 from .limits import Limits
+from .link import python_command
 from .memory.ceiling import Ceiling
 from .memory.gpu import open_nvml
 from .memory.nvml import Nvml, NvmlError
@@ -64,6 +67,7 @@ def doctor() -> list[Check]:
         check("locals", line and line.locals.get("step") == "7", "read after a crash", "not read"),
         check("workers", worker and worker.signal, "a worker's crash was seen", "a crash was not seen"),
         check("hangs", hang.outcome == "hung" and hang.user_frame, "a wait showed its line", "no line"),
+        _takeover(),
         _host_memory(hang),
         _gpu_memory(),
         *_worker_resources(hang),
@@ -72,6 +76,24 @@ def doctor() -> list[Check]:
 
 def _frames(report: Report) -> tuple[Frame, ...]:
     return report.culprit.frames if report.culprit else ()
+
+
+def _takeover() -> Check:
+    if sys.platform != "linux":
+        return Check("takeover", None, "a standby needs Linux, so cells run on the fresh back end")
+    try:
+        command = python_command("kernel.trial", 0, "-S")
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, start_new_session=True)
+        problem = done.returncode and (done.stderr.strip().rpartition("\n")[2] or "the trial died")
+    except subprocess.TimeoutExpired:
+        problem = "the trial did not end"
+    if not problem:
+        return Check("takeover", True, "a standby took over after a crash, with its variables and threads")
+    remedy = (
+        "Cells get a plain fork as their standby, which loses other threads. Keeping them needs x86-64 and "
+        "ptrace: in a container, start it with `--cap-add SYS_PTRACE`."
+    )
+    return Check("takeover", False, f"no standby with threads could be made ({problem})", remedy)
 
 
 def _host_memory(report: Report) -> Check:

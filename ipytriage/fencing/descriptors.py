@@ -94,9 +94,8 @@ def read_table(pid: int) -> Table:
     return table
 
 
-def record_table(call: Syscalls, kept: Collection[int]) -> Table:
-    """The table, with all that a later change is told by. No such change matters to those in `kept`."""
-    table = read_table(call.pid)
+def add_contents(call: Syscalls, table: Table, kept: Collection[int]) -> None:
+    """Add all that a later change is told by. No such change matters to those in `kept`."""
     newest = 0
     for found in table.values():
         if found.number in kept:
@@ -109,7 +108,6 @@ def record_table(call: Syscalls, kept: Collection[int]) -> Table:
             found.traffic = tcp_traffic(call, found.number) if found.kind == "socket" else None
     if 0 < (wait := newest / 1e9 + _CLOCK_TICK - time.time()) <= _CLOCK_TICK:
         time.sleep(wait)
-    return table
 
 
 def version_of(path: str) -> Version:

@@ -39,10 +39,15 @@ class Record:
     contents: dict[Mapping, bytes]
 
     @classmethod
-    def take(cls, call: Syscalls, kept: Collection[int], save_memory: bool = True) -> Record:
+    def take(
+        cls, call: Syscalls, kept: Collection[int], table: Table | None = None, save_memory: bool = True
+    ) -> Record:
+        """`table` is what /proc gives, if that has been read already."""
+        table = table or descriptors.read_table(call.pid)
+        descriptors.add_contents(call, table, kept)
         maps = read_maps(call.pid)
         contents = shared_memory.save_contents(call.pid, maps.shared()) if save_memory else {}
-        return cls(descriptors.record_table(call, kept), frozenset(kept), maps, contents)
+        return cls(table, frozenset(kept), maps, contents)
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ from . import child, references
 from .child import ChildKernel, kernel_threads
 from .monitor_line import MonitorLine
 from .signals import HeldSignals
+from .succession import adopt_orphans
 
-_PR_SET_CHILD_SUBREAPER = 36
 _STREAMS = {1: "stdout", 2: "stderr"}
 
 
@@ -105,7 +105,7 @@ class _Handover:
         self._lifeline = os.pipe()
         for number in (*self._lifeline, *(end for ends in self._pipes.values() for end in ends)):
             undo.callback(os.close, number)
-        undo.callback(libc().prctl, _PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        undo.callback(adopt_orphans, False)
         self._zeromqs = parts.waited_on_by_zeromq() if parts else set()
 
     def split(self) -> int:
@@ -114,7 +114,7 @@ class _Handover:
             with contextlib.suppress(AttributeError, ValueError):
                 stream.flush()
         libc().fflush(None)
-        libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans(True)
         if self._parts:
             from ..compat.ipykernel_child import pin_cell_folder
 
@@ -138,7 +138,7 @@ class _Handover:
         self._line.connect()
         staying = frozenset(thread_ids(self._proxy)) - _moving_threads() - {self._proxy}
         answer = self._line.ask_for_copy(
-            "hand_over", lambda: {"kept": frozenset(), "left_out": staying}, error=cpython.Parked
+            "hand_over", {"kept": frozenset(), "left_out": staying}, error=cpython.Parked
         )
         if not isinstance(answer, Revival):
             return int(answer)

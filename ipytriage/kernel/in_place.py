@@ -29,6 +29,7 @@ from ..common import protocol
 from ..compat.pools import Pools
 from ..isolation import Cell, Run
 from ..isolation.child.main import synchronise_cuda
+from ..isolation.child.shell import timed_sources
 from ..isolation.child.streams import unbuffer_native_stdout
 from ..isolation.relay import tells_only_of_dead_worker
 from ..outcome import Facts, Retries, decide
@@ -71,6 +72,7 @@ class InPlace:
     ) -> None:
         self._shell, self._kernel, self._line = shell, kernel, kernel.line
         self._options, self._program, self._spares = cell.options, program, spares
+        linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
         self._standbys = Standbys(shell, kernel, spares)
         self._retries = Retries(cell.options.retry)
         self._signals, self._thread = HeldSignals(), threading.get_ident()

@@ -14,7 +14,7 @@ import select
 import struct
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..capture.child import allocator, inquiry
@@ -94,11 +94,13 @@ class MonitorLine:
     def ask_for_copy(
         self,
         method: str,
-        describe: Callable[[], dict[str, Any]],
+        facts: Mapping[str, Any],
         *arguments: Any,
         error: type[BaseException] = SystemExit,
     ) -> Any:
         """Have the monitor copy this process. It returns a Revival in the copy, and raises OSError if refused.
+
+        `facts` are the caller's fields of the SnapshotRequest.
 
         The GIL is held throughout, so that every other thread is at a point where Python can stop. The
         monitor may name threads that must not go on. They get `error` before any bytecode runs.
@@ -107,7 +109,7 @@ class MonitorLine:
             raise ConnectionError("there is no monitor")
         source = ctypes.create_string_buffer(struct.pack("ihh", self._link.fileno(), select.POLLIN, 0))
         where = os.getpid(), threading.get_native_id(), ctypes.addressof(source), self._address
-        request = SnapshotRequest(*where, cpython.runtime_addresses(), **describe())
+        request = SnapshotRequest(*where, cpython.runtime_addresses(), **facts)
         steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]
         number = time.monotonic_ns()
         self.tell(method, request, *arguments, number=number)

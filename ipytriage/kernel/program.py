@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
-import linecache
 import re
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -16,7 +15,7 @@ from IPython.core.interactiveshell import ExecutionResult
 
 from ..compat.cpython import outside_event_loop
 from ..isolation.child.outputs import ends_in_semicolon
-from ..isolation.child.shell import run_on_loop, timed_sources
+from ..isolation.child.shell import run_on_loop
 
 Result = TypeVar("Result")
 _ISOLATE_CALL = re.compile(r"get_ipython\(\)\.run_cell_magic\('isolate', (.*)\)\s*", re.DOTALL)
@@ -67,8 +66,6 @@ class Program:
         except Exception:  # Input transformers are the user's to extend, so they can raise anything.
             source, failure = body, sys.exc_info()
         file = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=body)
-        for name, text in timed_sources(body).items():
-            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 
         async def run() -> None:
             if failure:

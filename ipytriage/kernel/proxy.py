@@ -16,6 +16,7 @@ import select
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, Protocol
 
@@ -248,8 +249,11 @@ class Proxy:
             case protocol.Touch():
                 self._touch()
             case Progress() | Stalled() | protocol.Status():
-                if attempt:
-                    self._show(attempt.gauge, message)
+                try:
+                    if attempt:
+                        self._show(attempt.gauge, message)
+                except Exception:  # The proxy's end would be the kernel's, and a gauge is not worth that.
+                    self._front.echo("stderr", traceback.format_exc().encode(errors="replace"))
             case _:
                 self._touch()
                 self._front.handle(message)

@@ -10,6 +10,7 @@ Each gathers the facts, and `outcome` decides what they come to.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -53,6 +54,11 @@ class Runner:
 
             self._kernel = ChildKernel.here()
         self.isolator = Isolator(shell, self._kernel.monitor if self._kernel else Monitor(), self._copy)
+
+    @property
+    def first_pid(self) -> int:
+        """That of the process which was started as the kernel."""
+        return self._kernel.proxy if self._kernel else os.getpid()
 
     def hand_over(self) -> None:
         """Go on in a child kernel, unless this is one already or there can be none."""

@@ -46,7 +46,7 @@ class Standbys:
         if self._forked is None:
             facts = {"kept": kept, "left_out": before.pools.threads, "workers": workers, "rewind": rewind}
             try:
-                revival = self._line.ask_for_copy("snapshot", lambda: facts, first)
+                revival = self._line.ask_for_copy("snapshot", facts, first)
             except OSError:
                 if not first:
                     raise
@@ -65,7 +65,6 @@ class Standbys:
 
     def drop(self) -> None:
         self._line.ask("release")
-        self._line.tell("detach")
         if self._monitors != {self._kernel.monitor.pid}:
             self._kernel.tell(DropOrphans())
         self._keep_forked([])
@@ -149,7 +148,7 @@ def throwaway_copy(
         live(Revival(fence.for_copy(OwnSyscalls(), all_kept, others, ())))
 
     try:
-        answer = kernel.line.ask_for_copy("copy", lambda: facts, error=cpython.Parked)
+        answer = kernel.line.ask_for_copy("copy", facts, error=cpython.Parked)
     except OSError:
         return fork_child(openmp.gnu_runtimes(), live_as_fork)
     if isinstance(answer, Revival):

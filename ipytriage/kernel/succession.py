@@ -8,8 +8,15 @@ import time
 
 from ..capture.system.tree import send_signal
 from ..common.protocol import Heirs, Succeeded
+from ..common.syscalls import libc
 
 PROMOTION = signal.SIGUSR1  # A forked standby waits for this.
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans(adopt: bool) -> None:
+    """Whether this process becomes the parent of each of its descendants whose own parent ends."""
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
 class Succession:

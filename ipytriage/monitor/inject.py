@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import signal
+from collections.abc import Callable
 
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE
 from ..common.syscalls import Argument
@@ -58,6 +59,7 @@ class Tracee:
         """`instruction` is the address of any `syscall` in the process."""
         self.pid = tid
         self._stops, self._saved, self._instruction, self._mailbox = stops, saved, instruction, mailbox
+        self._meanwhile: Callable[[], object] | None = None
 
     def __call__(self, name: str, *arguments: Argument) -> int:
         """Raises ProcessLookupError if the thread has been killed."""
@@ -74,8 +76,11 @@ class Tracee:
                 argument[:] = self.read(address, len(argument))
         return result
 
-    def clone(self, saved: Registers, flags: int, *arguments: int) -> Tracee:
-        """A new thread or process, stopped before its first instruction."""
+    def clone(
+        self, saved: Registers, flags: int, *arguments: int, meanwhile: Callable[[], object] | None = None
+    ) -> Tracee:
+        """A new thread or process, stopped before its first instruction. We do `meanwhile` as Linux copies."""
+        self._meanwhile = meanwhile
         tid = self("clone", flags, *arguments)
         if tid < 0:
             raise OSError(-tid, os.strerror(-tid))
@@ -117,6 +122,9 @@ class Tracee:
         while True:
             if not ptrace.request(PTRACE_SINGLESTEP, self.pid):
                 raise ptrace.last_error()
+            if work := self._meanwhile:
+                self._meanwhile = None
+                work()
             if self._stops.wait_for(self.pid).signal == signal.SIGTRAP:
                 now = registers.read(self.pid)
                 if now.rip == self._instruction + SYSCALL_SIZE:

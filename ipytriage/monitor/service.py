@@ -168,6 +168,7 @@ class KernelService:
         self._answer_due = float("inf")
         if session is None or observer is None:
             return None
+        observer.running = False  # The last sample needs no line, which is dear to find the first time.
         with contextlib.closing(observer):
             return observer.tree.root, session.finish(self._returncode)
 
@@ -177,13 +178,12 @@ class KernelService:
         self._may_rewind = False
 
     def release(self) -> None:
-        self.standbys.keep([])
+        """Between cells nothing is traced, so set-uid programs keep their rights and a debugger can attach."""
+        self.finish()
+        self._freezer.release(self._kernel)
         _set_oom_score(self._kernel, self._oom_score)
         self._oom_score = ""
-
-    def detach(self) -> None:
-        """Between cells, set-uid programs keep their rights and a debugger can attach."""
-        self._freezer.release(self._kernel)
+        self.standbys.keep([])
 
     def has_standby(self) -> bool:
         return bool(self.standbys.all)

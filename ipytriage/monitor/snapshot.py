@@ -103,12 +103,12 @@ class Snapshot:
                 found.add(first)
         return found
 
-    def clone(self, process: Tracee, flags: int) -> Tracee:
-        """A stopped copy that has only the main thread. It dies with its parent, and with us until it is parked."""
+    def clone(self, process: Tracee, flags: int, meanwhile: Callable[[], object] | None = None) -> Tracee:
+        """A stopped copy with only the main thread. It dies with its parent, and with us until it is parked."""
         main = self.threads[0]
         address = main.settings.tid_address
         flags |= signal.SIGCHLD | (_CLONE_CHILD_CLEARTID if address else 0)
-        copy = process.clone(main.registers, flags, 0, 0, address)
+        copy = process.clone(main.registers, flags, 0, 0, address, meanwhile=meanwhile)
         copy.unpark()
         copy("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         return copy

@@ -16,6 +16,7 @@ from ..capture.system.procfs import ProcTable
 from ..capture.system.tree import send_signal
 from ..common.protocol import Heirs, Revival, SnapshotRequest, Succeeded
 from ..fencing import fence, processes
+from ..fencing.descriptors import Table, read_table
 from .inject import Tracee
 from .snapshot import CLONE_FILES, CLONE_PARENT, Freezer, SavedThread, Snapshot
 from .threads import Stops
@@ -43,15 +44,20 @@ class Standbys:
     def take(self, freezer: Freezer, request: SnapshotRequest, first: bool) -> None:
         """The older standby is dropped only once the new one is whole."""
         with freezer.frozen(request) as (snapshot, tracees):
-            main = tracees[request.pid]
-            record, earlier = fence.Record.take(main, request.kept), processes.existing()
-            copy = snapshot.clone(main, CLONE_FILES | CLONE_PARENT)
+            main, earlier, table = tracees[request.pid], processes.existing(), Table()
+            copy = snapshot.clone(
+                main, CLONE_FILES | CLONE_PARENT, lambda: table.update(read_table(request.pid))
+            )
+            with _killed_on_error(copy):
+                record = fence.Record.take(main, request.kept, table)
         copy.park()
         self.add(Standby(copy.pid, earlier, copy, snapshot, record), first)
 
     def add(self, standby: Standby, first: bool) -> None:
-        bare = standby.record and replace(standby, process=None, record=replace(standby.record, contents={}))
-        self.keep([standby] if first else [*self.all[:1], standby], bare and pickle.dumps(bare))
+        saved = None
+        if standby.record:
+            saved = pickle.dumps(replace(standby, process=None, record=replace(standby.record, contents={})))
+        self.keep([standby] if first else [*self.all[:1], standby], saved)
 
     def adopt(self, saved: bytes, stops: Stops) -> None:
         """For the proxy: take charge of a standby whose monitor has died."""
@@ -66,6 +72,8 @@ class Standbys:
             self._tell_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
         for standby in dropped:
             if standby.process:  # The child kernel ends those that it has forked.
+                with contextlib.suppress(OSError):  # Freeing its memory must not push the cell off its core.
+                    os.sched_setscheduler(standby.pid, os.SCHED_BATCH, os.sched_param(0))
                 send_signal(standby.pid, signal.SIGKILL)
 
     def give_up(self) -> None:

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 
 from ipytriage import Report
 
+from ..support.confinement import python_without_ptrace
 from ..support.limits import ROOT, cap_resources, user_environment
 from ..support.needs import PYTHONS
 from ..support.processes import compile_library, ipytriage
@@ -157,20 +157,9 @@ def test_without_tracing_faulthandler_gives_the_line(tmp_path, library, python):
     assert [notice.code for notice in report.notices] == ["no-trace"]
 
 
-FORBID_PTRACE = """
-import ctypes, os, platform, struct, sys
-number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
-rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
-program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-libc = ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0 == libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(program)), 0, 0)
-os.execv(sys.executable, [sys.executable, "-m", "ipytriage", *sys.argv[1:]])
-"""
-
-
 def test_where_seccomp_forbids_ptrace(tmp_path):
     (tmp_path / "s.py").write_text("import ctypes\nctypes.string_at(8)")
-    command = [sys.executable, "-c", FORBID_PTRACE, "run", "s.py"]
+    command = [python_without_ptrace(tmp_path), "-m", "ipytriage", "run", "s.py"]
     done = subprocess.run(
         command,
         cwd=tmp_path,
@@ -190,6 +179,7 @@ def test_doctor_tries_each_capability(python):
         "named C functions",
         "a worker's crash was seen",
         "a wait showed its line",
+        "a standby took over after a crash",
     ):
         assert line in report
 

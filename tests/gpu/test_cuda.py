@@ -39,7 +39,7 @@ def test_training_equals_the_plain_run(kernel):
 
 
 def test_the_kernel_gets_no_context_on_our_account(kernel):
-    kernel.ok("%%isolate\ntotal = torch.ones(3, device='cuda').sum().item()")
+    kernel.ok("%%isolate --backend fresh\ntotal = torch.ones(3, device='cuda').sum().item()")
     assert kernel.evaluate("total, torch.cuda.is_initialized()") == (3, False)
 
 
