@@ -7,7 +7,7 @@ import pytest
 
 from .support import stress
 from .support.needs import STACKS
-from .support.processes import CRASH, descendants, has_ended, helpers, when_printed
+from .support.processes import CRASH, descendants, has_ended, when_printed
 
 
 def test_nothing_grows(kernel):
@@ -24,8 +24,7 @@ def test_random_faults(kernel, seed):
     stress.take_turns(kernel, 2)
     stress.random_faults(kernel, seed, 40)
     stress.take_turns(kernel, 2)
-    monitor, spares = helpers(kernel)
-    assert descendants(kernel.pid) == {monitor, *spares}
+    assert stress.family(kernel) == stress.lasting_processes(kernel)
 
 
 def test_a_restart_in_the_middle_of_a_cell(kernel, backend):
@@ -63,8 +62,16 @@ def test_few_descriptors(kernel, backend):
         outcomes.add(result.error)
         assert result.error in (None, "IsolationError"), result.traceback
         assert stress.whole_count(kernel) == count + (result.error is None)
-    assert outcomes == {None, "IsolationError"}
+    # A cell that runs in place borrows the few that it needs from the hard limit.
+    assert outcomes == ({None, "IsolationError"} if backend == "fresh" else {None})
     assert stress.resources(kernel)["descriptors"][0] == before
+
+
+def test_no_descriptors_to_borrow(kernel):
+    kernel.ok("import os, resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))")
+    kernel.ok("while os.dup(0) < 190: pass")
+    assert "too many files are open" in kernel.run("%%isolate\nx = 1").traceback
+    assert kernel.evaluate("'x' in dir()") is False
 
 
 def test_busy_threads_keep_their_own_updates(kernel):

@@ -39,6 +39,7 @@ _DUMPED_SIGNALS = {
     "Bus error": -getattr(signal, "SIGBUS", signal.SIGSEGV),
 }
 _ABOUT_WORKERS = re.compile(r"worker|process|EOFError|Pipe|Connection|signal|exit ?code", re.IGNORECASE)
+_ALWAYS_TOLD = ("setuid-ignored", "standby-dropped")
 _RECENT = 2.0  # An exception this soon after a worker's crash is taken to follow from it.
 
 
@@ -207,7 +208,7 @@ def _worker_notice(worker: Death, child: int | None) -> Notice:
 
 def _notices(findings: Findings, outcome: Outcome) -> list[Notice]:
     """A cell that finished needed no stacks, so it is not told what was missing."""
-    notices = [n for n in findings.notices if outcome != "finished" or n.code == "setuid-ignored"]
+    notices = [n for n in findings.notices if outcome != "finished" or n.code in _ALWAYS_TOLD]
     if findings.untraced and outcome not in ("finished", "raised"):
         notices.append(Notice("no-trace", text=f"There are no native frames: {findings.untraced}"))
     if findings.leftovers and outcome in ("finished", "raised"):

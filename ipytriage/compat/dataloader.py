@@ -92,9 +92,7 @@ def restart_when_used() -> list[Any]:
     running = [iterator for iterator in _ITERATORS if not iterator._shutdown]
     for iterator in running:
         iterator._shutdown = True
-        if iterator._worker_pids_set:
-            sys.modules[_MODULE]._utils.signal_handling._remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
+        _stop_watching_workers(iterator)
         if done := getattr(iterator, "_pin_memory_thread_done_event", None):
             done.set()
         for queue in (*iterator._index_queues, iterator._worker_result_queue):
@@ -104,6 +102,19 @@ def restart_when_used() -> list[Any]:
         iterator._next_data = functools.partial(_go_on, own)
         iterator._reset = functools.partial(_start_epoch, own)
     return running
+
+
+def forget_dead_workers() -> None:
+    """After a cell has failed of one. torch would raise again, in any later code, at each SIGCHLD."""
+    for iterator in list(_ITERATORS):
+        if not iterator._shutdown and any(worker.exitcode for worker in iterator._workers):
+            _stop_watching_workers(iterator)
+
+
+def _stop_watching_workers(iterator: Any) -> None:
+    if iterator._worker_pids_set:
+        sys.modules[_MODULE]._utils.signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
 
 
 def _restart(iterator: Any, indices: Iterator[Any]) -> None:

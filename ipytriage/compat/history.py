@@ -19,6 +19,7 @@ class HistoryFile:
         self._manager = manager
         self.path = os.path.realpath(manager.hist_file) if manager else ""
         self._is_used = getattr(manager, "using_thread", getattr(manager, "save_thread", None) is not None)
+        self._thread = getattr(manager, "save_thread", None)
         self._rows: queue.SimpleQueue[tuple[History, Callable[[], object]]] | None = None
 
     def stop_saving(self) -> None:
@@ -39,6 +40,7 @@ class HistoryFile:
             return
         manager = self._manager
         self._is_used = manager.using_thread = False
+        manager.save_thread = self._thread  # It has stopped. IPython forgets it at a fork, to start another.
 
         def take() -> History:
             with manager.db_input_cache_lock, manager.db_output_cache_lock:

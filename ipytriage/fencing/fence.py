@@ -274,9 +274,14 @@ class _Takeover(_Fence):
         return hung_up and found.unread is not None and descriptors.peek(self.call, found) == found.unread
 
 
-def for_copy(call: Syscalls, kept: Collection[int], others: Others, awaited: Collection[int]) -> Losses:
-    """For a throwaway copy, which must do nothing that puts the child kernel out of step."""
-    fence = _Copy(call, Record.take(call, kept, save_memory=False), others, awaited)
+def for_copy(
+    call: Syscalls, table: Table, kept: Collection[int], others: Others, awaited: Collection[int]
+) -> Losses:
+    """For a throwaway copy, which must do nothing that puts the child kernel out of step.
+
+    `table` is the child kernel's own, since the copy's does not show the POSIX locks.
+    """
+    fence = _Copy(call, Record.take(call, kept, table, save_memory=False), others, awaited)
     fence.separate_memory()
     fence.separate_files()
     fence.separate_connections()

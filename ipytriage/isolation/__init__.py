@@ -2,9 +2,10 @@
 
 from .child import is_for_the_kernel
 from .commit import repeat_magics
-from .isolator import IsolationError, Isolator, Request, Run
+from .isolator import Isolator, Request, Run
 from .options import Cell, MagicParser, Options, parse_options, seconds, split_words
 from .reraise import forget, reraise
+from .room import IsolationError
 from .supervisor import Observer
 
 __all__ = [

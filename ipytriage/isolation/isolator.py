@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import dataclasses
-import errno
 import os
 import secrets
 import shutil
@@ -27,22 +26,15 @@ from .options import Cell
 from .registrations import registrations
 from .relay import Relay
 from .reraise import stand_in
+from .room import IsolationError, room_for_descriptors
 from .scope import scope_of
 from .settings import Settings
 from .streams import Streams
 from .supervisor import Ending, Observer, Supervisor
 from .variables import describe_variables
 
-DESCRIPTORS_NEEDED = 24
 # It runs a function in a throwaway copy of the kernel, which keeps these descriptors and is told what it lacks.
 Copier = Callable[[Collection[int], Callable[[tuple[Notice, ...]], None]], Child]
-
-
-class IsolationError(RuntimeError):
-    """The cell could not be run in a child, or its changes could not be brought back. Nothing was changed."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"IsolationError: {self}"]
 
 
 @dataclass(frozen=True)
@@ -91,9 +83,9 @@ class Isolator:
         if os.name != "posix":
             raise IsolationError("%%isolate needs Linux or macOS. On Windows, run Jupyter under WSL.")
         try:
-            require_descriptors()
-            with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
-                return _Attempt(self, request, choice, interrupts, cleanup).run()
+            room = room_for_descriptors(may_borrow=request.cell.options.discard)
+            with room as limit, Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
+                return _Attempt(self, request, choice, limit, interrupts, cleanup).run()
         except StateError as error:
             raise IsolationError(str(error)) from None
         except OSError as error:
@@ -111,6 +103,7 @@ class _Attempt:
     isolator: Isolator
     request: Request
     choice: Choice
+    descriptor_limit: int | None
     interrupts: Interrupts
     cleanup: contextlib.ExitStack
     ending: Ending = field(default_factory=Ending)
@@ -176,6 +169,7 @@ class _Attempt:
             scratch=scratch,
             discard=request.cell.options.discard,
             directory=request.directory,
+            descriptor_limit=self.descriptor_limit,
             position=request.resume.position if request.resume else None,
         )
         if departure is None:
@@ -268,21 +262,6 @@ class _Attempt:
             self.unfinished.abandon()
         if self.unsettled:
             self.unsettled.rollback()
-
-
-def require_descriptors() -> None:
-    """Better to refuse now than to run out when the cell's results are to be read."""
-    import resource  # Windows has none.
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    try:  # Opening some to find out would leave the kernel's other threads with none.
-        free = limit - sum(int(name) < limit for name in os.listdir("/dev/fd"))
-    except OSError as error:
-        free = 0 if error.errno == errno.EMFILE else limit
-    if free < DESCRIPTORS_NEEDED and limit != resource.RLIM_INFINITY:
-        raise IsolationError(
-            "The cell could not be isolated: too many files are open. Close some, or raise `ulimit -n`."
-        )
 
 
 def _python_source(shell: Any, body: str) -> str | None:

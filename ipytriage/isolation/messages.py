@@ -43,6 +43,7 @@ class Job:
     scratch: str  # For the child's temporary files. The kernel removes it.
     discard: bool
     directory: str | None = None  # Where to run, if not in the kernel's working directory.
+    descriptor_limit: int | None = None  # The user's own, if the kernel has raised it for this run.
     position: Position | None = None
     last_report: Report | None = None
     settings: Settings | None = None  # For a fresh child, as is the parcel.

@@ -26,12 +26,14 @@ from ..capture.conclusion import Evidence, conclude_safely
 from ..capture.findings import Findings, Raised
 from ..capture.watch import MONITOR_DIED
 from ..common import protocol
+from ..compat import dataloader
 from ..compat.pools import Pools
 from ..isolation import Cell, Run
 from ..isolation.child.main import synchronise_cuda
 from ..isolation.child.shell import timed_sources
 from ..isolation.child.streams import unbuffer_native_stdout
 from ..isolation.relay import tells_only_of_dead_worker
+from ..isolation.room import IsolationError, room_for_descriptors
 from ..outcome import Facts, Retries, decide
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard, is_sticky_cuda_error
@@ -87,10 +89,13 @@ class InPlace:
         InPlace.current = self
         self._signals.hold()
         try:
-            with self._kernel.capturing(), self._watching():
+            with contextlib.ExitStack() as watching:
                 try:
-                    self._begin()
-                    self._protect(first=True)
+                    with room_for_descriptors():
+                        watching.enter_context(self._kernel.capturing())
+                        watching.enter_context(self._watching())
+                        self._begin()
+                        self._protect(first=True)
                 except _Died:
                     return self._dead()
                 except OSError as refusal:
@@ -117,8 +122,9 @@ class InPlace:
             before = self._checkpoints, self._at_checkpoint
             try:
                 self._checkpoints, self._at_checkpoint = self._checkpoints + 1, True
-                self._protect(first=False)
-            except OSError as error:
+                with room_for_descriptors():
+                    self._protect(first=False)
+            except (OSError, IsolationError) as error:
                 self._checkpoints, self._at_checkpoint = before
                 self._note("checkpoint-skipped", f"no standby could be taken ({error})")
             finally:
@@ -193,6 +199,8 @@ class InPlace:
         if died and self._line.ask("has_standby"):  # Only a standby has the state to go back to.
             self._kernel.tell(protocol.Testament(report))
             os.kill(os.getpid(), signal.SIGKILL)
+        if error is not None:
+            dataloader.forget_dead_workers()
         report = self._retries.sum_up(replace(report, state="committed"))
         return self._as_run(report, exception=error, show_held=self._held_traceback)
 

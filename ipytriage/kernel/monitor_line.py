@@ -11,6 +11,7 @@ import mmap
 import os
 import pickle
 import select
+import signal
 import struct
 import threading
 import time
@@ -112,14 +113,18 @@ class MonitorLine:
         request = SnapshotRequest(*where, cpython.runtime_addresses(), **facts)
         steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]
         number = time.monotonic_ns()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.tell(method, request, *arguments, number=number)
         polled = -1
         while self._link and polled < 0:
             polled, *_ = map(functools.partial.__call__, steps)
         if self._link and polled == REVIVED:
             return pickle.loads(memoryview(self._mailbox)[MAILBOX_BODY:])
-        answer = self._answer(number, patience=0)
+        if os.getpid() != request.pid:  # The monitor died as it made this copy.
+            os._exit(1)
+        answer = self._answer(number, patience=0 if polled == 0 else _PATIENCE)
         if self._link is None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # It may have died with our signals blocked.
             raise ConnectionError("the monitor has ended")
         if isinstance(answer, OSError):
             raise answer

@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any
 from .. import blackbox
 from ..capture import Monitor
 from ..isolation import Cell, Isolator, Observer, Options, Request, Run
-from ..isolation.isolator import require_descriptors
 from ..isolation.launch import Child, Choice
 from ..isolation.variables import describe_variables
 from ..outcome import Retries
@@ -98,7 +97,6 @@ class Runner:
         if self._kernel and choice.backend == "fork" and not cell.options.discard:
             from .in_place import InPlace, NoStandbyError
 
-            require_descriptors()
             code = program()
             try:
                 run = await InPlace(self._shell, self._kernel, cell, code, self.isolator.spares.pids).run()

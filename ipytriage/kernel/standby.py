@@ -145,11 +145,14 @@ def throwaway_copy(
 
     def live_as_fork() -> None:
         others = fence.Others.find(set(processes.descendants(before.pid)) - {os.getpid()}, ())
-        live(Revival(fence.for_copy(OwnSyscalls(), all_kept, others, ())))
+        inherited = set(descriptors.open_numbers(os.getpid()))  # A library may have closed some at the fork.
+        table = {number: found for number, found in kernels_table.items() if number in inherited}
+        live(Revival(fence.for_copy(OwnSyscalls(), table, all_kept, others, ())))
 
     try:
         answer = kernel.line.ask_for_copy("copy", facts, error=cpython.Parked)
     except OSError:
+        kernels_table = descriptors.read_table(before.pid)
         return fork_child(openmp.gnu_runtimes(), live_as_fork)
     if isinstance(answer, Revival):
         run_as_child(before.pid, lambda: live(answer))

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE
 from ..common.syscalls import Argument
 from . import ptrace, registers
-from .registers import SYSCALL_SIZE, Registers
+from .registers import Registers
 from .threads import Stops
 
-PTRACE_SINGLESTEP = 9
-# A step ends in SIGTRAP. If that were blocked, Linux would reset the process's handler for it.
-ALL_BUT_SIGTRAP = (2**64 - 1) ^ (1 << signal.SIGTRAP - 1)
+# A single step would be simpler, but if the monitor died in one, its trap would kill the child kernel.
+PTRACE_SYSCALL = 24
+_SYSCALL_STOP = signal.SIGTRAP | 0x80
 _ERESTARTNOINTR = 513
 _ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _NUMBERS = {
@@ -79,7 +79,7 @@ class Tracee:
     def clone(
         self, saved: Registers, flags: int, *arguments: int, meanwhile: Callable[[], object] | None = None
     ) -> Tracee:
-        """A new thread or process, stopped before its first instruction. We do `meanwhile` as Linux copies."""
+        """A new thread or process, not yet started. We do `meanwhile` while Linux copies."""
         self._meanwhile = meanwhile
         tid = self("clone", flags, *arguments)
         if tid < 0:
@@ -119,13 +119,18 @@ class Tracee:
 
     def _step(self, name: str, values: list[int]) -> int:
         self._prepare(name, values)
+        self._run_to_next_call_stop()
+        meanwhile, self._meanwhile = self._meanwhile, None
+        self._run_to_next_call_stop(meanwhile)
+        return int(registers.read(self.pid).rax)
+
+    def _run_to_next_call_stop(self, meanwhile: Callable[[], object] | None = None) -> None:
+        """The thread stops once as it enters a call, and once as it leaves it."""
         while True:
-            if not ptrace.request(PTRACE_SINGLESTEP, self.pid):
+            if not ptrace.request(PTRACE_SYSCALL, self.pid):
                 raise ptrace.last_error()
-            if work := self._meanwhile:
-                self._meanwhile = None
-                work()
-            if self._stops.wait_for(self.pid).signal == signal.SIGTRAP:
-                now = registers.read(self.pid)
-                if now.rip == self._instruction + SYSCALL_SIZE:
-                    return int(now.rax)
+            if meanwhile:
+                meanwhile()
+                meanwhile = None
+            if self._stops.wait_for(self.pid).signal == _SYSCALL_STOP:
+                return

@@ -20,7 +20,7 @@ from ..capture.system.procfs import read_text, thread_ids
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SLOTS, REVIVED, Revival, SnapshotRequest
 from ..common.syscalls import libc
 from . import ptrace, registers
-from .inject import ALL_BUT_SIGTRAP, Tracee
+from .inject import Tracee
 from .registers import SYSCALL_SIZE, Registers
 from .threads import Stops
 
@@ -35,6 +35,7 @@ _PTRACE_GET_RSEQ_CONFIGURATION, _GET_ROBUST_LIST = 0x420F, 274
 _POLL, _FUTEX = 7, 202
 _SS_ONSTACK, _SS_DISABLE = 1, 2
 _STACK_T, _RSEQ, _POLLFD = struct.Struct("Pi4xN"), struct.Struct("QII8x"), struct.Struct("i4x")
+_EVERY_SIGNAL = 2**64 - 1
 _PATIENCE = 5.0
 _tid_offset = functools.cache(tid_offset)
 
@@ -196,7 +197,7 @@ class Freezer:
         def borrow(tid: int) -> Tracee:
             if tid not in masks:
                 masks[tid] = registers.read_signal_mask(tid)
-                registers.write_signal_mask(tid, ALL_BUT_SIGTRAP)
+                registers.write_signal_mask(tid, _EVERY_SIGNAL)
             return tracees[tid]
 
         try:
@@ -206,6 +207,8 @@ class Freezer:
             yield snapshot, tracees
         finally:
             for tid, mask in masks.items():
+                # Linux restarts the call that it was in only on the way out of another interrupt.
+                ptrace.request(ptrace.INTERRUPT, tid)
                 with contextlib.suppress(OSError):
                     registers.write(tid, stopped[tid])
                     registers.write_signal_mask(tid, mask)

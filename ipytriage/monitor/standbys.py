@@ -153,7 +153,9 @@ def make_throwaway_copy(freezer: Freezer, request: SnapshotRequest) -> int:
     with freezer.frozen(request, idle=request.left_out.__contains__) as (snapshot, tracees):
         copy = snapshot.clone(tracees[request.pid], 0)
         with _killed_on_error(copy):
-            losses = fence.for_copy(copy, request.kept, others, snapshot.awaited(copy, request.left_out))
+            losses = fence.for_copy(
+                copy, read_table(request.pid), request.kept, others, snapshot.awaited(copy, request.left_out)
+            )
     with _killed_on_error(copy):
         snapshot.revive(copy, Revival(losses), request.left_out)
     return copy.pid

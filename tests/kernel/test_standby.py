@@ -305,6 +305,25 @@ def test_a_kill_during_a_snapshot_is_survived(front):
         assert first == second > 0
 
 
+def test_the_monitors_death_during_a_snapshot_costs_nothing(front):
+    front.ok(f"{WAIT_FOR}\nimport ipytriage, signal\nballast = bytes([1]) * 2**28")
+    for turn in range(8):
+        front.ok("%%isolate\npass")
+        monitor, front.received = helpers(front.kernel)[0], []
+        request = front.submit(f"""
+            %%isolate
+            while not os.path.exists("{turn}"):
+                ipytriage.checkpoint()
+                print("turn", flush=True)
+        """)
+        front.printed("turn\n" * 3)
+        os.kill(monitor, signal.SIGKILL)
+        assert has_ended(monitor)
+        (front.folder / str(turn)).touch()
+        assert front.result(request).error is None
+        assert front.evaluate("len(signal.pthread_sigmask(signal.SIG_BLOCK, []))") == 0
+
+
 # A new child kernel flushes each log that has grown, so this log's `flush` runs in the middle of a takeover.
 DIES_IN_TAKEOVER = """
 import io, os

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from .processes import CRASH, descendants, helpers, when_printed
+from .processes import CRASH, descendants, has_ended, helpers, when_printed
 
 SETUP = "import ctypes, os, signal, time\ncount, log, block = 0, [], (ctypes.c_int * 400_000)()"
 # Stop is held off, since in place too it could land between two of these statements.
@@ -56,42 +56,73 @@ def _descriptors(pid):
     return kinds
 
 
+def lasting_processes(kernel):
+    """The proxy, the child kernel, the monitor and the spares."""
+    monitor, spares = helpers(kernel)
+    return [kernel.pid, kernel.evaluate("os.getpid()"), monitor, *spares]
+
+
+def family(kernel):
+    """All the kernel's processes, once the standbys that were dropped have had time to end."""
+    lasting = lasting_processes(kernel)
+    others = [pid for pid in descendants(kernel.pid) - set(lasting) if not has_ended(pid)]
+    return [pid for pid in lasting if pid and psutil.pid_exists(pid)] + others
+
+
 def resources(kernel):
     """Counts that must not grow."""
-    processes = [psutil.Process(pid) for pid in (kernel.pid, *sorted(descendants(kernel.pid)))]
-    shared = [
-        line
-        for line in Path(f"/proc/{kernel.pid}/maps").read_text().splitlines()
-        if "memfd:" in line or "/dev/shm" in line
-    ]
-    monitor, spares = helpers(kernel)
+    proxy, child, monitor, *spares = lasting_processes(kernel)
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in (proxy, child))
     return {
-        "processes": len(processes),
-        "descriptors": [_descriptors(pid) for pid in (kernel.pid, monitor, *spares)],
-        "threads": [psutil.Process(pid).num_threads() for pid in (kernel.pid, *spares)],
-        "shared mappings": len(shared),
+        "processes": len(family(kernel)),
+        "descriptors": [_descriptors(pid) for pid in (child, proxy, monitor, *spares)],
+        "threads": [psutil.Process(pid).num_threads() for pid in (child, proxy, *spares)],
+        "shared mappings": len(re.findall("memfd:|/dev/shm", maps)),
+        "frames": kernel.evaluate("len(__import__('traceback').extract_stack())"),
     }
 
 
 def random_faults(kernel, seed, rounds):
-    """Each cell meets a SIGKILL to one of its processes, or Stop, after a random delay."""
-    dice = random.Random(seed)
+    """Each cell meets Stop, or one or two SIGKILLs to any of its processes, after random delays.
+
+    The child kernel can be killed when no standby is there to take over, as between two cells. The kernel
+    must then end as a whole, and is started again. Returns how often that was.
+    """
+    dice, restarts = random.Random(seed), 0
     worker = "pid = os.fork() or os._exit(time.sleep(0.02) or 0); os.waitpid(pid, 0)"
 
-    def strike(choice):
-        family = sorted(descendants(kernel.pid))
-        if choice < 0.3:
-            kernel.interrupt()
-        elif family:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(family[int(choice * 1000) % len(family)], signal.SIGKILL)
+    def strike(choice, struck):
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            processes = sorted(descendants(kernel.pid))
+            if choice < 0.3:
+                kernel.interrupt()
+            elif processes:
+                struck.append(processes[int(choice * 1000) % len(processes)])
+                os.kill(struck[-1], signal.SIGKILL)
 
     for _ in range(rounds):
-        before, fault = whole_count(kernel), threading.Timer(dice.uniform(0, 0.12), strike, [dice.random()])
-        fault.start()
-        result = kernel.run(
-            f"%%isolate --backend {dice.choice(['fork', 'fresh'])}\n{UPDATE}\n{worker}", timeout=60
-        )
-        fault.join()
+        before, child, struck = whole_count(kernel), kernel.evaluate("os.getpid()"), []
+        delays = [dice.uniform(0, 0.12)]
+        delays += [delays[0] + dice.uniform(0, 0.03)] * (dice.random() < 0.3)  # It may meet the takeover.
+        faults = [threading.Timer(delay, strike, [dice.random(), struck]) for delay in delays]
+        cell = f"%%isolate --backend {dice.choice(['fork', 'fresh'])}\n{UPDATE}\n{worker}"
+        processes = descendants(kernel.pid)
+        for fault in faults:
+            fault.start()
+        try:
+            try:
+                result = kernel.run(cell, timeout=60)
+            finally:
+                for fault in faults:
+                    fault.join()
+            after = whole_count(kernel)
+        except ChildProcessError:
+            assert child in struck, f"the kernel died of a kill to another process, in {cell}"
+            assert all(map(has_ended, processes))
+            kernel.restart()
+            kernel.ok(f"%load_ext ipytriage\n{SETUP}")
+            restarts += 1
+            continue
         assert result.error in (None, "CellCrashed", "KeyboardInterrupt", "IsolationError"), result.traceback
-        assert whole_count(kernel) in ([before + 1] if result.error is None else [before, before + 1])
+        assert after in ([before + 1] if result.error is None else [before, before + 1])
+    return restarts

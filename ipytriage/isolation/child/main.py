@@ -12,6 +12,7 @@ from ...state import Parcel, Visit, arrive, is_sticky_cuda_error
 from ..channel import Channel
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
 from ..registrations import register, registrations
+from ..room import set_descriptor_limit
 from ..scope import scope_of
 from ..settings import is_notebook, plots_inline
 from . import leftovers
@@ -78,6 +79,8 @@ def _serve(
         return
     if job.directory:
         os.chdir(job.directory)
+    if job.descriptor_limit is not None:
+        set_descriptor_limit(job.descriptor_limit)
     signal.signal(signal.SIGURG, lambda *_: os.write(answers, b"!"))
     _run(shell, link, visit, job, shown, lacks)
     leftovers.release_shared_resources()
