@@ -30,6 +30,7 @@ class SnapshotRequest:
     poll_address: int
     mailbox: int
     runtime: range  # The addresses of CPython's own state, where the GIL is.
+    python_threads: frozenset[int]
     kept: frozenset[int]  # The descriptors that are never fenced.
     left_out: frozenset[int] = frozenset()  # The threads that are not revived.
     workers: frozenset[int] = frozenset()  # The processes of pools, which end at a takeover.

@@ -53,6 +53,11 @@ def start_hidden_thread(name: str, target: Callable[[], object]) -> threading.Th
     return thread
 
 
+def is_foreign(thread: threading.Thread) -> bool:
+    """Whether native code started it, and it has only called into Python."""
+    return isinstance(thread, vars(threading)["_DummyThread"])
+
+
 def fork_as_is() -> int:
     """`os.fork`, less what Python does to make the child a new program: it goes on as this one."""
     asyncio, random = sys.modules.get("asyncio"), sys.modules.get("random")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE
 from ..common.syscalls import Argument
@@ -16,6 +17,7 @@ from .threads import Stops
 # A single step would be simpler, but if the monitor died in one, its trap would kill the child kernel.
 PTRACE_SYSCALL = 24
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
+_EVERY_SIGNAL = 2**64 - 1
 _ERESTARTNOINTR = 513
 _ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _NUMBERS = {
@@ -53,7 +55,7 @@ _NUMBERS = {
 
 
 class Tracee:
-    """A thread whose stop has been taken, and whose signals are blocked. Its caller restores its registers."""
+    """A thread whose stop has been taken. It is `borrowed` for its calls, unless it is a copy's."""
 
     def __init__(self, tid: int, stops: Stops, saved: Registers, instruction: int, mailbox: int) -> None:
         """`instruction` is the address of any `syscall` in the process."""
@@ -86,6 +88,20 @@ class Tracee:
             raise OSError(-tid, os.strerror(-tid))
         self._stops.wait_for(tid)
         return Tracee(tid, self._stops, saved, self._instruction, self._mailbox)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For a thread that goes on afterwards. If we die meanwhile it cannot, so keep this short."""
+        mask = registers.read_signal_mask(self.pid)
+        registers.write_signal_mask(self.pid, _EVERY_SIGNAL)
+        try:
+            yield
+        finally:
+            # Linux restarts the call that it was in only on the way out of another interrupt.
+            ptrace.request(ptrace.INTERRUPT, self.pid)
+            with contextlib.suppress(OSError):
+                registers.write(self.pid, self._saved)
+                registers.write_signal_mask(self.pid, mask)
 
     def park(self) -> None:
         """If we die now, it sleeps until another tracer comes. While it is in use, it would die with us."""

@@ -35,7 +35,6 @@ _PTRACE_GET_RSEQ_CONFIGURATION, _GET_ROBUST_LIST = 0x420F, 274
 _POLL, _FUTEX = 7, 202
 _SS_ONSTACK, _SS_DISABLE = 1, 2
 _STACK_T, _RSEQ, _POLLFD = struct.Struct("Pi4xN"), struct.Struct("QII8x"), struct.Struct("i4x")
-_EVERY_SIGNAL = 2**64 - 1
 _PATIENCE = 5.0
 _tid_offset = functools.cache(tid_offset)
 
@@ -192,26 +191,14 @@ class Freezer:
         tracees = {
             tid: Tracee(tid, self._stops, now, instruction, request.mailbox) for tid, now in stopped.items()
         }
-        masks: dict[int, int] = {}  # Those of the threads whose state has to be put back.
-
-        def borrow(tid: int) -> Tracee:
-            if tid not in masks:
-                masks[tid] = registers.read_signal_mask(tid)
-                registers.write_signal_mask(tid, _EVERY_SIGNAL)
-            return tracees[tid]
-
         try:
             order = sorted(stopped, key=lambda tid: tid != request.pid)
-            snapshot = Snapshot(request, tuple(self._save(tid, stopped[tid], borrow) for tid in order))
-            borrow(request.pid)
-            yield snapshot, tracees
+            snapshot = Snapshot(
+                request, tuple(self._save(tracees[tid], stopped[tid], request) for tid in order)
+            )
+            with tracees[request.pid].borrowed():
+                yield snapshot, tracees
         finally:
-            for tid, mask in masks.items():
-                # Linux restarts the call that it was in only on the way out of another interrupt.
-                ptrace.request(ptrace.INTERRUPT, tid)
-                with contextlib.suppress(OSError):
-                    registers.write(tid, stopped[tid])
-                    registers.write_signal_mask(tid, mask)
             for tid in stopped:
                 if not self._stops.is_queued(tid):  # If it was killed meanwhile, its stop is for the tracer.
                     ptrace.request(ptrace.CONTINUE, tid)
@@ -264,21 +251,24 @@ class Freezer:
             held |= self._stops.hold(untraced, patience)
         return {tid: registers.read_unnoticed(tid) for tid, stop in held.items() if stop.is_interrupt}
 
-    def _save(self, tid: int, now: Registers, borrow: Callable[[int], Tracee]) -> SavedThread:
-        mask, place = registers.read_signal_mask(tid), (now.fs_base, now.rip, now.rsp)
+    def _save(self, tracee: Tracee, now: Registers, request: SnapshotRequest) -> SavedThread:
+        tid, place = tracee.pid, (now.fs_base, now.rip, now.rsp)
         if self._settings.get(tid, (None,))[0] != place:
-            self._settings[tid] = place, _read_settings(borrow(tid), now)
+            self._settings[tid] = place, _read_settings(tracee, now, tid not in request.python_threads)
         call, vectors = registers.call_of(tid, now), registers.read_vector_state(tid)
-        return SavedThread(tid, now, call, vectors, mask, self._settings[tid][1])
+        return SavedThread(tid, now, call, vectors, registers.read_signal_mask(tid), self._settings[tid][1])
 
 
 def _name(tid: int) -> bytes:
     return os.fsencode(read_text(f"/proc/{tid}/comm").removesuffix("\n"))
 
 
-def _read_settings(tracee: Tracee, now: Registers) -> Settings:
-    tid, stack, rseq = tracee.pid, bytearray(_STACK_T.size), ctypes.create_string_buffer(_RSEQ.size)
-    tracee("sigaltstack", 0, stack)
+def _read_settings(tracee: Tracee, now: Registers, is_native: bool) -> Settings:
+    tid, rseq = tracee.pid, ctypes.create_string_buffer(_RSEQ.size)
+    stack = bytearray(_STACK_T.pack(0, _SS_DISABLE, 0))
+    if is_native:  # Python gives its threads no signal stack, and a copy inherits the main thread's.
+        with tracee.borrowed():
+            tracee("sigaltstack", 0, stack)
     ptrace.request(_PTRACE_GET_RSEQ_CONFIGURATION, tid, rseq, _RSEQ.size)
     head, size = ctypes.c_size_t(), ctypes.c_size_t()
     libc().syscall(

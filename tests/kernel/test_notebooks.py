@@ -16,11 +16,15 @@ NOTEBOOKS = sorted(path.stem for path in (CASES / "stack").glob("*.cells"))
 
 
 def run_cell(front, source):
-    """What the user sees of a cell, less stderr and displayed text, which hold timings."""
     result = front.run(source, timeout=240)
     assert "CellCrashed" not in result.traceback, result.added_text
     if not front.plain:
         assert front.kernel.report()["notices"] == [], source
+    return what_is_seen(front, source, result)
+
+
+def what_is_seen(front, source, result):
+    """What the user sees of a cell, less stderr and displayed text, which hold timings."""
     shown = [sorted(content["data"]) for content in result.displays]
     # A progress bar is redrawn as often as time allows, so repeats are dropped.
     seen = [result.stdout, result.value, [kinds for kinds, _ in itertools.groupby(shown)], result.error]

@@ -1,0 +1,60 @@
+"""Whole notebooks under `%isolate on`, against plain runs. Run with `python -m benchmarks.notebooks [FILE...]`.
+
+A file holds cells, each under a `# %% role` line. Without any, the tests' own notebooks are run.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.kernel.test_notebooks import what_is_seen
+from tests.support.cases import CASES, parse_case
+from tests.support.frontend import DEATHS, Frontend, lost_names
+from tests.support.kernel import Kernel
+
+from .measure import print_ratio
+
+
+def run(cells: list[str], mode: str) -> tuple[list[object], float, set[str]]:
+    """What each cell shows, the time from loading ipytriage to the last cell's end, and what was lost."""
+    with tempfile.TemporaryDirectory(prefix="kernel") as folder:
+        kernel, deaths = Kernel(folder), itertools.cycle(DEATHS.values())
+        try:
+            seen, lost, start = [], set(), time.perf_counter()
+            front = Frontend(kernel, mode)
+            for source in cells:
+                result = front.run(source, timeout=600)
+                noticed = any(shown["metadata"]["ipytriage"]["kind"] != "gauge" for shown in result.added)
+                seen.append((what_is_seen(front, source, result), noticed))
+                if mode == "crashed":
+                    lost |= lost_names(front.crash(next(deaths)))
+            return seen, time.perf_counter() - start, lost
+        finally:
+            kernel.close()
+
+
+def main(paths: list[Path]) -> None:
+    totals, same = {"plain": 0.0, "isolated": 0.0}, {"isolated": 0, "crashed": 0}
+    for path in paths:
+        cells = [cell.source for cell in parse_case(path.read_text()).cells]
+        # This run comes first, and fills the caches on disk for the two that are timed.
+        runs = {mode: run(cells, mode) for mode in ("crashed", "plain", "isolated")}
+        expected = runs["plain"][0]
+        for mode in totals:
+            totals[mode] += runs[mode][1]
+        for mode in same:
+            seen, _, lost = runs[mode]
+            same[mode] += seen == expected
+            for number, (ours, plain) in enumerate(zip(seen, expected, strict=True), 1):
+                if ours != plain:
+                    print(
+                        f"{path.stem}, {mode}, cell {number}, with {lost or 'nothing'} lost: {ours} != {plain}"
+                    )
+    print(f"Of {len(paths)} notebooks, these many gave a plain run's outputs with no notice: {same}")
+    print_ratio("Under %isolate on / plain, in all", totals["isolated"], totals["plain"], 1.15)
+
+
+if __name__ == "__main__":
+    main([*map(Path, sys.argv[1:])] or [*sorted(CASES.glob("stack/*")), *sorted(CASES.glob("semantics/*"))])
