@@ -3,6 +3,8 @@
 from functools import partial
 from statistics import median
 
+from tests.support.kernel import Kernel
+
 from .measure import cell_seconds, kernel_seconds, medians, notebook, print_ratio
 
 TRAINING = """
@@ -19,21 +21,71 @@ train(0, 1)
 """
 BARE_FORK = "os.waitpid(os.fork() or os._exit(0), 0)"
 TIMED = "import time; start = time.perf_counter(); train({}); own = time.perf_counter() - start"
+THREADS = "import threading\nfor _ in range(100): threading.Thread(target=threading.Event().wait, daemon=True).start()"
 MONITOR = "get_ipython().magics_manager.registry['TriageMagics'].desk.isolator.monitor.pid"
 
 
-def empty_cells() -> None:
+def added_to(kernel: Kernel, title: str, code: str, target: float, repeats: int = 31) -> None:
+    """What isolating adds to a cell, against a bare fork of the same kernel."""
+    isolated, plain = (partial(cell_seconds, kernel, line + code) for line in ("%%isolate\n", ""))
+    isolated()
+    ours, own, fork = medians(isolated, plain, partial(kernel_seconds, kernel, BARE_FORK), repeats=repeats)
+    print_ratio(f"{title} / bare fork", ours - own, fork, target)
+
+
+def short_cells() -> None:
     with notebook("import os, torch") as kernel:
-        cell = partial(cell_seconds, kernel)
-        fork, fresh = (partial(cell, f"%%isolate --backend {name}\npass") for name in ("fork", "fresh"))
-        script = partial(cell, f"%%script {kernel.evaluate('os.sys.executable')}\nimport torch")
-        fork(), fresh()
-        print_ratio(
-            "Empty cell, fork / bare fork",
-            *medians(fork, partial(kernel_seconds, kernel, BARE_FORK), repeats=31),
-            3,
+        added_to(kernel, "Empty cell", "pass", 1.5)
+        fresh = partial(cell_seconds, kernel, "%%isolate --backend fresh\npass")
+        script = partial(
+            cell_seconds, kernel, f"%%script {kernel.evaluate('os.sys.executable')}\nimport torch"
         )
+        fresh()
         print_ratio("Empty cell, fresh / %%script importing torch", *medians(fresh, script), 0.1)
+    for title, setup, code, target in (
+        (
+            "len() of a million records",
+            "data = [{'id': n, 'name': str(n)} for n in range(10**6)]",
+            "len(data)",
+            1.5,
+        ),
+        ("len() of a 4 GiB array", "data = numpy.ones(2**29)", "len(data)", 1.5),
+        ("Empty cell with 100 threads", THREADS, "pass", 3),
+    ):
+        with notebook(f"import numpy, os, torch\n{setup}") as kernel:
+            added_to(kernel, title, code, target)
+
+
+def copy_on_write() -> None:
+    with notebook("import numpy, os, torch\ndata = numpy.ones(2**27)") as kernel:
+        empty = partial(cell_seconds, kernel, "%%isolate\npass")
+        before = medians(empty, repeats=15)[0]
+        timers = (partial(cell_seconds, kernel, f"{line}data += 1") for line in ("%%isolate\n", ""))
+        print_ratio("Rewriting 1 GiB, isolated / plain", *medians(*timers))
+        print_ratio(
+            "The memory that it adds / the array",
+            max(s["host"] for s in kernel.report()["memory"]["samples"]),
+            2**30,
+            unit="B",
+        )
+        print_ratio("An empty cell afterwards / before", medians(empty, repeats=15)[0], before)
+
+
+def checkpoints() -> None:
+    with notebook("import ipytriage, os, torch") as kernel:
+        loop = "%%isolate\ndone = []\nfor n in ipytriage.resumable(range({})): done.append([0] * 1000)"
+        many, few = medians(
+            *(partial(cell_seconds, kernel, loop.format(count)) for count in (400, 40)), repeats=3
+        )
+        print_ratio("400 checkpoints / 40", many, few, 10)
+
+
+def printing() -> None:
+    with notebook() as loaded, notebook(load=False) as plain:
+        timers = (
+            partial(kernel_seconds, kernel, "for n in range(50_000): print(n)") for kernel in (loaded, plain)
+        )
+        print_ratio("Printing 50,000 lines, through the proxy / plain", *medians(*timers))
 
 
 def training() -> None:
@@ -44,14 +96,14 @@ def training() -> None:
             """The whole cell's time, and the loop's own."""
             return cell_seconds(kernel, f"{line}\n{TIMED.format(work)}"), kernel.evaluate("own")
 
-        lines = {"in place": "", "fork": "%%isolate --backend fork", "fresh": "%%isolate --backend fresh"}
+        lines = {"plain": "", "fork": "%%isolate --backend fork", "fresh": "%%isolate --backend fresh"}
         rounds = [{name: run(line, "0, 6") for name, line in lines.items()} for _ in range(7)]
         whole, own = ({name: [times[name][part] for times in rounds] for name in lines} for part in (0, 1))
-        print(f"Training in place took from {min(whole['in place']):.2f} to {max(whole['in place']):.2f} s")
-        for name in ("fork", "fresh"):
-            print_ratio(f"Training, {name} / in place", median(whole[name]), median(whole["in place"]), 1.05)
+        print(f"Plain training took from {min(whole['plain']):.2f} to {max(whole['plain']):.2f} s")
+        for name, target in (("fork", 1.03), ("fresh", 1.05)):
+            print_ratio(f"Training, {name} / plain", median(whole[name]), median(whole["plain"]), target)
             print_ratio(
-                f"Training, {name}, the whole cell / its loop", sum(whole[name]), sum(own[name]), 1.05
+                f"Training, {name}, the whole cell / its loop", sum(whole[name]), sum(own[name]), target
             )
 
         timers = (lambda line=line: run(line, "2, 3")[1] for line in ("%%isolate", "%%isolate --no-trace"))
@@ -78,6 +130,9 @@ def black_box() -> None:
 
 
 if __name__ == "__main__":
-    empty_cells()
+    short_cells()
+    copy_on_write()
+    checkpoints()
+    printing()
     training()
     black_box()

@@ -10,12 +10,12 @@ from tests.support.kernel import Kernel
 
 
 @contextlib.contextmanager
-def notebook(setup: str = "") -> Iterator[Kernel]:
-    """A real kernel that has loaded ipytriage and run `setup`."""
+def notebook(setup: str = "", load: bool = True) -> Iterator[Kernel]:
+    """A real kernel that has run `setup`, after loading ipytriage if `load` says so."""
     with tempfile.TemporaryDirectory(prefix="kernel") as folder:
         kernel = Kernel(folder)
         try:
-            kernel.ok(f"%load_ext ipytriage\n{setup}", timeout=900)
+            kernel.ok(f"%load_ext ipytriage\n{setup}" if load else setup, timeout=900)
             yield kernel
         finally:
             kernel.close()

@@ -45,6 +45,7 @@ class Retries:
     """`--retry`."""
 
     allowed: int
+    inherits_damage: bool = False  # A standby does, and a new interpreter does not.
     attempts: list[Attempt] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 
@@ -60,6 +61,8 @@ class Retries:
         attempt = Attempt(death.outcome, death.signal, frame.source if frame else None, checkpoints)
         if self.attempts and not checkpoints and attempt == replace(self.attempts[-1], checkpoints=0):
             text = "The same death came twice with no progress between, so the other retries were skipped."
+            if self.inherits_damage and any(earlier.checkpoints for earlier in self.attempts):
+                text += " If the damage built up before the checkpoint, `--backend fresh` retries without it."
             self.notices.append(Notice("retry-stopped", (), text))
             return False
         self.attempts.append(attempt)

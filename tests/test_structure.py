@@ -11,15 +11,21 @@ from .support.processes import CRASH, run_program
 
 MAY_IMPORT = {
     "report": set(),
-    "capture": {"report"},
+    "outcome": {"report"},
+    "common": {"report"},
     "state": set(),
-    "isolation": {"state", "capture", "report"},
+    "capture": {"report"},
+    "fencing": {"common", "capture"},
+    "monitor": {"fencing", "common", "capture", "report"},
+    "compat": {"fencing", "common", "capture"},
+    "isolation": {"state", "compat", "capture", "outcome", "report"},
     "traces": {"report"},
     "diagnosis": {"report"},
-    "experiments": {"isolation", "diagnosis", "report"},
     "views": {"report"},
-    "blackbox": {"capture", "diagnosis", "views", "report"},
+    "blackbox": {"compat", "capture", "diagnosis", "views", "report"},
+    "experiments": {"kernel", "isolation", "diagnosis", "report"},
 }
+MAY_IMPORT["kernel"] = {*MAY_IMPORT, "CellCrashed"} - {"traces", "diagnosis", "experiments"}
 
 
 def imported_parts(path):
@@ -44,7 +50,7 @@ def test_import_rules(part):
 
 
 def test_the_core_needs_only_the_standard_library():
-    parts = ("capture", "traces", "diagnosis", "state")
+    parts = ("common", "capture", "fencing", "monitor", "traces", "diagnosis", "state")
     paths = (path.relative_to(ROOT) for part in parts for path in ROOT.glob(f"ipytriage/{part}/**/*.py"))
     modules = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
     done = run_program(sys.executable, "-S", "-c", f"import {', '.join(modules)}")

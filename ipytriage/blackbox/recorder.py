@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import faulthandler
 import hashlib
 import json
@@ -127,12 +128,14 @@ class _Recorder:
                 if began != self._began:
                     began, timeline = self._began, Timeline(_SLOTS)
                 if resident and self._busy.is_set():
-                    timeline.add(Sample(round(time.monotonic() - began, 3), resident.size, **_user_line()))
-                    fields = ("t", "host", "file", "line")
-                    self._write(
-                        record.SAMPLES,
-                        *({name: getattr(s, name) for name in fields} for s in timeline.samples()),
-                    )
+                    last = timeline.last
+                    now = Sample(round(time.monotonic() - began, 3), resident.size, **_user_line())
+                    timeline.add(now)
+                    # Writing while nothing changes would look like progress to `--hang`.
+                    if last is None or dataclasses.replace(last, t=now.t) != now:
+                        fields = ("t", "host", "file", "line")
+                        rows = ({name: getattr(s, name) for name in fields} for s in timeline.samples())
+                        self._write(record.SAMPLES, *rows)
 
 
 def _user_line() -> dict[str, Any]:

@@ -76,7 +76,7 @@ class InPlace:
         self._options, self._program, self._spares = cell.options, program, spares
         linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
         self._standbys = Standbys(shell, kernel, spares)
-        self._retries = Retries(cell.options.retry)
+        self._retries = Retries(cell.options.retry, inherits_damage=True)
         self._signals, self._thread = HeldSignals(), threading.get_ident()
         self._checkpoints = 0  # Of this attempt.
         self._at_checkpoint = self._unwound = self._interrupted = False
@@ -280,7 +280,6 @@ class InPlace:
             hooks += [(sys.stdout, "write", self._print)]
         unbuffer_native_stdout()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(handled_by(self._line.answer_stop, signal.SIGURG))
             for owner, name, hook in hooks:
                 if original := getattr(owner, name, None):
                     stack.enter_context(replaced(owner, name, functools.partial(hook, original)))

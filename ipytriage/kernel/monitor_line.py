@@ -22,6 +22,7 @@ from ..capture.child import allocator, inquiry
 from ..capture.child.arming import allow_tracing
 from ..capture.child.channels import DUMP_SIGNAL, Sender, open_channels
 from ..capture.link import SERVE, Link
+from ..capture.system.procfs import ProcTable
 from ..capture.watch import Monitor
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
@@ -71,14 +72,16 @@ class MonitorLine:
         os.lseek(dump, 0, os.SEEK_SET)
         if fatal_dump:
             faulthandler.enable(dump, all_threads=True)
+        # A handler that is there already may be the Go runtime's, which needs it.
+        in_main = threading.current_thread() is threading.main_thread()
+        is_free = signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        if in_main and is_free and not ProcTable().catches(os.getpid(), signal.SIGURG):
+            signal.signal(signal.SIGURG, lambda *_: self._sender.send("stop", None))
         if not self._armed and DUMP_SIGNAL:
             self._armed = True
             faulthandler.register(DUMP_SIGNAL, dump, all_threads=True)
             allocator.start_stream(lambda reading: self._sender.send("allocator", vars(reading)))
             inquiry.install(self._sender)
-
-    def answer_stop(self, *_: object) -> None:
-        self._sender.send("stop", None)
 
     def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
         try:

@@ -86,7 +86,8 @@ class Standbys:
         assert self._forked is not None
         older = [] if first else self._forked[:1]
         record, earlier = fence.Record.take(OwnSyscalls(), kept), processes.existing()
-        others = {t.ident or 0 for t in threading.enumerate() if t.native_id not in kernel_threads()}
+        own = kernel_threads()
+        others = {thread.ident or 0 for thread in threading.enumerate() if thread.native_id not in own}
         openmp.pause(openmp.gnu_runtimes())
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
