@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.kernel.test_notebooks import what_is_seen
 from tests.support.cases import CASES, parse_case
@@ -17,35 +18,45 @@ from tests.support.kernel import Kernel
 from .measure import print_ratio
 
 
-def run(cells: list[str], mode: str) -> tuple[list[object], float, set[str]]:
-    """What each cell shows, the time from loading ipytriage to the last cell's end, and what was lost."""
+class Result(NamedTuple):
+    seen: list[object]  # What each cell shows, and whether it has a notice.
+    lost: set[str]
+    loading: float  # Seconds for `%load_ext ipytriage` and `%isolate on`.
+    running: float  # Seconds from then to the last cell's end.
+
+
+def run(cells: list[str], mode: str) -> Result:
     with tempfile.TemporaryDirectory(prefix="kernel") as folder:
         kernel, deaths = Kernel(folder), itertools.cycle(DEATHS.values())
         try:
             seen, lost, start = [], set(), time.perf_counter()
             front = Frontend(kernel, mode)
+            loaded = time.perf_counter()
             for source in cells:
                 result = front.run(source, timeout=600)
                 noticed = any(shown["metadata"]["ipytriage"]["kind"] != "gauge" for shown in result.added)
                 seen.append((what_is_seen(front, source, result), noticed))
                 if mode == "crashed":
                     lost |= lost_names(front.crash(next(deaths)))
-            return seen, time.perf_counter() - start, lost
+            return Result(seen, lost, loaded - start, time.perf_counter() - loaded)
         finally:
             kernel.close()
 
 
 def main(paths: list[Path]) -> None:
     totals, same = {"plain": 0.0, "isolated": 0.0}, {"isolated": 0, "crashed": 0}
+    loading = 0.0
     for path in paths:
         cells = [cell.source for cell in parse_case(path.read_text()).cells]
         # This run comes first, and fills the caches on disk for the two that are timed.
         runs = {mode: run(cells, mode) for mode in ("crashed", "plain", "isolated")}
-        expected = runs["plain"][0]
+        expected = runs["plain"].seen
+        loading += runs["isolated"].loading
         for mode in totals:
-            totals[mode] += runs[mode][1]
+            totals[mode] += runs[mode].running
+        print_ratio(path.stem, runs["isolated"].running, runs["plain"].running)
         for mode in same:
-            seen, _, lost = runs[mode]
+            seen, lost, *_ = runs[mode]
             same[mode] += seen == expected
             for number, (ours, plain) in enumerate(zip(seen, expected, strict=True), 1):
                 if ours != plain:
@@ -54,6 +65,7 @@ def main(paths: list[Path]) -> None:
                     )
     print(f"Of {len(paths)} notebooks, these many gave a plain run's outputs with no notice: {same}")
     print_ratio("Under %isolate on / plain, in all", totals["isolated"], totals["plain"], 1.15)
+    print_ratio("The same, with the time to load ipytriage", totals["isolated"] + loading, totals["plain"])
 
 
 if __name__ == "__main__":

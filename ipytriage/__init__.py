@@ -92,12 +92,15 @@ def _replay() -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from .magics import TriageMagics
+    from .kernel.loading import ready_monitor
 
     unload_ipython_extension(shell)
+    monitor = ready_monitor(shell)
+    from .magics import TriageMagics
+
     magics = TriageMagics(shell)
     shell.register_magics(magics)
-    magics.open()
+    magics.open(monitor)
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import CellCrashed, experiments, isolation, views
+from .capture import Monitor
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
 from .kernel.program import Program
@@ -16,9 +17,9 @@ _RUNS_IN_BUDGET = 15
 
 
 class Desk:
-    def __init__(self, shell: Any, defaults: Callable[[], isolation.Options]) -> None:
+    def __init__(self, shell: Any, defaults: Callable[[], isolation.Options], monitor: Monitor) -> None:
         self._shell, self._defaults = shell, defaults
-        self.runner = Runner(shell)
+        self.runner = Runner(shell, monitor)
         self.isolator = self.runner.isolator
         self._drift: Drift | None = None
         self._failed: set[int] = set()

@@ -9,14 +9,14 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from traitlets import Bool, Dict, Enum, Float, Int, TraitError, Unicode, validate
 
 from . import blackbox, explain, views
-from .capture import doctor, parse_size
+from .capture import Monitor, doctor, parse_size
 from .desk import Desk
 from .experiments import ExperimentError
 from .isolation import Cell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
 from .kernel.intercept import Interceptor
+from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
 from .report import Latest, Notice, Report, ReportFormatError
-from .traces import TraceTooLarge
 
 
 def _triage_parser() -> MagicParser:
@@ -60,8 +60,8 @@ class TriageMagics(Magics):
 
     shell: Any
 
-    def open(self) -> None:
-        self.desk = Desk(self.shell, self._defaults)
+    def open(self, monitor: Monitor) -> None:
+        self.desk = Desk(self.shell, self._defaults, monitor)
         self._interceptor = Interceptor(self.shell, self._defaults, self.desk.isolate)
         kernel = getattr(self.shell, "kernel", None)
         if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
@@ -69,10 +69,8 @@ class TriageMagics(Magics):
             from tornado.ioloop import IOLoop
 
             IOLoop.current().add_callback(self._start, hand_over=True)
-        else:  # A program that only embeds a shell keeps its process until a cell is isolated.
-            self._start(
-                hand_over=kernel is not None or type(self.shell).__name__ == "TerminalInteractiveShell"
-            )
+        else:
+            self._start(hands_over_at_once(self.shell))
 
     def _start(self, hand_over: bool) -> None:
         if hand_over:
@@ -149,6 +147,8 @@ class TriageMagics(Magics):
         self.desk.when_free(lambda: self._triage(line, cell))
 
     def _triage(self, line: str, cell: str | None) -> None:
+        from .traces import TraceTooLarge  # The parsers take long to import, and most notebooks need none.
+
         try:
             if cell is None:
                 self._command(_triage_parser().parse_args(split_words(line, "%triage")))

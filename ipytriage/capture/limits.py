@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .memory.ceiling import Ceiling
 
@@ -21,6 +22,8 @@ class Limits:
     memory: int | None = None  # With or without it, the cell is stopped just short of the system's limit.
     trace: bool = True
     stall_note: float | None = 30.0  # Seconds without progress before the user is told where the cell waits.
+    # It is read where the cell runs, since the monitor may have started before the user set it.
+    visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def parse_size(text: str) -> int:

@@ -79,9 +79,14 @@ class Monitor:
         ticket = Ticket(self.pid if link else None, dump_path)
         return Watch(self, limits, link, channels, ticket, fds)
 
+    def ensure_started(self) -> socket.socket:
+        """Returns the control socket, without waiting for the process to be ready."""
+        with self._lock:
+            return self._control if self._control and self.pid else self._launch()
+
     def connect(self, kind: bytes, descriptors: Sequence[int]) -> Link:
         with self._lock:
-            control = self._control if self._control and self.pid else self._launch()
+            control = self.ensure_started()
             ours, theirs = socket.socketpair()
             with theirs:
                 socket.send_fds(control, [kind], [theirs.fileno(), *descriptors])
@@ -256,7 +261,9 @@ class Watch:
             limits = replace(limits, timeout=limits.timeout - (time.monotonic() - self._started))
         reason = MONITOR_DIED if sys.platform == "linux" else _NO_MONITOR
         observer = Observer(ProcessTree(self._child, process_table()), self._channels, reason)
-        self._session = Session(limits, observer, Ceiling.find(), GpuMeter(os.getpid(), use_nvml=True))
+        self._session = Session(
+            limits, observer, Ceiling.find(), GpuMeter(os.getpid(), True, limits.visible_gpus)
+        )
         if self._started is not None:
             self._session.start()
             self._session.pause(self._paused)

@@ -4,6 +4,7 @@ import os
 import pickle
 from typing import Any, NoReturn
 
+from ..capture import Monitor
 from ..isolation import Cell, IsolationError
 from ..kernel.program import Program, finish_now
 from ..kernel.runner import Runner
@@ -28,7 +29,7 @@ def play(path: str) -> NoReturn:
     with open(path, "rb") as file:
         cell = pickle.load(file)
     shell = get_ipython()
-    runner = Runner(shell, nested=True)
+    runner = Runner(shell, Monitor(), nested=True)
     try:
         ending: Any = finish_now(runner.run(cell, lambda: Program.of_body(shell, cell.body), None)).report
     except IsolationError as error:

@@ -43,7 +43,7 @@ def running_cell() -> InPlace | None:
 class Runner:
     """There is one for each time that the extension is loaded. The child kernel outlives it."""
 
-    def __init__(self, shell: Any, nested: bool = False) -> None:
+    def __init__(self, shell: Any, monitor: Monitor, nested: bool = False) -> None:
         self._shell, self._nested = shell, nested
         self._kernel: ChildKernel | None = None
         self._refusal = None if sys.platform == "linux" else _NOT_LINUX
@@ -52,7 +52,7 @@ class Runner:
             from .child import ChildKernel
 
             self._kernel = ChildKernel.here()
-        self.isolator = Isolator(shell, self._kernel.monitor if self._kernel else Monitor(), self._copy)
+        self.isolator = Isolator(shell, monitor, self._copy)
 
     @property
     def first_pid(self) -> int:

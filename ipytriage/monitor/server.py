@@ -168,7 +168,8 @@ class _Server:
     def _attach(self, client: _Client, pid: int, limits: Limits, kernel: int) -> None:
         tree = ProcessTree(pid, process_table())
         client.observer = observer = observe(tree, client.channels, limits, self._stops)
-        client.session = Session(limits, observer, self._ceiling, GpuMeter(kernel, use_nvml=has_driver()))
+        gpu = GpuMeter(kernel, has_driver(), limits.visible_gpus)
+        client.session = Session(limits, observer, self._ceiling, gpu)
         if isinstance(observer, Tracer):
             observer.before_exit = client.session.end
 

@@ -60,7 +60,7 @@ class _CellTree(ProcessTree):
 
 class _CellSession(Session):
     def __init__(self, limits: Limits, observer: Peeker, ceiling: Ceiling, kept: Standbys) -> None:
-        super().__init__(limits, observer, ceiling, GpuMeter(0, use_nvml=has_driver()))
+        super().__init__(limits, observer, ceiling, GpuMeter(0, has_driver(), limits.visible_gpus))
         self._standbys, self._margin = kept, ceiling.margin
         self._interrupted_instead = False
         self._audit_due = 0.0

@@ -1,6 +1,7 @@
 """The NVML binding, against a stand-in library that nvidia-ml-py reads too."""
 
 import ast
+import contextlib
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from ipytriage.capture.memory.nvml import Nvml, NvmlError
 
+from ..support.kernel import Kernel
 from ..support.processes import compile_library, run_program
 from ..support.scripts import watch
 
@@ -65,6 +67,15 @@ def test_the_monitor_samples_the_visible_devices(library, tmp_path):
     (use,) = report.memory.samples[-1].gpu.values()
     assert (use.used, use.process, report.environment["driver"]) == (3 * GIB, None, "555.1")
     assert [(device.id, device.total) for device in report.memory.devices] == [("1", 16 * GIB)]
+
+
+@pytest.mark.parametrize("backend", ["fork", "fresh"])
+def test_the_visible_devices_may_be_chosen_after_loading(library, tmp_path, backend):
+    with contextlib.closing(Kernel(tmp_path, LD_LIBRARY_PATH=library.parent)) as kernel:
+        kernel.ok("%load_ext ipytriage")
+        kernel.ok("%env CUDA_VISIBLE_DEVICES=1")
+        kernel.ok(f"%%isolate --backend {backend}\nimport time; time.sleep(0.5)")
+        assert [device["id"] for device in kernel.report()["memory"]["devices"]] == ["1"]
 
 
 def test_a_broken_driver_gives_a_notice_and_no_data(library, tmp_path):

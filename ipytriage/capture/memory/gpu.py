@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 import time
 from collections.abc import Collection
@@ -46,10 +45,11 @@ def has_driver() -> bool:
 class GpuMeter:
     """Asks NVML from its own thread: the first call can take seconds, and a sick driver never answers."""
 
-    def __init__(self, kernel: int, use_nvml: bool) -> None:
+    def __init__(self, kernel: int, use_nvml: bool, visible: str | None = None) -> None:
+        """`visible` is the value of CUDA_VISIBLE_DEVICES."""
         self.problem: str | None = None
         self.driver: str | None = None
-        self._kernel = kernel
+        self._kernel, self._visible = kernel, visible
         self._readings: dict[Gpu, _Reading] = {}
         self._allocators: dict[tuple[int, str], AllocatorReading] = {}
         self._devices: dict[str, Device] = {}
@@ -74,7 +74,7 @@ class GpuMeter:
         uses = {}
         readings = self._readings
         for gpu, reading in readings.items():
-            if gpu.index in self._devices or self._uses(gpu, pids) or _is_visible(gpu):
+            if gpu.index in self._devices or self._uses(gpu, pids) or _is_visible(gpu, self._visible):
                 self._devices[gpu.index] = Device(gpu.index, gpu.name, gpu.uuid, reading.total)
                 ours = sum(reading.processes.get(pid) or 0 for pid in pids)
                 kernel = reading.processes.get(self._kernel)
@@ -136,9 +136,8 @@ def _is_same(gpu: Gpu, reading: AllocatorReading, count: int) -> bool:
     return bool(gpu.uuid and reading.uuid and gpu.uuid.endswith(reading.uuid))
 
 
-def _is_visible(gpu: Gpu) -> bool:
+def _is_visible(gpu: Gpu, allowed: str | None) -> bool:
     """Whether CUDA_VISIBLE_DEVICES seems to allow it. One that the cell does use is shown in any case."""
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None:
         return True
     names = [name.strip() for name in allowed.split(",") if name.strip()]
