@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..capture import report_from_dump
+from ..capture import Timeline, report_from_dump
 from ..diagnosis import diagnose
 from ..report import Memory, Report, Sample, Thread
 
 DUMP, CELL, SOURCES, SAMPLES, EXIT = "dump", "cell", "sources", "samples", "exit"
+SLOTS = 120  # Of the memory timeline.
 _KEPT_FOR = 7 * 86400
 
 
@@ -63,8 +64,10 @@ class Record:
         status: dict[str, Any] = next(self.lines(EXIT), {})
         if not cell and not dump:
             return None
-        taken = [Sample(**sample) for sample in self.lines(SAMPLES)] if cell else []
-        memory = Memory(tuple(taken), cell.get("limit"), oom_killed=status.get("oom_killed"))
+        timeline = Timeline(SLOTS)
+        for sample in self.lines(SAMPLES) if cell else ():
+            timeline.add(Sample(**sample))
+        memory = Memory(timeline.samples(), cell.get("limit"), oom_killed=status.get("oom_killed"))
         with _sources_known(dict(self.lines(SOURCES))):
             report = report_from_dump(self.pid, status.get("returncode"), dump, memory)
         threads = tuple(filter(None, map(_without_machinery, report.threads)))

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import faulthandler
 import hashlib
 import json
@@ -22,7 +21,7 @@ from . import record
 from .record import Record, dead_records
 
 _INTERVAL = 0.25
-_SLOTS = 120
+_MOST_SAMPLES = 10_000
 _MOST_SOURCE = 16 * 2**20
 
 
@@ -121,21 +120,21 @@ class _Recorder:
                 os.write(self._files[name], "".join(f"{json.dumps(value)}\n" for value in values).encode())
 
     def _sample(self) -> None:
-        table, began, timeline = process_table(), None, Timeline(_SLOTS)
+        table, began, timeline, count = process_table(), None, Timeline(record.SLOTS), 0
         while self._busy.wait() and not self._closed.wait(_INTERVAL if table.quick else 2):
             resident = table.resident(os.getpid())
             with self._lock:
                 if began != self._began:
-                    began, timeline = self._began, Timeline(_SLOTS)
+                    began, timeline = self._began, Timeline(record.SLOTS)
                 if resident and self._busy.is_set():
-                    last = timeline.last
                     now = Sample(round(time.monotonic() - began, 3), resident.size, **_user_line())
                     timeline.add(now)
-                    # Writing while nothing changes would look like progress to `--hang`.
-                    if last is None or dataclasses.replace(last, t=now.t) != now:
-                        fields = ("t", "host", "file", "line")
-                        rows = ({name: getattr(s, name) for name in fields} for s in timeline.samples())
-                        self._write(record.SAMPLES, *rows)
+                    # Writing the whole timeline each time would look like progress to `--hang`.
+                    count += 1
+                    thin = count % _MOST_SAMPLES == 0
+                    fields, samples = ("t", "host", "file", "line"), timeline.samples() if thin else [now]
+                    rows = ({name: getattr(sample, name) for name in fields} for sample in samples)
+                    self._write(record.SAMPLES, *rows, replace=thin)
 
 
 def _user_line() -> dict[str, Any]:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
+from ..common.debugger import not_followed
 from ..report import Frame, Report
 from .limits import Limits
 from .link import python_command
@@ -83,7 +84,8 @@ def _takeover() -> Check:
         return Check("takeover", None, "a standby needs Linux, so cells run on the fresh back end")
     try:
         command = python_command("kernel.trial", 0, "-S")
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, start_new_session=True)
+        with not_followed():
+            done = subprocess.run(command, capture_output=True, text=True, timeout=60, start_new_session=True)
         problem = done.returncode and (done.stderr.strip().rpartition("\n")[2] or "the trial died")
     except subprocess.TimeoutExpired:
         problem = "the trial did not end"

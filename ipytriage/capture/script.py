@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from ..common.debugger import not_followed
 from ..report import Report
 from .child.script import GO, Ending, Job
 from .findings import Event
@@ -74,7 +75,7 @@ def _run(argv: tuple[str, ...], watch: Watch, on_event: Callable[[Event], None])
     shares_terminal = os.isatty(0)
     ours, theirs = socket.socketpair()
     with contextlib.closing(Link(ours)) as link, Tee(1, watch.touch) as out, Tee(2, watch.touch) as err:
-        with theirs:
+        with theirs, not_followed():
             process = subprocess.Popen(
                 python_command("capture.child.script", theirs.fileno()),
                 stdout=out.inlet,

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..common.debugger import not_followed
 from ..report import Report, StopReason
 from .child.channels import Channels, Ticket, open_channels
 from .conclusion import Evidence, conclude_safely
@@ -40,15 +41,16 @@ _NOT_FOR_MONITOR = ("PYTHONPATH", "PYTHONMALLOC", "PYTHONINSPECT", "PYTHONWARNIN
 
 def start_monitor(control: int, environment: Mapping[str, str]) -> int:
     """Start the monitor as a child of this process, and return its pid."""
-    process = subprocess.Popen(
-        python_command("monitor.server", control, "-S"),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        pass_fds=[control],
-        cwd="/",
-        env={name: value for name, value in environment.items() if name not in _NOT_FOR_MONITOR},
-        start_new_session=True,
-    )
+    with not_followed():
+        process = subprocess.Popen(
+            python_command("monitor.server", control, "-S"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[control],
+            cwd="/",
+            env={name: value for name, value in environment.items() if name not in _NOT_FOR_MONITOR},
+            start_new_session=True,
+        )
     process.returncode = 0  # It is collected by its pid.
     return process.pid
 

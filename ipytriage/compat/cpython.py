@@ -53,6 +53,11 @@ def start_hidden_thread(name: str, target: Callable[[], object]) -> threading.Th
     return thread
 
 
+def all_threads() -> tuple[threading.Thread, ...]:
+    """As `threading.enumerate`, from which debugpy hides its own threads, ipykernel's and ipytriage's."""
+    return tuple(vars(threading)["_active"].copy().values())
+
+
 def is_foreign(thread: threading.Thread) -> bool:
     """Whether native code started it, and it has only called into Python."""
     return isinstance(thread, vars(threading)["_DummyThread"])
@@ -124,7 +129,7 @@ def adopt_running_loops(old_pid: int) -> None:
 def adopt_threads(absent: Collection[int]) -> None:
     """Give each revived thread its new id, and let those that are absent count as ended."""
     running = sys._current_frames()
-    for thread in threading.enumerate():
+    for thread in all_threads():
         if thread.ident in absent:
             _mark_ended(thread)
         elif thread.ident in running:

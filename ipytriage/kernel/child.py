@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from ..capture.watch import Monitor
 from ..common import protocol
 from ..common.packets import PacketLink
-from ..compat.cpython import start_hidden_thread
+from ..compat import cpython
 from ..compat.ipykernel_parts import loop_descriptors
 from .monitor_line import MonitorLine
 
@@ -59,7 +59,7 @@ class ChildKernel:
         self._originals = {number: os.fstat(number) for number in pipes}
         self._delivered = 0
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
-        self._reader = start_hidden_thread("ipytriage link", self._read)
+        self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
         line.monitor.start = self._start_monitor
         ChildKernel._current = self
 
@@ -99,7 +99,7 @@ class ChildKernel:
         for answer in list(self._answers.values()):
             answer.put(None)
         if not self._reader.is_alive():
-            self._reader = start_hidden_thread("ipytriage link", self._read)
+            self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
         self.tell(protocol.Hello(self.pid, self._delivered))
 
     @contextlib.contextmanager
@@ -148,7 +148,7 @@ def kernel_threads() -> frozenset[int]:
     """The threads that serve the kernel or its debugger, and not the user's code."""
     owners = ("IPython", "ipykernel", "ipytriage", "zmq")
     found = set()
-    for thread in threading.enumerate():
+    for thread in cpython.all_threads():
         owner = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
         if owner.partition(".")[0] in owners and thread is not threading.current_thread():
             found.add(thread.native_id or 0)

@@ -18,6 +18,7 @@ from ..capture.system.procfs import ProcTable, read_text, thread_ids
 from ..capture.system.tree import is_janitor
 from ..capture.tee import terminal_like
 from ..capture.watch import Monitor
+from ..common.debugger import stop_tracing
 from ..common.packets import PacketLink
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, put_dead_descriptor
@@ -143,7 +144,7 @@ class _Handover:
         if not isinstance(answer, Revival):
             return int(answer)
         cpython.adopt_running_loops(self._proxy)
-        parked = (thread.ident or 0 for thread in threading.enumerate() if thread.native_id in staying)
+        parked = (thread.ident or 0 for thread in cpython.all_threads() if thread.native_id in staying)
         cpython.adopt_threads({*answer.absent, *parked})
         self._line.reset()
         return 0
@@ -201,7 +202,7 @@ class _Handover:
     def become_proxy(self, pid: int) -> NoReturn:
         try:
             gc.freeze()  # No finaliser of the user's may run here.
-            sys.settrace(None)
+            stop_tracing()
             sys.setprofile(None)
             faulthandler.disable()
             for timer in self._timers:

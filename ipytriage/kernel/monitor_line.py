@@ -113,7 +113,7 @@ class MonitorLine:
             raise ConnectionError("there is no monitor")
         source = ctypes.create_string_buffer(struct.pack("ihh", self._link.fileno(), select.POLLIN, 0))
         where = os.getpid(), threading.get_native_id(), ctypes.addressof(source), self._address
-        started = (thread for thread in threading.enumerate() if not cpython.is_foreign(thread))
+        started = (thread for thread in cpython.all_threads() if not cpython.is_foreign(thread))
         pythons = frozenset(thread.native_id or 0 for thread in started)
         request = SnapshotRequest(*where, cpython.runtime_addresses(), pythons, **facts)
         steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]

@@ -61,7 +61,7 @@ class Before:
     timers: dict[int, tuple[float, float]] = field(default_factory=cpython.read_timers)
     pools: pools.Pools = field(default_factory=pools.Pools.find)
     has_children: bool = field(default_factory=lambda: _has_children())
-    threads: tuple[threading.Thread, ...] = field(default_factory=lambda: tuple(threading.enumerate()))
+    threads: tuple[threading.Thread, ...] = field(default_factory=cpython.all_threads)
 
 
 class Recovery:

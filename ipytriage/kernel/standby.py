@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import blackbox
+from ..common.debugger import stop_tracing
 from ..common.protocol import DropOrphans, Heirs, Revival
 from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
@@ -87,7 +88,7 @@ class Standbys:
         older = [] if first else self._forked[:1]
         record, earlier = fence.Record.take(OwnSyscalls(), kept), processes.existing()
         own = kernel_threads()
-        others = {thread.ident or 0 for thread in threading.enumerate() if thread.native_id not in own}
+        others = {thread.ident or 0 for thread in cpython.all_threads() if thread.native_id not in own}
         openmp.pause(openmp.gnu_runtimes())
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -139,7 +140,7 @@ def throwaway_copy(
             losses.written.pop(number, None)
         recovery = Recovery(shell, before, revival, is_copy=True)
         blackbox.disown()
-        sys.settrace(None)
+        stop_tracing()
         with cpython.outside_event_loop():
             serve(recovery.finish())
         recovery.flush_logs()

@@ -556,6 +556,20 @@ def test_loading_from_the_configuration(handover):
     assert front.evaluate("configured") == 1
 
 
+def test_loading_while_the_debugger_is_on(handover):
+    front, debugger = handover.front, Debugger(handover.front)
+    debugger.start()
+    front.ok("early = 41")
+    assert front.ok(handover.line).stderr == ""
+    debugger.stop_in_a_cell(4)
+    handover.check()
+    for options in ("--discard", "--backend fresh") if handover.loads else ():
+        result = front.ok(f"%%isolate {options}\nprint(early)")
+        assert (result.stdout, result.stderr) == ("41\n", "")
+    assert debugger.variables()["early"] == "41"
+    debugger.stop_in_a_cell(5)
+
+
 def test_code_and_threads_from_before_loading_come_along(handover):
     front = handover.front
     front.ok(WAIT_FOR)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...common.debugger import not_followed
 from ..channel import Channel
 from ..interrupts import Interrupts
 from ..options import Options
@@ -62,15 +63,25 @@ class Spare:
         kind = "notebook" if is_notebook(shell) else "terminal"
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", BOOT, str(theirs.fileno()), kind, *_path(), PACKAGE_PARENT],
-                env={"PYTHONHASHSEED": hash_seed, **os.environ, **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            with not_followed():
+                self._process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        *flags,
+                        "-c",
+                        BOOT,
+                        str(theirs.fileno()),
+                        kind,
+                        *_path(),
+                        PACKAGE_PARENT,
+                    ],
+                    env={"PYTHONHASHSEED": hash_seed, **os.environ, **variables},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
         except OSError:
             self.channel.close()
             raise
