@@ -1,6 +1,7 @@
 """What happens around a report in a notebook: showing it, failing the cell, and acting on it later."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ from .report import Latest, Notice, Report
 
 _SHORTEST_BUDGET = 300.0
 _RUNS_IN_BUDGET = 15
+_SHARED_STANDBY = (
+    "An isolated cell is running on a subshell, and this cell shares its standby and its limits. Once that cell "
+    "ends, this one is not protected. To protect it fully, run it again then."
+)
 
 
 class Desk:
@@ -27,7 +32,9 @@ class Desk:
 
     async def isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
         """Returns the exception of a cell that ran in place, which has been shown. Any other is raised."""
-        if running_cell():
+        if running := running_cell():
+            if running.thread != threading.get_ident() == threading.main_thread().ident:
+                views.show_notices([Notice("shared-standby", (), _SHARED_STANDBY)])
             return await program().run()
         try:
             return await self._isolate(cell, program)

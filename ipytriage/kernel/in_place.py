@@ -77,7 +77,7 @@ class InPlace:
         linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
         self._standbys = Standbys(shell, kernel, spares)
         self._retries = Retries(cell.options.retry, inherits_damage=True)
-        self._signals, self._thread = HeldSignals(), threading.get_ident()
+        self._signals, self.thread = HeldSignals(), threading.get_ident()
         self._checkpoints = 0  # Of this attempt.
         self._at_checkpoint = self._unwound = self._interrupted = False
         self._had_cuda = bool(cuda_fork_hazard())
@@ -113,7 +113,7 @@ class InPlace:
             return
         if self._death:
             raise _Died
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self.thread:
             self._note("checkpoint-skipped", "it was not taken in the cell's own thread")
         elif not self._had_cuda and cuda_fork_hazard():
             self._note("checkpoint-skipped", "a standby cannot use CUDA; with `--backend fresh` it is kept")
@@ -287,7 +287,7 @@ class InPlace:
 
     def _ask_user(self, ask: Callable[..., str], *arguments: Any, **named: Any) -> str:
         """The time limits do not run while the cell waits for the user."""
-        is_ours = InPlace.current is self and threading.get_ident() == self._thread and ChildKernel.here()
+        is_ours = InPlace.current is self and threading.get_ident() == self.thread and ChildKernel.here()
         self._line.tell("pause", True) if is_ours else None
         try:
             return ask(*arguments, **named)

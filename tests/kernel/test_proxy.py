@@ -325,6 +325,19 @@ def test_a_subshell_runs_beside_a_busy_cell(front):
     assert front.ask("delete_subshell", {"subshell_id": subshell}, channel="control")["status"] == "ok"
 
 
+def test_an_isolated_cell_on_a_subshell(start_kernel):
+    front = Frontend(start_kernel(load=False), "isolated")
+    front.ok("import threading\nreleased, x = threading.Event(), 1")
+    subshell = front.ask("create_subshell", channel="control")["subshell_id"]
+    assert front.result(front.submit(f"x = 2\n{SEGFAULT}", subshell_id=subshell)).error == "CellCrashed"
+    assert front.evaluate("x") == 1
+
+    busy = front.submit("print('started', flush=True)\nreleased.wait(60)", subshell_id=subshell)
+    front.printed("started")
+    assert "shares its standby" in " ".join(front.ok("released.set()").added_text.split())
+    assert front.result(busy).value == "True"
+
+
 def test_matplotlib_back_ends(front):
     def images(cell):
         return sum("image/png" in content["data"] for content in front.ok(cell).displays)
