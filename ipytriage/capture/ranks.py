@@ -51,7 +51,9 @@ def _odd_ranks(ranks: dict[int, Report]) -> list[int]:
     """Those that failed by themselves, else those outside the collective, else the smallest group."""
     failed = [rank for rank, report in ranks.items() if _failed_by_itself(report)]
     absent = [rank for rank, report in ranks.items() if not _in_collective(report)]
-    for suspects in (failed, absent):
+    # A rank that the launcher ended before its frames were read may well have been in the collective.
+    seen_absent = [rank for rank in absent if ranks[rank].user_frame or ranks[rank].outcome == "finished"]
+    for suspects in (failed, seen_absent, absent):
         if 0 < len(suspects) < len(ranks):
             return sorted(suspects, key=lambda rank: ranks[rank].outcome == "raised")
     groups = sorted(_groups(ranks).values(), key=len)

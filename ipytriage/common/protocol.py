@@ -69,7 +69,9 @@ class Heirs:
 
 @dataclass(frozen=True)
 class DropOrphans:
-    """To the proxy: the standbys that a dead monitor has left are no longer needed."""
+    """To the proxy: the standbys that these monitors have left at their death are no longer needed."""
+
+    monitors: frozenset[int]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class MonitorLine:
         self.channels, self._own_ends, _ = open_channels()
         self._sender = Sender(self._own_ends[1])
         self._link: Link | None = None
-        self._linked_to: int | None = None
+        self.linked_to: int | None = None
         self._armed = False
         self._mailbox = mmap.mmap(-1, MAILBOX_SIZE, flags=mmap.MAP_PRIVATE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mailbox))
@@ -52,18 +52,18 @@ class MonitorLine:
 
     def connect(self) -> int | None:
         """Start the monitor if need be, and return its pid."""
-        if self._link is None or self._linked_to != self.monitor.pid:
+        if self._link is None or self.linked_to != self.monitor.pid:
             self.reset()
             with contextlib.suppress(OSError):
                 given = [self.channels.dump, self.channels.pipe or 0, self._to_proxy.fileno()]
-                self._link, self._linked_to = self.monitor.connect(SERVE, given), self.monitor.pid
-                allow_tracing(self._linked_to or 0)
-        return self._linked_to
+                self._link, self.linked_to = self.monitor.connect(SERVE, given), self.monitor.pid
+                allow_tracing(self.linked_to or 0)
+        return self.linked_to
 
     def reset(self) -> None:
         if self._link:
             self._link.close()
-        self._link = self._linked_to = None
+        self._link = self.linked_to = None
 
     def arm(self, fatal_dump: bool) -> None:
         """Prepare this process for its own death. With `fatal_dump`, faulthandler writes to the monitor."""

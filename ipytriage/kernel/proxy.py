@@ -231,8 +231,8 @@ class Proxy:
         match message:
             case protocol.Heirs() | protocol.Succeeded():
                 self._succession.note(message)
-            case protocol.DropOrphans():
-                self._succession.drop_orphans()
+            case protocol.DropOrphans(monitors):
+                self._succession.drop_those_of(monitors)
             case protocol.Begin():
                 self._attempt, self._returncode = _Attempt(message, self._front), None
                 self._front.comms.clear()

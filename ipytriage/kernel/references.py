@@ -7,12 +7,14 @@ import gc
 import logging
 import mmap
 import sys
+import re
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from ..state.mentions import in_code, in_source
+from ..state.reach import WIDENERS
 
 _MOST_OBJECTS, _DEEPEST, _LONGEST = 2000, 8, 1000
 _SHARED = (types.ModuleType, types.CodeType, logging.Logger)
@@ -52,6 +54,8 @@ def _inside(found: Any, namespace: Mapping[str, Any]) -> list[Any]:
 def names_used(source: str, namespace: Mapping[str, Any]) -> frozenset[str]:
     """The variables that some code names, and those named by the notebook's functions that they lead to."""
     names = list(in_source(source).variables)
+    if WIDENERS.intersection(names):  # A magic or `eval` has its code in a string.
+        names = list(set(re.findall(r"\w+", source)))
     for name in names:
         for found in reachable(namespace.get(name), namespace):
             if type(found) is types.FunctionType and found.__globals__ is namespace:

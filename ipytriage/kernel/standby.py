@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -24,6 +25,8 @@ from .child import ChildKernel, kernel_threads
 from .recovery import Before, Recovery
 from .succession import PROMOTION
 
+_READY_SECONDS = 10
+
 
 class Standbys:
     """Those of one cell: the first, from before it, and the one from its last checkpoint."""
@@ -31,12 +34,12 @@ class Standbys:
     def __init__(self, shell: Any, kernel: ChildKernel, spares: Collection[int]) -> None:
         self._shell, self._kernel, self._line, self._spares = shell, kernel, kernel.line, spares
         self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
-        self._monitors: set[int | None] = set()  # Those that have taken any of them.
+        self._monitors: set[int] = set()  # Those that have taken any of them.
 
     def take(self, first: bool, rewind: bool) -> Recovery | None:
         """Raises OSError if none can be taken. With `rewind`, a takeover takes back what was written to logs."""
         dataloader.watch()
-        self._monitors.add(self._kernel.monitor.pid)
+        self._monitors.update(filter(None, [self._line.linked_to]))
         for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
@@ -65,9 +68,8 @@ class Standbys:
         self._keep_forked((self._forked or [])[:1])
 
     def drop(self) -> None:
-        self._line.ask("release")
-        if self._monitors != {self._kernel.monitor.pid}:
-            self._kernel.tell(DropOrphans())
+        if silent := self._monitors - {self._line.ask("release")}:
+            self._kernel.tell(DropOrphans(frozenset(silent)))
         self._keep_forked([])
 
     def _keep_forked(self, kept: list[int]) -> None:
@@ -90,16 +92,24 @@ class Standbys:
         own = kernel_threads()
         others = {thread.ident or 0 for thread in cpython.all_threads() if thread.native_id not in own}
         openmp.pause(openmp.gnu_runtimes())
+        outlet, inlet = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            with blackbox.kept_in_forks():
-                pid = cpython.fork_as_is()
-            if pid:
-                self._keep_forked([*older, pid])
-                self._line.tell("adopt", pid, first)
-                return None
-            self._forked, call, proxy = older, OwnSyscalls(), self._kernel.proxy
-            self._wait_for_promotion(call, record)
+            with open(outlet, "rb", buffering=0):
+                with open(inlet, "wb", buffering=0) as announce:
+                    with blackbox.kept_in_forks():
+                        pid = cpython.fork_as_is()
+                    if not pid:
+                        self._forked, call, proxy = older, OwnSyscalls(), self._kernel.proxy
+                        self._wait_for_promotion(call, record, lambda: announce.write(b"!"))
+                if pid:
+                    # Until it is ready, the standby holds the ports and pipes that the cell may close.
+                    poller = select.poll()
+                    poller.register(outlet, select.POLLIN)
+                    poller.poll(1000 * _READY_SECONDS)
+                    self._keep_forked([*older, pid])
+                    self._line.tell("adopt", pid, first)
+                    return None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         helpers = {os.getpid(), self._kernel.monitor.pid or 0, *older}
@@ -107,12 +117,15 @@ class Standbys:
         losses = fence.after_death(call, record, survivors, (), rewind)
         return Revival(losses, forked_away=frozenset(others - {threading.get_ident()}))
 
-    def _wait_for_promotion(self, call: OwnSyscalls, record: fence.Record) -> None:
+    def _wait_for_promotion(
+        self, call: OwnSyscalls, record: fence.Record, announce: Callable[[], object]
+    ) -> None:
         proxy = self._kernel.proxy
         try:
             for number in record.table.keys() - set(descriptors.open_numbers(call.pid)):
                 del record.table[number]  # A library has closed it at the fork.
             fence.let_go(call, record)
+            announce()
             while not (sent := signal.sigtimedwait([PROMOTION], 1)) or sent.si_pid != proxy:
                 os.kill(proxy, 0)
             end_with_parent(proxy)

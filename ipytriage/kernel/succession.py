@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Collection
 
 from ..capture.system.tree import send_signal
 from ..common.protocol import Heirs, Succeeded
@@ -39,15 +40,15 @@ class Succession:
         if isinstance(message, Succeeded):
             self.kernel, self.is_vacant = message.pid, False
         elif isinstance(message, Heirs):
-            if message.monitor != self._heirs.monitor:
-                self.drop_orphans()
+            if message.monitor != self._heirs.monitor and self._heirs.monitor is not None:
+                self.drop_all()  # Another takes standbys only once that monitor has died.
             self._heirs = message
             self._saved = {pid: saved for pid, saved in self._saved.items() if pid in message.pids}
             if message.newest:
                 self._saved[message.pids[-1]] = message.newest
 
-    def drop_orphans(self) -> None:
-        if self.are_orphans:
+    def drop_those_of(self, monitors: Collection[int]) -> None:
+        if self._heirs.monitor in monitors:
             self.drop_all()
 
     def drop_all(self) -> None:

@@ -177,13 +177,17 @@ class KernelService:
         self.standbys.keep(self.standbys.all[:1])
         self._may_rewind = False
 
-    def release(self) -> None:
-        """Between cells nothing is traced, so set-uid programs keep their rights and a debugger can attach."""
+    def release(self) -> int:
+        """Drop the standbys, and answer with the monitor's pid.
+
+        Between cells nothing is traced, so set-uid programs keep their rights and a debugger can attach.
+        """
         self.finish()
         self._freezer.release(self._kernel)
         _set_oom_score(self._kernel, self._oom_score)
         self._oom_score = ""
         self.standbys.keep([])
+        return os.getpid()
 
     def has_standby(self) -> bool:
         return bool(self.standbys.all)

@@ -210,7 +210,8 @@ def test_without_ptrace_a_retry_goes_on_from_its_checkpoint(untraced):
                     {SEGFAULT}
     """)
     assert (untraced.folder / "out").read_text() == "0\n1\n2\n3\n"
-    assert descendants(untraced.kernel.pid) == {untraced.pid(), helpers(untraced.kernel)[0]}
+    lasting = {untraced.pid(), helpers(untraced.kernel)[0]}
+    assert all(map(has_ended, descendants(untraced.kernel.pid) - lasting))
 
 
 def test_without_ptrace_a_database_is_fenced_too(untraced):
@@ -322,6 +323,9 @@ def test_the_monitors_death_during_a_snapshot_costs_nothing(front):
         (front.folder / str(turn)).touch()
         assert front.result(request).error is None
         assert front.evaluate("len(signal.pthread_sigmask(signal.SIG_BLOCK, []))") == 0
+        # A standby that was left would take over at a later death, with old variables.
+        lasting = {front.pid(), helpers(front.kernel)[0], *helpers(front.kernel)[1]}
+        assert all(map(has_ended, descendants(front.kernel.pid) - lasting))
 
 
 # A new child kernel flushes each log that has grown, so this log's `flush` runs in the middle of a takeover.

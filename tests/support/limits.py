@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
@@ -10,6 +11,7 @@ MEMORY_CAP = 8 * 2**30
 
 def cap_resources():
     """For `preexec_fn`: no core dumps, and a cap on private writable memory."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A test run in a shell's background inherits it as ignored.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
 
