@@ -6,8 +6,8 @@ import ctypes
 import gc
 import logging
 import mmap
-import sys
 import re
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
