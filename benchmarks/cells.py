@@ -1,7 +1,7 @@
 """What isolating a cell costs. Run with `python -m benchmarks.cells`."""
 
+import random
 from functools import partial
-from statistics import median
 
 from tests.support.kernel import Kernel
 
@@ -22,6 +22,7 @@ train(0, 1)
 BARE_FORK = "os.waitpid(os.fork() or os._exit(0), 0)"
 TIMED = "import time; start = time.perf_counter(); train({}); own = time.perf_counter() - start"
 THREADS = "import threading\nfor _ in range(100): threading.Thread(target=threading.Event().wait, daemon=True).start()"
+PRIVATE = "__import__('psutil').Process().memory_full_info().uss"
 MONITOR = "get_ipython().magics_manager.registry['TriageMagics'].desk.isolator.monitor.pid"
 
 
@@ -62,12 +63,8 @@ def copy_on_write() -> None:
         before = medians(empty, repeats=15)[0]
         timers = (partial(cell_seconds, kernel, f"{line}data += 1") for line in ("%%isolate\n", ""))
         print_ratio("Rewriting 1 GiB, isolated / plain", *medians(*timers))
-        print_ratio(
-            "The memory that it adds / the array",
-            max(s["host"] for s in kernel.report()["memory"]["samples"]),
-            2**30,
-            unit="B",
-        )
+        kernel.ok(f"%%isolate\nbefore = {PRIVATE}\ndata += 1\nadded = {PRIVATE} - before")
+        print_ratio("The memory that it adds / the array", kernel.evaluate("added"), 2**30, unit="B")
         print_ratio("An empty cell afterwards / before", medians(empty, repeats=15)[0], before)
 
 
@@ -97,11 +94,12 @@ def training() -> None:
             return cell_seconds(kernel, f"{line}\n{TIMED.format(work)}"), kernel.evaluate("own")
 
         lines = {"plain": "", "fork": "%%isolate --backend fork", "fresh": "%%isolate --backend fresh"}
-        rounds = [{name: run(line, "0, 6") for name, line in lines.items()} for _ in range(7)]
+        dice = random.Random(0)  # It shuffles each round, so that none always comes after a fresh child.
+        rounds = [{name: run(lines[name], "0, 6") for name in dice.sample([*lines], 3)} for _ in range(15)]
         whole, own = ({name: [times[name][part] for times in rounds] for name in lines} for part in (0, 1))
         print(f"Plain training took from {min(whole['plain']):.2f} to {max(whole['plain']):.2f} s")
         for name, target in (("fork", 1.03), ("fresh", 1.05)):
-            print_ratio(f"Training, {name} / plain", median(whole[name]), median(whole["plain"]), target)
+            print_ratio(f"Training, {name} / plain", sum(whole[name]), sum(whole["plain"]), target)
             print_ratio(
                 f"Training, {name}, the whole cell / its loop", sum(whole[name]), sum(own[name]), target
             )

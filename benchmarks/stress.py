@@ -28,7 +28,7 @@ def die(kernel: Kernel, times: int) -> None:
 
 if __name__ == "__main__":
     for title, work, warm_up, count in (
-        ("200 deaths", die, 30, 200),
+        ("200 deaths", die, 200, 200),
         ("2,000 cells", stress.take_turns, 200, 2000),
     ):
         with notebook(stress.SETUP) as kernel:
