@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from ipytriage.capture.ranks import join_ranks
+from ipytriage.report import Frame, Report, Thread, Wait
+
 from ..support.needs import PYTHONS
 from ..support.processes import ipytriage, run_program, when_printed
 from ..support.scripts import watch
@@ -97,3 +100,14 @@ def test_ranks_under_torchrun_are_joined(tmp_path):
         "collective-hang",
     )
     assert joined["notices"][0]["text"].startswith("Rank 1 is the odd one out")
+
+
+def test_a_rank_ended_before_it_was_read_is_not_the_odd_one():
+    def stuck(source, kind):
+        frame = Frame("python", "<module>", "train.py", 1, source, user=True)
+        return Report("hung", threads=(Thread(frames=(frame,), wait=Wait(kind)),))
+
+    waiting, away = stuck("dist.barrier()", "collective"), stuck("lock.acquire()", "lock")
+    unread = Report("killed", signal="SIGTERM")
+    assert join_ranks([unread, away, waiting]).notices[0].text.startswith("Rank 1 is the odd one out")
+    assert join_ranks([unread, waiting, waiting]).notices[0].text.startswith("Rank 0 is the odd one out")
