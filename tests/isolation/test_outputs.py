@@ -86,8 +86,9 @@ def test_a_long_cell_has_a_gauge_that_goes(shared_kernel):
 
     cell = "import signal\ntry:\n    signal.pause()\nexcept KeyboardInterrupt:\n    pass"
     result = shared_kernel.ok(f"%%isolate\n{cell}", on_message=stop_at_gauge)
-    assert "isolated" in result.added[0]["data"]["text/plain"]
-    assert result.added[-1]["data"]["text/plain"] == ""
+    assert "isolated" in result.added_with_gauge[0]["data"]["text/plain"]
+    assert result.added_with_gauge[-1]["data"]["text/plain"] == ""
+    assert result.added == []
 
 
 def test_debug_logging_shows_nothing_of_ours(kernel, backend):

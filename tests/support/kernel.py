@@ -60,14 +60,21 @@ class Result:
         return [content for content in shown if "ipytriage" not in content["metadata"]]
 
     @property
-    def added(self):
+    def added_with_gauge(self):
         """The displays and updates that ipytriage added."""
         shown = self.contents("display_data", "update_display_data")
         return [content for content in shown if "ipytriage" in content["metadata"]]
 
     @property
+    def added(self):
+        """The same without the gauge of a long cell, which any cell can get on a slow machine."""
+        ours = self.added_with_gauge
+        gauges = [c.get("transient") for c in ours if c["data"]["text/plain"].startswith("isolated, ")]
+        return [content for content in ours if content.get("transient") not in gauges]
+
+    @property
     def added_text(self):
-        return ANSI.sub("", "\n".join(content["data"]["text/plain"] for content in self.added))
+        return ANSI.sub("", "\n".join(content["data"]["text/plain"] for content in self.added_with_gauge))
 
 
 class Kernel:
