@@ -86,6 +86,9 @@ def conclude(evidence: Evidence) -> Report:
     elif outcome in ("crashed", "killed", "exited", "unknown"):
         death = own_death or _death_from_dump(evidence, returncode)
         report, scene = _with_death(report, death, evidence.child)
+        # A launcher often ends a script that has raised and is shutting down, which says nothing of the cause.
+        if outcome == "killed" and raised and not Report(threads=scene.threads).user_frame:
+            scene = replace(raised.scene, threads=tidy(raised.scene.threads, evidence.child))
     else:
         scene = raised.scene if raised else Scene()
         scene = replace(scene, threads=tidy(scene.threads, evidence.child))

@@ -62,7 +62,7 @@ def _odd_ranks(ranks: dict[int, Report]) -> list[int]:
 
 def _failed_by_itself(report: Report) -> bool:
     """When one rank fails, the others lose their connection or get the launcher's SIGTERM."""
-    if report.outcome == "raised":
+    if report.outcome == "raised" or (report.exception and report.signal == "SIGTERM"):
         return not _lost_peer(report)
     return report.outcome in ("crashed", "exited") or (
         report.outcome == "killed" and report.signal != "SIGTERM"

@@ -1,7 +1,9 @@
 """A hang's report says what each thread waits for."""
 
 import json
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -111,3 +113,29 @@ def test_a_rank_ended_before_it_was_read_is_not_the_odd_one():
     unread = Report("killed", signal="SIGTERM")
     assert join_ranks([unread, away, waiting]).notices[0].text.startswith("Rank 1 is the odd one out")
     assert join_ranks([unread, waiting, waiting]).notices[0].text.startswith("Rank 0 is the odd one out")
+
+
+ENDED_IN_SHUTDOWN = """
+import atexit, os, signal, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+atexit.register(os.kill, os.getpid(), signal.SIGTERM)
+dist.barrier()
+if rank == 1:
+    raise ValueError("bad batch")
+dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_ranks_ended_while_shutting_down_keep_their_exceptions(tmp_path):
+    (tmp_path / "train.py").write_text(ENDED_IN_SHUTDOWN)
+
+    def run(rank):
+        command = [sys.executable, "-m", "ipytriage", "run", "--json", f"report-{rank}.json", "train.py"]
+        return run_program(*command, folder=tmp_path, GLOO_SOCKET_IFNAME="lo", RANK=str(rank), timeout=200)
+
+    with ThreadPoolExecutor() as pool:
+        assert [done.returncode for done in pool.map(run, range(2))] == [-signal.SIGTERM] * 2
+    joined = json.loads(ipytriage("explain", "--json", *sorted(tmp_path.glob("report-*.json"))).stdout)
+    assert (joined["rank"], joined["exception"]["message"]) == (1, "bad batch")
+    assert "Rank 0 waited in a collective at `dist.all_reduce" in joined["notices"][0]["text"]
