@@ -88,10 +88,9 @@ def conclude(evidence: Evidence) -> Report:
         report, scene = _with_death(report, death, evidence.child)
         # A launcher often ends a script that has raised and is shutting down, which says nothing of the cause.
         if outcome == "killed" and raised and not Report(threads=scene.threads).user_frame:
-            scene = replace(raised.scene, threads=tidy(raised.scene.threads, evidence.child))
+            scene = _where_raised(evidence)
     else:
-        scene = raised.scene if raised else Scene()
-        scene = replace(scene, threads=tidy(scene.threads, evidence.child))
+        scene = _where_raised(evidence)
     notices = _notices(findings, outcome)
     if worker := _dead_worker(evidence, outcome):
         if _explains(worker, report):
@@ -139,6 +138,11 @@ def _outcome(returncode: int | None, completed: bool, raised: Raised | None) -> 
     if completed:
         return "raised" if raised else "finished"
     return "unknown" if returncode is None else "exited"
+
+
+def _where_raised(evidence: Evidence) -> Scene:
+    scene = evidence.raised.scene if evidence.raised else Scene()
+    return replace(scene, threads=tidy(scene.threads, evidence.child))
 
 
 def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report, Scene]:
