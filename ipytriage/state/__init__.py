@@ -10,7 +10,13 @@
 `encode` and `decode` turn the parts into a message and back. docs/state.md lists what travels.
 """
 
-from .cuda import cuda_fork_hazard, is_sticky_cuda_error
+from .cuda import (
+    cuda_context_is_dead,
+    cuda_fork_hazard,
+    is_sticky_cuda_error,
+    pending_cuda_error,
+    sending_from,
+)
 from .departure import Departure, Returned, depart
 from .notices import Notice
 from .origins import instance_attributes
@@ -28,10 +34,13 @@ __all__ = [
     "StateError",
     "Visit",
     "arrive",
+    "cuda_context_is_dead",
     "cuda_fork_hazard",
     "depart",
     "instance_attributes",
     "is_sticky_cuda_error",
+    "pending_cuda_error",
     "restore_random",
     "save_random",
+    "sending_from",
 ]

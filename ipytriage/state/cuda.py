@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from .memory import Block, window
 from .scope import StateError
@@ -17,33 +17,93 @@ NOT_INITIALISED = 3
 CONTEXT = 600 * 2**20  # What a child's own CUDA context takes.
 # After one of these, only a new process can use the GPU.
 _STICKY = re.compile(
-    r"illegal memory access|launch timed out and was terminated|device-side assert|hardware stack error"
+    r"illegal memory access|launch timed out and was terminated|device-side assert triggered|hardware stack error"
     r"|illegal instruction was encountered|misaligned address|invalid program counter|unspecified launch failure"
     r"|operation not supported on global/shared address space|uncorrectable NVLink error"
 )
 
 
-def cuda_fork_hazard() -> str | None:
-    """Asks the driver itself: `torch.cuda.is_available()` and even a CPU `backward()` initialise it."""
+def _started_driver() -> ctypes.CDLL | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1", getattr(os, "RTLD_NOLOAD", 0) | getattr(os, "RTLD_LAZY", 0))
-        started = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != NOT_INITIALISED
+        return driver if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != NOT_INITIALISED else None
     except (OSError, AttributeError):
-        started = False
-    if started or getattr(sys.modules.get("torch.cuda"), "_initialized", False):  # The second is for ROCm.
+        return None
+
+
+def _started_torch() -> Any:
+    """`torch.cuda`, if this process has initialised it."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda and getattr(cuda, "is_initialized", bool)() else None
+
+
+def cuda_fork_hazard() -> str | None:
+    """Asks the driver itself: `torch.cuda.is_available()` and even a CPU `backward()` initialise it."""
+    if _started_driver() or getattr(sys.modules.get("torch.cuda"), "_initialized", False):  # Or ROCm's.
         return "the CUDA driver is initialised, and a fork could not use it"
     return None
 
 
+def pending_cuda_error() -> RuntimeError | None:
+    """Wait for the work that torch has queued on its devices, and return the error that this brings out."""
+    cuda = _started_torch()
+    try:
+        for device in range(cuda.device_count()) if cuda else ():
+            if cuda.memory_reserved(device):  # Synchronising an unused device would give it a context.
+                cuda.synchronize(device)
+    except RuntimeError as error:
+        # While a graph is being captured, it is only the waiting that is refused.
+        return None if "captur" in str(error) else error.with_traceback(None)
+    return None
+
+
+def cuda_context_is_dead() -> bool:
+    """Whether torch can no longer use the GPU in this process. Any other error is reported only once."""
+    return pending_cuda_error() is not None and pending_cuda_error() is not None
+
+
 def is_sticky_cuda_error(error: BaseException | None) -> bool:
+    """Whether CUDA is unusable after this error. Its text decides only where torch cannot be asked."""
+    if error is not None and _started_torch():
+        return cuda_context_is_dead()
     for _ in range(20):
         if error is None:
             break
         text = " ".join(part for part in error.args if isinstance(part, str))
         if re.search(r"CUDA|cuda|HIP|Triton", text) and _STICKY.search(text):
-            return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False) or cuda_fork_hazard())
+            return cuda_fork_hazard() is not None
         error = error.__cause__ or error.__context__
     return False
+
+
+class Saved(Protocol):
+    """What a process that cannot call CUDA knows of its devices."""
+
+    generator_states: dict[int, bytes]  # Of the default generators, by device.
+    current_device: int
+
+    def block(self, storage: Any) -> Block | None:
+        """The storage's bytes on the host, or None for ordinary memory. It may raise CannotTravelError."""
+
+    def generator_state(self, generator: Any) -> bytes:
+        """Of a CUDA generator. It may raise CannotTravelError."""
+
+
+_sources: list[Saved] = []
+
+
+@contextlib.contextmanager
+def sending_from(source: Saved) -> Iterator[None]:
+    """Meanwhile, all that lies on a device is read from `source`, and CUDA is not called."""
+    _sources.append(source)
+    try:
+        yield
+    finally:
+        _sources.pop()
+
+
+def saved() -> Saved | None:
+    return _sources[-1] if _sources else None
 
 
 @dataclass(frozen=True)

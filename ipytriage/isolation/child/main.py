@@ -8,7 +8,7 @@ from typing import Any
 
 from ...capture import arm, describe_exception
 from ...report import Latest, Notice
-from ...state import Parcel, Visit, arrive, is_sticky_cuda_error
+from ...state import Parcel, Visit, arrive, is_sticky_cuda_error, pending_cuda_error
 from ..channel import Channel
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
 from ..registrations import register, registrations
@@ -147,17 +147,11 @@ def _run_interruptibly(shell: Any, link: Link, job: Job) -> BaseException | None
 
 def synchronise_cuda(shell: Any) -> BaseException | None:
     """CUDA reports errors late. One that the cell's last kernels cause belongs to the cell."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized():
+    error = pending_cuda_error()
+    if error is None:
         return None
-    try:
-        for device in range(cuda.device_count()):
-            if cuda.memory_reserved(device):  # Synchronising an unused device would give it a context.
-                cuda.synchronize(device)
-    except RuntimeError as error:
-        last = getattr(sys, "last_value", None)
-        if last is not None and is_sticky_cuda_error(last):
-            return last  # type: ignore[no-any-return]
-        shell._showtraceback(type(error), error, shell.InteractiveTB.get_exception_only(type(error), error))
-        return error
-    return None
+    last: BaseException | None = getattr(sys, "last_value", None)
+    if last is not None and str(error).partition("\n")[0] in str(last):  # The cell has raised it already.
+        return last
+    shell._showtraceback(type(error), error, shell.InteractiveTB.get_exception_only(type(error), error))
+    return error

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..cuda import saved
 from .base import Kind, Parts
 from .instances import native_base
 from .storages import load_torch
@@ -73,6 +74,8 @@ class TorchRandom(Kind):
         return load_torch().Generator(recipe[0])
 
     def contents(self, obj: Any) -> Parts:
+        if obj.device.type == "cuda" and (source := saved()):
+            return (source.generator_state(obj),)
         return (tensor_bytes(obj.get_state()),)
 
     def fill(self, obj: Any, contents: Parts) -> None:

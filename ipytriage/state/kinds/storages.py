@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..cuda import DeviceBlock
+from ..cuda import DeviceBlock, saved
 from ..memory import Block
 from .base import CannotTravelError, Kind, Parts
 
@@ -57,6 +57,8 @@ class Storage(Kind):
     def block(self, obj: Any) -> Block | None:
         if obj.device.type == "meta":
             return None
+        if (source := saved()) and (copy := source.block(obj)):
+            return copy
         if obj.device.type != "cpu":
             return DeviceBlock(obj.data_ptr(), obj.nbytes(), storage=obj)
         shared = obj.is_shared()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from .. import cuda
 from . import autograd
 from .base import CannotTravelError, Column, Kind, Parts, Varied, flatten, pairs
 from .opaque import Opaque, Placeholder
@@ -69,7 +70,11 @@ class Tensor(Varied):
             return super().take_apart(objects, graph)
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        return type(obj), obj.is_inference()
+        """With its storages, so that it is not made at all if one of them cannot be."""
+        return type(obj), obj.is_inference(), *self.storages(obj)
+
+    def storages(self, obj: Any) -> Parts:
+        return (storage_of(obj),)
 
     def make(self, *recipe: Any) -> Any:
         with _undisturbed() as torch, torch.inference_mode(recipe[1]):
@@ -140,7 +145,7 @@ class Tensor(Varied):
 
     def complete(self, obj: Any, contents: Parts) -> None:
         # A gradient is checked against its tensor, so both must have their shapes first.
-        if contents[3] is not None:
+        if contents[3] is not None and type(contents[3]) is not Placeholder:
             with _undisturbed():
                 if obj.grad_fn is not None:
                     obj.retain_grad()
@@ -177,7 +182,13 @@ def _is_wrapper(tensor: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class SparseTensor(Tensor):
+class CompoundTensor(Tensor):
+    def storages(self, obj: Any) -> Parts:
+        return [part for part in self.layout(obj) if isinstance(part, load_torch().UntypedStorage)]
+
+
+@dataclass(frozen=True)
+class SparseTensor(CompoundTensor):
     def layout(self, obj: Any) -> Parts:
         name = str(obj.layout).removeprefix("torch.sparse_")
         if name == "coo":
@@ -197,7 +208,7 @@ class SparseTensor(Tensor):
 
 
 @dataclass(frozen=True)
-class QuantizedTensor(Tensor):
+class QuantizedTensor(CompoundTensor):
     def layout(self, obj: Any) -> Parts:
         if "per_tensor" in str(obj.qscheme()):
             return [None, obj.q_scale(), obj.q_zero_point(), *_geometry(obj)]
@@ -240,6 +251,8 @@ class ScriptedModule(Kind):
     """TorchScript keeps a module in C++. Its code travels saved, and its tensors as any others do."""
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
+        if cuda.saved() and any(tensor.is_cuda for tensor in (*obj.parameters(), *obj.buffers())):
+            raise CannotTravelError("a TorchScript module on the GPU", "Script or load it again.")
         saved = io.BytesIO()
         with _undisturbed() as torch:
             torch.jit.save(obj, saved)

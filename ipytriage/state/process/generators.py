@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from ..cuda import saved
 from ..kinds.generators import bytes_tensor, tensor_bytes
 from .setting import Setting, Values
 
@@ -16,6 +17,8 @@ _pending: dict[int, tuple[int, bytes]] = {}
 def _read_torch(_: Collection[str]) -> Values:
     torch = sys.modules["torch"]
     states: Values = {"cpu": tensor_bytes(torch.get_rng_state())}
+    if (source := saved()) and source.generator_states:
+        return states | source.generator_states
     if torch.cuda.is_initialized():
         return states | {
             index: tensor_bytes(g.get_state()) for index, g in enumerate(torch.cuda.default_generators)

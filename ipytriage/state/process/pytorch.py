@@ -6,6 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from ..cuda import saved
 from .setting import Setting, Values, attribute, switches
 
 # Dicts at the top level of these modules, whose names start with `_global_`, hold the hooks for all objects.
@@ -93,7 +94,9 @@ def _answers(getter: Any) -> bool:
 
 def _read_cuda_device(_: Collection[str]) -> Values:
     cuda = sys.modules["torch"].cuda
-    return {"current": cuda.current_device()} if cuda.is_initialized() and cuda.current_device() else {}
+    source = saved()
+    index = source.current_device if source else cuda.current_device() if cuda.is_initialized() else 0
+    return {"current": index} if index else {}
 
 
 def _rarer() -> dict[str, tuple[Any, Any]]:
