@@ -35,11 +35,12 @@ INTERPRETER_TYPES = {
 def class_attributes(cls: type) -> dict[str, Any]:
     """What a class's body and later assignments put into it."""
     generated = (types.MemberDescriptorType, types.GetSetDescriptorType)
+    # From Python 3.15, all classes share the descriptors of `__dict__` and `__weakref__`, which name `object`.
     return {
         name: value
         for name, value in vars(cls).copy().items()
         if name not in BOOKKEEPING
-        and not (type(value) in generated and value.__objclass__ is cls)
+        and not (type(value) in generated and (value.__objclass__ is cls or value.__objclass__ is object))
         and type(value).__name__ != "CField"
     }
 

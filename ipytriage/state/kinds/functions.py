@@ -148,7 +148,7 @@ class Wrapper(Kind):
         return (type(obj), *[getattr(obj, name) for name in self.fields])
 
     def make(self, *recipe: Any) -> Any:
-        made = self.base.__new__(recipe[0])
+        made = self.base.__new__(*recipe)
         self.base.__init__(made, *recipe[1:])
         return made
 

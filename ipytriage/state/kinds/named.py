@@ -121,7 +121,10 @@ class Attribute(Kind):
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
         if hasattr(obj, "__objclass__") and not hasattr(obj, "__self__"):
-            return obj.__objclass__, obj.__name__, True
+            # From Python 3.15, all classes share the descriptors of `__dict__` and `__weakref__`. They name
+            # `object` as their class, which does not have them.
+            shared = vars(Kind).get(obj.__name__) is obj
+            return Kind if shared else obj.__objclass__, obj.__name__, True
         owner = obj.__self__
         if owner is not None and getattr(owner, obj.__name__, None) is not None:
             return owner, obj.__name__, False

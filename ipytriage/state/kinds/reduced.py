@@ -1,5 +1,6 @@
 """Objects that only their own pickling methods can take apart."""
 
+import ast
 import copyreg
 import hashlib
 import itertools
@@ -23,10 +24,17 @@ def reduce(obj: Any) -> str | tuple[Any, ...]:
     """The pickle protocol's description of an object, with its six fields all present."""
     cls: Any = type(obj)
     reducer = copyreg.dispatch_table.get(cls)
+    if cls is itertools.count and "__reduce__" not in vars(cls):
+        reducer = _reduce_counter
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         reduction = reducer(obj) if reducer else cls.__reduce_ex__(obj, 4)
     return reduction if isinstance(reduction, str) else (*reduction, None, None, None, None)[:6]
+
+
+def _reduce_counter(counter: object) -> tuple[Any, ...]:
+    """From Python 3.14 nothing in `itertools` pickles. A counter's repr gives its whole state."""
+    return itertools.count, ast.literal_eval(repr(counter).removeprefix("count").replace(")", ",)"))
 
 
 @dataclass(frozen=True)
