@@ -178,8 +178,7 @@ class _Attempt:
             parcel = self.cleanup.enter_context(
                 contextlib.closing(departure.pack(undisturbed=foreign_thread() is None))
             )
-        last = Latest.report if "last" in request.cell.body else None
-        settings = Settings.of(self.isolator.shell)
+        settings, last = Settings.of(self.isolator.shell), Latest.report
         return dataclasses.replace(job, parcel=parcel.data, settings=settings, last_report=last), parcel.fds
 
     def _start(self, wires: Wires, watch: Watch) -> Child:

@@ -7,7 +7,7 @@ Nothing here recurses, and an object that fails costs only itself.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, compress, count, repeat
 from operator import not_
 from typing import Any
@@ -33,6 +33,7 @@ class _Node:
     payload: Payload
     filled: bool = False
     released: bool = False  # Its turn has come, if it had to wait for one.
+    missing: list[int] = field(default_factory=list)  # The parts that it is waiting for.
 
     def needs(self) -> list[int]:
         return (
@@ -143,11 +144,15 @@ class Decoder:
             self._advance(node)
 
     def _waits(self, node: _Node, numbers: list[int]) -> bool:
-        # Waiting for the last, as parts are mostly made in order, keeps a long list from waking at each.
-        if self._unmade.isdisjoint(numbers):
-            return False
-        self._waiting[next(n for n in reversed(numbers) if n in self._unmade)].append(node)
-        return True
+        # A long list may be woken by each of its items, so it goes on from where it last stopped.
+        missing = node.missing
+        while missing and missing[-1] not in self._unmade:
+            missing.pop()
+        if not missing:
+            missing += filter(self._unmade.__contains__, numbers)
+        if missing:
+            self._waiting[missing[-1]].append(node)
+        return bool(missing)
 
     def _fills_late(self, node: _Node) -> bool:
         kind = node.kind

@@ -3,9 +3,8 @@
 import contextlib
 import gc
 import importlib
-import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,7 @@ from .kinds.opaque import Placeholder, absence_of
 from .memory import Block, OtherMemory
 from .message import Message, Packed
 from .notices import Notice, describe
-from .origins import Origins
+from .origins import Origins, silence
 from .parcel import Parcel, Progress, pack, unpack
 from .payloads import InKernel, Payload, pieces_of
 from .reach import Reach
@@ -135,7 +134,7 @@ class Departure:
             notice for change in message.groundwork for notice in bindings.apply(bindings.SETTING, *change)
         ]
         # The child has shown what the imports print.
-        with _silence():
+        with silence():
             _import(message.imports)
             decoder.run()
         successors = {id(old): decoder.objects[number] for number, old in decoder.replaced.items()}
@@ -182,22 +181,6 @@ def _import(names: list[str]) -> None:
         # If a variable needs the module, its own notice tells of the error.
         with contextlib.suppress(Exception, SystemExit):
             importlib.import_module(name)
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """By the streams' own methods, since an import may keep the stream for a logging handler."""
-    streams = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")]
-    saved = [vars(stream).get("write") for stream in streams]
-    for stream in streams:
-        vars(stream)["write"] = io.StringIO().write
-    try:
-        yield
-    finally:
-        for stream, write in zip(streams, saved, strict=True):
-            vars(stream).pop("write", None)
-            if write:
-                vars(stream)["write"] = write
 
 
 def _still_held(replaced: list[Any]) -> list[Notice]:

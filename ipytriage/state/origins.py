@@ -1,12 +1,14 @@
 """Where an object comes from: the notebook, one of the user's own modules, or a library."""
 
+import contextlib
 import functools
 import importlib
+import io
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -66,9 +68,27 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """Drop what is printed. The streams stay in place, since an import may keep one for a logging handler."""
+    streams = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")]
+    saved = [vars(stream).get("write") for stream in streams]
+    for stream in streams:
+        vars(stream)["write"] = io.StringIO().write
+    try:
+        yield
+    finally:
+        for stream, write in zip(streams, saved, strict=True):
+            vars(stream).pop("write", None)
+            if write:
+                vars(stream)["write"] = write
+
+
 def resolve(module: str, path: str) -> Any:
     """The object at an address, importing its module if need be."""
-    found = sys.modules.get(module) or importlib.import_module(module)
+    if not (found := sys.modules.get(module)):
+        with silence():  # The other side has shown what the import prints.
+            found = importlib.import_module(module)
     return functools.reduce(getattr, path.split("."), found) if path else found
 
 
@@ -82,6 +102,7 @@ class Origins:
         # The kernel has numbered all the code in these modules, so anything else in them is new.
         self._listed = set(listed)
         self._indexes: dict[str, dict[int, str]] = {}
+        self._kept_anywhere = 0, set[int]()  # How many modules there were, and the ids of their attributes.
 
     def address(self, obj: Any, path: str | None = None) -> Address | None:
         """Where a class or function says that it lives, if it does live there."""
@@ -117,9 +138,13 @@ class Origins:
 
     def anywhere(self, obj: object) -> Address | None:
         """Where any module keeps an object. This is slow, so it is a last resort."""
-        modules = [name for name, module in sys.modules.copy().items() if module is not self._scope.module]
+        if self._kept_anywhere[0] != len(sys.modules):
+            self._kept_anywhere = len(sys.modules), set().union(*map(self._index, self._modules()))
         # A library that defines an object is imported before the modules that take it from there.
-        return self._find(obj, modules)
+        return self._find(obj, self._modules()) if id(obj) in self._kept_anywhere[1] else None
+
+    def _modules(self) -> list[str]:
+        return [name for name, module in sys.modules.copy().items() if module is not self._scope.module]
 
     def _find(self, obj: object, modules: Iterable[str]) -> Address | None:
         for module in modules:
