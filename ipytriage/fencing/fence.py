@@ -40,13 +40,19 @@ class Record:
 
     @classmethod
     def take(
-        cls, call: Syscalls, kept: Collection[int], table: Table | None = None, save_memory: bool = True
+        cls,
+        call: Syscalls,
+        kept: Collection[int],
+        table: Table | None = None,
+        most_saved: int = shared_memory.MOST_SAVED,
+        pinned: Collection[int] = (),
     ) -> Record:
-        """`table` is what /proc gives, if that has been read already."""
+        """`table` is what /proc gives, if it has been read. The mappings at `pinned` are saved with the GPU's."""
         table = table or descriptors.read_table(call.pid)
         descriptors.add_contents(call, table, kept)
         maps = read_maps(call.pid)
-        contents = shared_memory.save_contents(call.pid, maps.shared()) if save_memory else {}
+        shared = (mapping for mapping in maps.shared() if mapping.start not in pinned)
+        contents = shared_memory.save_contents(call.pid, shared, most_saved)
         return cls(table, frozenset(kept), maps, contents)
 
 
@@ -214,12 +220,15 @@ class _Takeover(_Fence):
                 self.send(found, struct.pack("Q", found.count) if found.count else b"")
 
     def restore_memory(self) -> None:
+        now = read_maps(self.call.pid)
         for mapping in filter(shared_memory.is_unnamed, self.record.maps.shared()):
+            if (there := now.at(mapping.start)) is None or there.inode != mapping.inode:
+                continue  # It was excluded from forks, and something else may have its addresses now.
             if mapping in self.record.contents and mapping.inode not in self.others.mapped:
                 shared_memory.restore_contents(self.call.pid, mapping, self.record.contents[mapping])
             else:
                 self.losses.still_shared += mapping.size
-        self.losses.unmapped = self.record.maps.size_missing_from(read_maps(self.call.pid))
+        self.losses.unmapped = self.record.maps.size_missing_from(now)
 
     def _restore_log(self, found: Descriptor, current: Descriptor, rewind: bool) -> None:
         # If the file goes on past this descriptor's position, its end is another writer's.
@@ -281,7 +290,7 @@ def for_copy(
 
     `table` is the child kernel's own, since the copy's does not show the POSIX locks.
     """
-    fence = _Copy(call, Record.take(call, kept, table, save_memory=False), others, awaited)
+    fence = _Copy(call, Record.take(call, kept, table, most_saved=0), others, awaited)
     fence.separate_memory()
     fence.separate_files()
     fence.separate_connections()

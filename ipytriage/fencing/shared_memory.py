@@ -20,9 +20,9 @@ def is_unnamed(mapping: Mapping) -> bool:
     return mapping.deleted or mapping.path.startswith("[anon_shmem")
 
 
-def save_contents(pid: int, mappings: Iterable[Mapping]) -> dict[Mapping, bytes]:
-    """The smallest come first, as far as MOST_SAVED allows."""
-    saved, room = {}, MOST_SAVED
+def save_contents(pid: int, mappings: Iterable[Mapping], room: int) -> dict[Mapping, bytes]:
+    """The smallest come first, as far as `room` allows."""
+    saved = {}
     for mapping in sorted(filter(is_unnamed, mappings), key=lambda mapping: mapping.size):
         room -= mapping.size
         if room >= 0:
