@@ -49,9 +49,14 @@ class Maps:
         """The writable mappings that a fork shares instead of copying."""
         return [_parse(line) for line in self._lines if " rw-s " in line]
 
+    def of_devices(self) -> list[Mapping]:
+        return [_parse(line) for line in self._lines if "/dev/" in line]
+
+    def changed_in(self, other: Maps) -> list[Mapping]:
+        return list(map(_parse, set(self._lines) - set(other._lines)))
+
     def size_missing_from(self, other: Maps) -> int:
-        gone = map(_parse, set(self._lines) - set(other._lines))
-        return sum(mapping.size for mapping in gone if other.at(mapping.start) is None)
+        return sum(mapping.size for mapping in self.changed_in(other) if other.at(mapping.start) is None)
 
     def libraries(self) -> list[str]:
         return [mapping.path for mapping in self.code()]

@@ -1,4 +1,4 @@
-"""`checkpoint()` and `resumable()` in a fresh child, where a retry is a replay.
+"""`checkpoint()` and `resumable()` where a retry is a replay in a new process: on `fresh`, and after CUDA.
 
 A retry starts from the last checkpoint's variables, at the cell's statement that holds the loop. Code inside
 that statement but before the loop (a function's first lines, say) runs again, with the random generators wound
@@ -8,8 +8,10 @@ functions around it and the random generators are put back as they were at the c
 A replay cannot always be exact. It is refused where it would empty a file, and `doubts` has a notice for the rest.
 """
 
+import abc
 import ast
 import ctypes
+import functools
 import itertools
 import os
 import pickle
@@ -18,7 +20,7 @@ import sys
 import time
 import types
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -57,19 +59,26 @@ class _Loop:
     checksums: "array[int]" = field(default_factory=lambda: array("I"))
 
 
-class Checkpoints:
-    """The checkpoints of the cell that this process runs."""
+class Replay(abc.ABC):
+    """Follows the loops of the cell that this process runs, and finds the way back to `position` in them."""
 
-    current: "Checkpoints | None" = None
+    current: "Replay | None" = None
 
-    def __init__(self, shell: Any, link: Link, visit: state.Visit, job: Job) -> None:
-        self._namespace, self._link, self._visit, self._job = shell.user_ns, link, visit, job
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        body: str,
+        file: str,
+        position: Position | None,
+        extras: Mapping[str, Any],
+    ) -> None:
+        self._namespace, self._body, self._file = namespace, body, file
         self._loops: list[_Loop] = []
         self._line, self._statement = 0, _Loop()
         self._statement_start: Dice | None = None
-        self._position = job.position
-        self._target = job.position if job.position and job.position.numbers else None
-        self._extras = {name: value for name, value in visit.extras.items() if name.startswith(LOCAL)}
+        self._position = position
+        self._target = position if position and position.numbers else None
+        self._extras = {name: value for name, value in extras.items() if name.startswith(LOCAL)}
         self._doubts: list[str] = list(self._extras.pop(DOUBTS, ()))  # Those of the earlier attempts.
         self._doubts += [doubts.TURN_REPEATED] if self._extras.pop(MID_ITEM, False) else []
         self._reached: int = self._extras.get(STATEMENT, 0)  # The statements before this line have run once.
@@ -80,12 +89,29 @@ class Checkpoints:
         self._statements: list[ast.stmt] | None = None
         self._saved = self._namespace | self._extras if self._target else {}
         self._saved_dice = Dice.read(self._saved) if self._target else None
-        shell.ast_transformers.append(self)
-        if self._target or _may_resume(job.body, self._namespace):
-            self._watch_statements(shell)
-        if job.position:
-            sys.addaudithook(self._guard_files)
-        Checkpoints.current = self
+        if position:
+            _guard_files_from_now()
+        Replay.current = self
+
+    @property
+    @abc.abstractmethod
+    def _keeps_checkpoints(self) -> bool: ...
+
+    @property
+    @abc.abstractmethod
+    def _in_worker(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _keep(self, extras: dict[str, Any], notices: tuple[Notice, ...]) -> None:
+        """Make a checkpoint of the variables and `extras`. The notices are for a death that comes after it."""
+
+    @abc.abstractmethod
+    def _lead_in_doubts(self) -> list[str]:
+        """About the code that has run again on the way back to the innermost loop."""
+
+    @abc.abstractmethod
+    def _skipping_doubts(self) -> list[str]:
+        """About having skipped the finished items of an iterable that was made again."""
 
     @property
     def notices(self) -> tuple[Notice, ...]:
@@ -106,7 +132,7 @@ class Checkpoints:
             if call := next(map(ast.unparse, again), None) or self._extras.get(OVERWRITES):
                 self._target = None
                 raise doubts.RetryRefusedError.before(f"run `{call}`")
-            stepped = position.lost & set(re.findall(r"\bnext\(\s*(\w+)", self._job.body))
+            stepped = position.lost & set(re.findall(r"\bnext\(\s*(\w+)", self._body))
             self._doubts += map(doubts.ITERATOR_RESTARTED.format, sorted(stepped))
         return module
 
@@ -182,26 +208,20 @@ class Checkpoints:
                 _SLOW_SECONDS, (now - self._began) / 2
             )
 
-    def _guard_files(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """As an audit hook: stop code that is running for the second time before it empties a file."""
-        if event != "open" or not arguments[2] & os.O_TRUNC or self._link.in_worker:
+    def guard_file(self, arguments: tuple[Any, ...]) -> None:
+        """For the audit event `open`: stop code that is running for the second time before it empties a file."""
+        if not arguments[2] & os.O_TRUNC or self._in_worker:
             return
         path, line = arguments[0], self._running_statement()
         again = 0 < line < self._reached or (self._target and line == self._target.line)
         if again and not isinstance(path, int) and os.path.isfile(path) and os.path.getsize(path):
             raise doubts.RetryRefusedError.before(f"open {os.fsdecode(path)!r} for writing")
 
-    def _watch_statements(self, shell: Any) -> None:
-        run_code = shell.run_code
-
-        def run_statement(*arguments: Any, **named: Any) -> Any:
-            if self._target and not self._loops:
-                self._wind_back(self._target, 0)
-            self._statement_start = self._dice()
-            self._grad_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
-            return run_code(*arguments, **named)
-
-        shell.run_code = run_statement
+    def _before_statement(self) -> None:
+        if self._target and not self._loops:
+            self._wind_back(self._target, 0)
+        self._statement_start = self._dice()
+        self._grad_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
 
     def _enter_statement(self) -> int:
         """Note which statement of the cell is running. A loop that an earlier one left by `break` is over."""
@@ -215,7 +235,7 @@ class Checkpoints:
     def _running_statement(self) -> int:
         """Its first line, or 0 in a thread that is not running the cell."""
         frames = self._frames()
-        running = frames[0].f_lineno if frames and frames[0].f_code.co_filename == self._job.file else 0
+        running = frames[0].f_lineno if frames and frames[0].f_code.co_filename == self._file else 0
         return max((s.lineno for s in self._statements or () if s.lineno <= running), default=0)
 
     def _give_up_target(self) -> None:
@@ -232,8 +252,7 @@ class Checkpoints:
         self._restore(self._saved_dice.holders - target.lost)
         if innermost:
             self._saved_dice.write(self._saved)
-            if self._visit.has_changed_objects():
-                self._doubts.append(doubts.RAN_AGAIN)
+            self._doubts += self._lead_in_doubts()
         loop.lead_in, loop.start = pickle.loads(target.seeds[depth])
         loop.finished, loop.items = target.finished[depth], self._extras.get(f"{ITEMS}{depth}")
         iterable = iterable if loop.items is None else loop.items
@@ -258,12 +277,8 @@ class Checkpoints:
                 start_workers(started, self._variables())
                 self._doubts.append(doubts.WORKERS_RESTARTED)
             self._saved_dice.write(self._saved)
-            if (
-                loop.items is None
-                and doubts.RAN_AGAIN not in self._doubts
-                and self._visit.has_changed_objects()
-            ):
-                self._doubts.append(doubts.SKIPPING_CHANGED)
+            if loop.items is None and doubts.RAN_AGAIN not in self._doubts:
+                self._doubts += self._skipping_doubts()
             self._target, self._saved = None, {}
         return items
 
@@ -318,7 +333,7 @@ class Checkpoints:
         self._extras[STARTED] = started_loaders(self._variables())
 
     def _send(self) -> None:
-        if self._job.discard or self._link.in_worker:
+        if not self._keeps_checkpoints or self._in_worker:
             return
         frames = self._stack()
         self._extras[STATEMENT] = max(self._line, self._position.line if self._position else 0)
@@ -328,11 +343,7 @@ class Checkpoints:
         blocks = (block for frame in frames for block in open_blocks(frame, self._grad_enabled))
         # These hold only if the cell dies before the next checkpoint, so they go with this one alone.
         texts = tuple(dict.fromkeys([*self._doubts, *map(doubts.BLOCK_LEFT_OPEN.format, blocks)]))
-        parcel = self._visit.changes(self._extras | {DOUBTS: texts}, map(_for_parcel, self._notices(texts)))
-        try:
-            self._link.send(Checkpoint(parcel.data, self._position), parcel.fds)
-        finally:
-            parcel.close()
+        self._keep(self._extras | {DOUBTS: texts}, self._notices(texts))
         self._last_sent = time.monotonic()
 
     def _notices(self, texts: Iterable[str]) -> tuple[Notice, ...]:
@@ -361,7 +372,7 @@ class Checkpoints:
         frames, frame = [], sys._getframe()
         while frame is not None:
             frames.append(frame)
-            if frame.f_code.co_filename == self._job.file and frame.f_code.co_name.startswith(TOP_LEVEL):
+            if frame.f_code.co_filename == self._file and frame.f_code.co_name.startswith(TOP_LEVEL):
                 break
             frame = frame.f_back  # type: ignore[assignment]
         return frames[::-1]
@@ -378,6 +389,58 @@ class Checkpoints:
 
     def _function_frames(self) -> list[types.FrameType]:
         return [frame for frame in self._frames() if not frame.f_code.co_name.startswith("<")]
+
+
+class Checkpoints(Replay):
+    """In a fresh child, which sends each checkpoint to the kernel."""
+
+    def __init__(self, shell: Any, link: Link, visit: state.Visit, job: Job) -> None:
+        self._link, self._visit, self._job = link, visit, job
+        super().__init__(shell.user_ns, job.body, job.file, job.position, visit.extras)
+        shell.ast_transformers.append(self)
+        if self._target or _may_resume(job.body, self._namespace):
+            self._watch_statements(shell)
+
+    def _watch_statements(self, shell: Any) -> None:
+        run_code = shell.run_code
+
+        def run_statement(*arguments: Any, **named: Any) -> Any:
+            self._before_statement()
+            return run_code(*arguments, **named)
+
+        shell.run_code = run_statement
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return not self._job.discard
+
+    @property
+    def _in_worker(self) -> bool:
+        return self._link.in_worker
+
+    def _keep(self, extras: dict[str, Any], notices: tuple[Notice, ...]) -> None:
+        parcel = self._visit.changes(extras, map(_for_parcel, notices))
+        try:
+            self._link.send(Checkpoint(parcel.data, self._position), parcel.fds)
+        finally:
+            parcel.close()
+
+    def _lead_in_doubts(self) -> list[str]:
+        return [doubts.RAN_AGAIN] if self._visit.has_changed_objects() else []
+
+    def _skipping_doubts(self) -> list[str]:
+        return [doubts.SKIPPING_CHANGED] if self._visit.has_changed_objects() else []
+
+
+@functools.cache
+def _guard_files_from_now() -> None:
+    """An audit hook cannot be removed, so one serves every cell."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and Replay.current:
+            Replay.current.guard_file(arguments)
+
+    sys.addaudithook(hook)
 
 
 def _may_resume(body: str, namespace: dict[str, Any]) -> bool:

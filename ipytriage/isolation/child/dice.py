@@ -51,17 +51,20 @@ def start_workers(started: frozenset[Place], variables: Mapping[str, Any]) -> No
 
 def _generators(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any, Access]]:
     kinds = _kinds()
-    return ((place, found, kinds[type(found)]) for place, found in _held(variables) if type(found) in kinds)
+    return (
+        (place, found, kinds[type(found)]) for place, found in held_objects(variables) if type(found) in kinds
+    )
 
 
 def _loaders(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
     if kind := getattr(sys.modules.get("torch.utils.data"), "DataLoader", None):
-        for place, found in _held(variables):
+        for place, found in held_objects(variables):
             if issubclass(type(found), kind) and "_iterator" in instance_attributes(found):
                 yield place, found
 
 
-def _held(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
+def held_objects(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
+    """The variables, and their attributes or items."""
     for name, value in variables.items():
         yield (name, None), value
         members = value if type(value) is dict and len(value) <= _SMALL_DICT else instance_attributes(value)

@@ -17,6 +17,9 @@ UNKNOWN = 0  # The checksum of an item that cannot be pickled.
 _MOST_BYTES = 2**20
 _MOST_ELEMENTS = 1024
 
+OR_USE_FORK = (
+    ", or use `--backend fork`"  # With CUDA, a retry on `fork` is a replay too, and leaves this out.
+)
 RAN_AGAIN = (
     "On its way back to the resumable() loop, the retry ran code again that changes your objects. Put that code "
     "in a statement of its own before the loop, or make the loop that it is in resumable() too."

@@ -1,0 +1,39 @@
+"""A GPU's memory stays allocated until no process has the driver's device files open or mapped."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Collection
+
+from ..capture.native.maps import Maps, read_maps
+from ..common.syscalls import Syscalls, put_dead_descriptor
+from . import descriptors
+
+# NVIDIA's, AMD's, and the one that WSL has for both.
+DRIVER_FILES = re.compile(r"/dev/(nvidia[^/]*|nvidia-caps[^/]*/[^/]+|kfd|dri/[^/]+|dxg)$")
+_PROT_NONE, _MAP_FIXED, _MAP_NORESERVE, _MAP_FIXED_NOREPLACE = 0, 0x10, 0x4000, 0x100000
+_UNUSABLE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+
+
+def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collection[int]) -> list[range]:
+    """For a fork of the process that `table` and `maps` describe. Returns the addresses that it cannot read.
+
+    Those are the driver's mappings, the `pinned` ones, which are given by their starts, and whatever was excluded
+    from forks. They stay reserved, so that an old pointer into one cannot come to read something else.
+    """
+    own = read_maps(call.pid)
+    excluded = [
+        one for one in maps.changed_in(own) if (now := own.at(one.start)) is None or now.inode != one.inode
+    ]
+    inherited = [one for one in own.of_devices() if DRIVER_FILES.search(one.path)]
+    inherited += [one for one in own.shared() if one.start in pinned]
+    for mappings, placing in ((excluded, _MAP_FIXED_NOREPLACE), (inherited, _MAP_FIXED)):
+        for mapping in mappings:
+            call("mmap", mapping.start, mapping.size, _PROT_NONE, _UNUSABLE | placing, -1, 0)
+    numbers = [number for number, found in table.items() if DRIVER_FILES.search(found.target)]
+    for number in numbers:
+        put_dead_descriptor(call, number)
+    # A takeover opens again whatever differs from the table.
+    table.update({n: found for n, found in descriptors.read_table(call.pid).items() if n in numbers})
+    return [range(one.start, one.end) for one in (*excluded, *inherited)]

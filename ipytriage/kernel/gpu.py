@@ -1,0 +1,146 @@
+"""Standbys of a child kernel that has initialised CUDA. Such a standby cannot use the GPU.
+
+    child kernel   save ──> fork ──> run the cell ──> it dies, or its context does
+    standby                  └── let go of the driver's devices ──> wait ──> send the variables, and end
+    new child kernel                                                          └── finish the request
+
+The standby is a plain fork, since that is the one kind of copy whose calls the driver is known to refuse cleanly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..common.syscalls import Syscalls
+from ..compat import torch_cuda
+from ..fencing import devices, fence
+from ..isolation.child.dice import held_objects
+from ..state import StateError, cuda
+from ..state.kinds.base import CannotTravelError
+from ..state.memory import Block
+from .gpu_memory import Copies
+
+_RUN_AGAIN = "Run the cell that made it again."
+_OVER_LIMIT = f"{_RUN_AGAIN} Under %%isolate, or with a larger TriageMagics.gpu_copy_limit, it would be kept."
+_NO_ROOM = "saving them needs {:,} MiB of host memory, and {:,} MiB are free"
+_NO_RESTART = (
+    "The GPU's tensors would be lost, because {}. Delete those that you can do without, and try again."
+)
+_DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+class DeadContextError(Exception):
+    """An earlier error has left CUDA unusable in this process, so nothing can be saved."""
+
+
+class _Saved:
+    """The GPU as it was at the last `save`, for state/ to read in place of the device."""
+
+    def __init__(self) -> None:
+        self.copies = Copies()
+        self.generator_states: dict[int, bytes] = {}
+        self.current_device = 0
+        self.own_generators: dict[int, tuple[Any, bytes]] = {}  # By id. Holding one keeps its id its own.
+        self.remedy = _RUN_AGAIN
+        self.is_fork = False
+        self.unreadable: list[range] = []
+
+    def block(self, storage: Any) -> Block | None:
+        address, size, kind = storage.data_ptr(), storage.nbytes(), storage.device.type
+        if kind == "meta" or (kind == "cpu" and not self._is_unreadable(address, size)):
+            return None
+        if (copy := self.copies.find(address, size) if size else 0) is None:
+            what = "a tensor in the GPU driver's memory" if kind == "cpu" else "a GPU tensor"
+            raise CannotTravelError(f"{what} of which no copy was saved", self.remedy)
+        return Block(copy, size)
+
+    def generator_state(self, generator: Any) -> bytes:
+        if id(generator) not in self.own_generators:
+            raise CannotTravelError("a CUDA random generator whose state was not saved", _RUN_AGAIN)
+        return self.own_generators[id(generator)][1]
+
+    def read_generators(self, variables: Mapping[str, Any]) -> None:
+        torch = torch_cuda.initialised()
+        defaults = torch.cuda.default_generators
+        self.generator_states = dict(enumerate(map(torch_cuda.generator_state, defaults)))
+        held = (one for _, one in held_objects(variables) if type(one) is torch.Generator)
+        self.own_generators = {
+            id(one): (one, torch_cuda.generator_state(one))
+            for one in (*defaults, *held)
+            if one.device.type == "cuda"
+        }
+
+    def _is_unreadable(self, address: int, size: int) -> bool:
+        return any(address < lost.stop and lost.start < address + size for lost in self.unreadable)
+
+
+_saved = _Saved()
+
+
+def is_started() -> bool:
+    """Whether a copy of this process could not use the GPU. `torch.cuda.is_available()` is enough for that."""
+    return _saved.is_fork or cuda.cuda_fork_hazard() is not None
+
+
+def may_start() -> bool:
+    """Whether this machine has a GPU for a cell to initialise."""
+    if is_started() or any(map(os.path.exists, _DRIVER_NODES)):
+        return True
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY))
+    except OSError:
+        return False
+
+
+def save(variables: Mapping[str, Any], limit: int | None, has_busy_threads: bool) -> str | None:
+    """Just before a standby is taken. With no limit it saves everything. Returns why it could not."""
+    if not (torch := torch_cuda.initialised()):  # In a fork, nothing can have changed since the last time.
+        return None
+    _saved.remedy = _RUN_AGAIN if limit is None else _OVER_LIMIT
+    try:
+        torch_cuda.synchronise()
+        _saved.current_device = torch.cuda.current_device()
+        with torch_cuda.undisturbed():
+            _saved.read_generators(variables)
+            shortage = _saved.copies.update(limit, has_busy_threads) if torch_cuda.used_devices() else None
+    except (RuntimeError, OSError, MemoryError) as error:
+        _saved.copies.clear()
+        _saved.generator_states, _saved.own_generators, _saved.remedy = {}, {}, _RUN_AGAIN
+        if cuda.cuda_context_is_dead():
+            raise DeadContextError(_first_line(error)) from error
+        return f"they could not be saved ({_first_line(error)})"
+    if shortage is None:
+        return None
+    _saved.remedy = _RUN_AGAIN
+    return _NO_ROOM.format(-(-shortage.needed // 2**20), shortage.room // 2**20)
+
+
+def pinned_addresses() -> set[int]:
+    return {span.address for span in _saved.copies.pinned}
+
+
+def let_go(call: Syscalls, record: fence.Record) -> None:
+    """In a new standby, which would otherwise keep the child kernel's device memory allocated after its death."""
+    _saved.unreadable += devices.let_go(call, record.table, record.maps, pinned_addresses())
+    _saved.is_fork = True
+
+
+@contextlib.contextmanager
+def sending(shell: Any) -> Iterator[bool]:
+    """Meanwhile the variables can be sent to a new process. Gives whether this one still holds a device."""
+    if not is_started():
+        yield False
+        return
+    with contextlib.suppress(DeadContextError):
+        if failure := save(shell.user_ns, None, has_busy_threads=False):
+            raise StateError(_NO_RESTART.format(failure))
+    with cuda.sending_from(_saved):
+        yield not _saved.is_fork
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,81 @@
+"""Each test here runs on the stand-in device, and on a real GPU if there is one."""
+
+import contextlib
+import functools
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+
+from ..support import kernel as kernel_module
+from ..support.kernel import Kernel
+from ..support.limits import ROOT
+from ..support.standin import Device
+
+
+@dataclass(frozen=True)
+class Gpu:
+    environment: dict
+    is_real: bool
+
+    @contextlib.contextmanager
+    def kernel(self):
+        """With ipytriage loaded and torch imported, and CUDA not yet initialised."""
+        # The kernel's sockets live in this folder, and pytest's own paths are too long for a socket.
+        folder = tempfile.mkdtemp(prefix="kernel")
+        with pytest.MonkeyPatch.context() as patch:
+            if self.is_real:  # CUDA reserves far more than it uses, so memory cannot be capped.
+                no_cores = functools.partial(resource.setrlimit, resource.RLIMIT_CORE, (0, 0))
+                patch.setattr(kernel_module, "cap_resources", no_cores)
+            started = Kernel(folder, **self.environment)
+        try:
+            started.ok("%load_ext ipytriage\nimport os, ipytriage, torch")
+            yield started
+        finally:
+            started.close()
+            shutil.rmtree(folder)
+
+
+@functools.cache
+def _has_real_gpu():
+    probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
+    return not subprocess.run(probe, capture_output=True, timeout=120).returncode
+
+
+@pytest.fixture(scope="module", params=["stand-in", "real"])
+def gpu(request, tmp_path_factory):
+    if request.param == "stand-in":
+        return Gpu(Device(tmp_path_factory.mktemp("device")).environment, is_real=False)
+    if not _has_real_gpu():
+        # With a driver, a skip would let a run that has proved nothing pass.
+        give_up = pytest.fail if os.path.exists("/dev/nvidiactl") else pytest.skip
+        give_up("torch finds no CUDA device")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return Gpu({"PYTHONPATH": path}, is_real=True)
+
+
+@pytest.fixture
+def new_kernel(gpu):
+    with gpu.kernel() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def _lasting_kernel(gpu):
+    with gpu.kernel() as started:
+        yield started
+
+
+@pytest.fixture
+def kernel(_lasting_kernel):
+    """One for a whole file, with a CUDA context and no variables left from the last test."""
+    _lasting_kernel.ok(
+        "%isolate off\n%reset -f\n%config TriageMagics.gpu_copy_limit = '1G'\n%config TriageMagics.protect = True\n"
+        "import gc, os, ipytriage, torch\ngc.collect(); torch.ones(1, device='cuda'); torch.cuda.empty_cache()"
+    )
+    return _lasting_kernel
