@@ -1,8 +1,8 @@
 """Survive native crashes and hangs in Jupyter and IPython, and see what caused them.
 
-    %load_ext ipytriage
+    %load_ext ipytriage      # From here on, a cell that dies shows a report and is rolled back.
 
-    %%isolate
+    %%isolate --timeout 600  # This adds limits, retries and a memory timeline.
     train(model)
 
 Importing this package needs only the standard library. Each part is imported when it is first used.
@@ -22,7 +22,7 @@ _Item = TypeVar("_Item")
 
 
 class CellCrashed(RuntimeError):
-    """An isolated cell died. Its report has been shown, and is in `report`."""
+    """A cell died. Its report has been shown, and is in `report`."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -38,7 +38,7 @@ class CellCrashed(RuntimeError):
 
 
 def last() -> Report | None:
-    """The report of the last isolated cell or pasted trace, whatever its outcome."""
+    """The report of the last death, isolated cell or pasted trace, whatever its outcome."""
     return Latest.report
 
 

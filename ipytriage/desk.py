@@ -1,20 +1,30 @@
 """What happens around a report in a notebook: showing it, failing the cell, and acting on it later."""
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+from IPython.core.error import UsageError
 
 from . import CellCrashed, experiments, isolation, views
 from .capture import Monitor
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
-from .kernel.program import Program
+from .kernel.intercept import Interceptor
+from .kernel.program import Program, StoppedEarly
 from .kernel.runner import Runner, running_cell
 from .report import Latest, Notice, Report
 
 _SHORTEST_BUDGET = 300.0
 _RUNS_IN_BUDGET = 15
+_DAMAGE = ("heap-corruption", "refcount")
+_DAMAGE_MAY_STAY = (
+    "If an earlier cell did the damage, the kernel still has it. Should other cells crash too, "
+    "`%triage restart` moves your variables to a clean process."
+)
 _SHARED_STANDBY = (
     "An isolated cell is running on a subshell, and this cell shares its standby and its limits. Once that cell "
     "ends, this one is not protected. To protect it fully, run it again then."
@@ -26,8 +36,9 @@ class Desk:
         self._shell, self._defaults = shell, defaults
         self.runner = Runner(shell, monitor)
         self.isolator = self.runner.isolator
+        self.interceptor = Interceptor(shell, defaults, self.isolate)
         self._drift: Drift | None = None
-        self._failed: set[int] = set()
+        self._failed: set[tuple[str | None, float | None]] = set()
         self._deferred: list[Callable[[], None]] = []
 
     async def isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
@@ -55,13 +66,10 @@ class Desk:
         try:
             run = await self.runner.run(cell, program, gauge)
         except KeyboardInterrupt:  # Before the child started.
-            raise _Stopped from None
+            raise StoppedEarly from None
         finally:
             gauge.close()
-        report = Latest.report = diagnose(run.report)
-        if report.outcome != "finished":
-            self._failed.add(hash((report.cell, report.duration)))
-            self._drift = Drift(self._shell, run.names, report.state != "rolled-back")
+        report = self._record(run)
         if run.died or report.diagnoses or report.signal:
             self.show(report)
         else:
@@ -80,12 +88,45 @@ class Desk:
             isolation.reraise(self._shell, run.exception, run.show_again)
         return run.exception
 
+    def show_death(self, report: Report, code: str | None, file: str | None) -> Report:
+        """For one outside an isolated cell. `code` is the text of the cell that was running, if any was."""
+        cell = None if code is None else self._as_cell(code)
+        report = self._record(self.runner.describe_death(report, cell, file))
+        self.show(report)
+        return report
+
+    def runs_beside_standby(self, code: str) -> bool:
+        """Whether this cell is isolated in place, and so takes a standby of its own."""
+        with contextlib.suppress(UsageError):
+            if code.lstrip().startswith("%%isolate"):
+                return self.runner.is_in_place(isolation.Cell.from_text(code, self._defaults()).options)
+            if (words := self.interceptor.automatic) is not None and not isolation.is_for_the_kernel(code):
+                return self.runner.is_in_place(isolation.parse_options(words, self._defaults()))
+        return False
+
+    def _as_cell(self, code: str) -> isolation.Cell:
+        with contextlib.suppress(UsageError):
+            return isolation.Cell.from_text(code, self._defaults())
+        return isolation.Cell(code)
+
+    def _record(self, run: isolation.Run) -> Report:
+        report = diagnose(run.report)
+        if run.died and report.backend == "fork" and any(d.family in _DAMAGE for d in report.diagnoses):
+            report = replace(
+                report, notices=(*report.notices, Notice("damage-may-stay", (), _DAMAGE_MAY_STAY))
+            )
+        Latest.report = report
+        if report.outcome != "finished" and report.cell is not None:
+            self._failed.add((report.cell, report.duration))
+            self._drift = Drift(self._shell, run.names, report.state != "rolled-back")
+        return report
+
     def show(self, report: Report) -> None:
         views.show(report, self._actions(report) if self.can_rerun(report) else None)
 
     def can_rerun(self, report: Report) -> bool:
         """Only a cell that failed in this kernel. The cell of a report that was read in is somebody else's code."""
-        return hash((report.cell, report.duration)) in self._failed
+        return (report.cell, report.duration) in self._failed
 
     def warning(self, report: Report, budget: float | None = None) -> str:
         text = (
@@ -128,14 +169,6 @@ class Desk:
         if Latest.report is old:
             Latest.report = new
         return new
-
-
-class _Stopped(KeyboardInterrupt):
-    def _render_traceback_(self) -> list[str]:
-        return ["KeyboardInterrupt: the cell was stopped before it started."]
-
-
-_Stopped.__name__ = "KeyboardInterrupt"
 
 
 def _budget(report: Report) -> float:

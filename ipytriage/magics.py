@@ -13,9 +13,9 @@ from .capture import Monitor, doctor, parse_size
 from .desk import Desk
 from .experiments import ExperimentError
 from .isolation import Cell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
-from .kernel.intercept import Interceptor
 from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
+from .kernel.runner import Settings
 from .report import Latest, Notice, Report, ReportFormatError
 
 
@@ -24,6 +24,7 @@ def _triage_parser() -> MagicParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.add_parser("show")
     commands.add_parser("doctor")
+    commands.add_parser("restart")
     commands.add_parser("apply").add_argument("number", nargs="?", type=int, default=1, metavar="N")
     for name in ("verify", "minimize"):
         rerun = commands.add_parser(name)
@@ -47,7 +48,11 @@ class TriageMagics(Magics):
     env = Dict(Unicode(), help="As --env, for each name and value.").tag(config=True)
     guard = Bool(False, help="As --guard.").tag(config=True)
     retry = Int(0, min=0, help="As --retry.").tag(config=True)
-    trace = Bool(True, help="False is as --no-trace.").tag(config=True)
+    trace = Bool(True, help="False is as --no-trace, for every cell and the time between.").tag(config=True)
+    protect = Bool(True, help="Survive a death outside isolated cells too.").tag(config=True)
+    gpu_copy_limit = Unicode(
+        "1G", help="The most GPU memory that is saved to the host for an ordinary cell. 0 saves none."
+    ).tag(config=True)
     stall_note = Float(
         30.0, min=0, help="Seconds without progress before a note says where a cell waits."
     ).tag(config=True)
@@ -62,7 +67,8 @@ class TriageMagics(Magics):
 
     def open(self, monitor: Monitor) -> None:
         self.desk = Desk(self.shell, self._defaults, monitor)
-        self._interceptor = Interceptor(self.shell, self._defaults, self.desk.isolate)
+        self.desk.runner.protect(self.desk, self._settings)
+        self.observe(self._apply_settings, ["protect", "trace"])
         kernel = getattr(self.shell, "kernel", None)
         if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
             # It is loaded from the configuration, before the kernel has started. No cell can come first.
@@ -80,7 +86,7 @@ class TriageMagics(Magics):
             self.desk.show(report)
 
     def close(self) -> None:
-        self._interceptor.close()
+        self.desk.interceptor.close()
         self.desk.when_free(self.desk.runner.close)
         blackbox.uninstall()
         forget(self.shell)
@@ -126,7 +132,7 @@ class TriageMagics(Magics):
                 f"%isolate takes `on [options]` or `off`, not {line.strip()!r}. For one cell, use %%isolate."
             )
         parse_options(words, self._defaults())
-        self._interceptor.automatic = words if switch == "on" else None
+        self.desk.interceptor.automatic = words if switch == "on" else None
 
     @no_var_expand
     @line_cell_magic
@@ -139,6 +145,7 @@ class TriageMagics(Magics):
         %triage verify [--yes]         re-run the cell with and without each workaround, and count
         %triage minimize [--yes]       shrink the cell to the least that still dies in the same way
         %triage export [FILE]          write the report as .md, .html or .json
+        %triage restart                move the variables to a clean process
         %triage doctor                 what works on this machine
 
         verify and minimize repeat the cell's side effects, so they ask first. --budget SECONDS bounds their time.
@@ -164,7 +171,8 @@ class TriageMagics(Magics):
         report = Latest.report
         if report is None:
             raise UsageError(
-                "There is no report yet. Run a cell under %%isolate, or paste a trace under %%triage."
+                "There is no report yet. One comes when a cell dies or runs under %%isolate. You can also "
+                "paste a trace under %%triage."
             )
         if arguments.command == "apply":
             self._apply(report, arguments.number)
@@ -218,13 +226,25 @@ class TriageMagics(Magics):
             output_limit=self.output_limit,
         )
 
-    @validate("memory_limit")
+    def _settings(self) -> Settings:
+        return Settings(self.protect, self.trace, _size_or_zero(self.gpu_copy_limit))
+
+    def _apply_settings(self, _change: Any) -> None:
+        if protection := self.desk.runner.protection:
+            protection.apply_settings()
+
+    @validate("memory_limit", "gpu_copy_limit")
     def _check_size(self, proposal: Any) -> str | None:
+        read = _size_or_zero if proposal.trait.name == "gpu_copy_limit" else parse_size
         try:
-            parse_size(proposal.value or "1G")
+            read(proposal.value or "1G")
         except ValueError as error:
             raise TraitError(str(error)) from None
         return proposal.value  # type: ignore[no-any-return]
+
+
+def _size_or_zero(text: str) -> int:
+    return 0 if text.strip() in ("", "0") else parse_size(text)
 
 
 def _agrees(warning: str, command: str) -> bool:

@@ -243,6 +243,8 @@ class Report:
     formats: tuple[str, ...] = ()  # The kinds of trace recognised in pasted text.
     minimal_needs: tuple[str, ...] = ()  # The notebook variables that minimal_cell reads.
     attempts: tuple[Attempt, ...] = ()
+    activity: str | None = None  # What the kernel was doing, if no cell was running: "in a widget callback".
+    restored: str | None = None  # When the variables are from, if not the cell's start: "after cell [4]".
 
     @property
     def culprit(self) -> Thread | None:

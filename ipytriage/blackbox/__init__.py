@@ -1,4 +1,4 @@
-"""A record that outlives a kernel which dies in an ordinary cell.
+"""A record that outlives a kernel which dies with no standby.
 
 `recorder` writes it in the kernel, `server` adds the exit status, and `record` makes a report of it.
 """

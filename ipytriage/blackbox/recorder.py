@@ -58,6 +58,7 @@ class _Recorder:
     def take_over(self) -> str:
         dump = self._record.text(record.DUMP)
         self._write(record.DUMP)
+        self._write(record.CELL, *self._cells[:1])
         if not self._sampler.is_alive():
             self._lock = threading.Lock()
             self._sampler = start_hidden_thread("ipytriage black box", self._sample)

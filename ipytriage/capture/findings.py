@@ -30,6 +30,7 @@ class Progress:
 class Stalled:
     seconds: float
     threads: tuple[Thread, ...]  # Empty when the cell is moving again.
+    unanswered: bool = False  # It has not answered Stop.
 
 
 Event = Progress | Stalled

@@ -35,6 +35,8 @@ class SnapshotRequest:
     left_out: frozenset[int] = frozenset()  # The threads that are not revived.
     workers: frozenset[int] = frozenset()  # The processes of pools, which end at a takeover.
     rewind: bool = False  # A retry follows a takeover, so what the dead attempt wrote is taken back.
+    most_saved: int | None = None  # The bytes of shared memory that can be rolled back, if fewer than usual.
+    repeats: int = 0  # The deaths in a row that led to this snapshot, and whose cause is still there.
 
 
 @dataclass
@@ -117,6 +119,56 @@ class Begin:
 
 
 @dataclass(frozen=True)
+class Request:
+    """Something that the child kernel does for the front end: a cell, a widget's message, a completion."""
+
+    kind: str  # Jupyter's type of message.
+    header: dict[str, Any] = field(default_factory=dict)
+    idents: tuple[bytes, ...] = ()
+    code: str | None = None  # A cell's text. Code that the front end runs silently is no cell.
+    count: int | None = None  # A cell's number, if it has one.
+    aborts: bool = False  # Whether its failure cancels the cells that wait behind it.
+    file: str | None = None  # The name under which the cell was compiled.
+    number: int = 0  # It rises from one to the next.
+
+    @property
+    def id(self) -> str:
+        return str(self.header.get("msg_id"))
+
+
+@dataclass(frozen=True)
+class Protecting:
+    """To the proxy: this request starts under protection, or with None, the time until the next one does."""
+
+    monitor: int | None
+    request: Request | None
+
+
+@dataclass(frozen=True)
+class Alongside:
+    """To the proxy: this request starts under protection on a subshell, or while a cell awaits something."""
+
+    request: Request
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """To the proxy: the protected cell's statements are about to run, and have this file name."""
+
+    file: str
+
+
+@dataclass(frozen=True)
+class Renewed:
+    """To the proxy: there is a new standby, which has all that has happened so far."""
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """To the proxy: the child kernel is about to end on purpose, so no standby may take over."""
+
+
+@dataclass(frozen=True)
 class Sources:
     """To the proxy: the text of compiled code, by file name. A death would otherwise lose it."""
 
@@ -145,6 +197,8 @@ class Summary:
     sources: dict[str, str] = field(default_factory=dict)
     returncode: int | None = None  # If it died.
     testament: Testament | None = None
+    requests: tuple[Request, ...] = ()  # The protected ones since the standby was taken.
+    finished: frozenset[str] = frozenset()  # After a death, the ids of the latest requests that have ended.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from types import CodeType
 from typing import Any
 
 from ..capture.python.layout import tid_offset
@@ -148,3 +149,22 @@ def _mark_ended(thread: Any) -> None:
 def read_timers() -> dict[int, tuple[float, float]]:
     timers = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
     return {timer: left for timer in timers if (left := signal.getitimer(timer))[0]}
+
+
+def scheduled_work() -> Iterator[tuple[CodeType, Any]]:
+    """The tasks and timers of this thread's event loop, each with the code that it would run. All have `cancel`."""
+    asyncio = sys.modules.get("asyncio")
+    if not asyncio or not (loop := asyncio._get_running_loop()):
+        return
+    for task in asyncio.all_tasks(loop) - {asyncio.current_task()}:
+        if code := getattr(task.get_coro(), "cr_code", None):
+            yield code, task
+    for handle in (*getattr(loop, "_ready", ()), *getattr(loop, "_scheduled", ())):
+        if code := getattr(handle._callback, "__code__", None):
+            yield code, handle
+
+
+def discard_native_stdout() -> None:
+    """Forget what waits in the C library's buffer."""
+    libc = ctypes.CDLL(None)
+    libc["__fpurge"](ctypes.c_void_p.in_dll(libc, "stdout"))

@@ -138,6 +138,10 @@ class JupyterChild:
         wakers = loop_descriptors(self._parts.loop)[-2:]
         return [*own, *wakers, *self._parts.logs.values(), *debugger_descriptors()]
 
+    @property
+    def parts(self) -> KernelParts:
+        return self._parts
+
     def adopt(self) -> None:
         """In each new child kernel. Its predecessor may have taken the bytes that would wake it."""
         self._kernel.session.pid = os.getpid()

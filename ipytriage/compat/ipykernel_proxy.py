@@ -14,7 +14,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import zmq
@@ -29,6 +29,7 @@ _ANSWERED_HERE = frozenset(
 )
 _READ_VARIABLES = ("inspectVariables", "modules")
 _READ_VARIABLES_UNLESS_STOPPED = ("variables", "richInspectVariables")
+_MOST_FINISHED = 10_000
 
 
 @dataclasses.dataclass
@@ -45,6 +46,7 @@ class JupyterFrontEnd:
 
     def __init__(self, parts: KernelParts, pid: int, send: Callable[[Delivery], None]) -> None:
         self.comms: set[str] = set()
+        self.finished: dict[str, None] = {}
         self._parts, self._kernel, self._pid, self._send = parts, parts.kernel, pid, send
         self._lock, self._numbers = threading.Lock(), itertools.count(1)
         self._requests: dict[str, _Request] = {}
@@ -87,20 +89,31 @@ class JupyterFrontEnd:
                 self._unflushed.remove(name)
                 self._parts.streams[name].flush()
 
-    def handle(self, message: Frames | MarkQueue | Hello) -> None:
+    def handle(self, message: Frames | MarkQueue) -> None:
         if isinstance(message, MarkQueue):
             self._take_requests()
             self._deliver("mark", None, message.subshell)
         if self._held:
             held, self._held = self._held, None
             self._forward(held)
-        if isinstance(message, Hello):
-            self._resend(message)
-        elif isinstance(message, Frames) and message.channel == "shell" and self._is_error(message.frames):
+        if isinstance(message, Frames) and self._is_repeated(message):
+            return
+        if isinstance(message, Frames) and message.channel == "shell" and self._is_error(message.frames):
             # A cell that the user sends on seeing this reply must come after the mark, and not be aborted.
             self._held = message
         elif isinstance(message, Frames):
             self._forward(message)
+
+    def greet(self, hello: Hello, taken_care_of: Collection[str]) -> None:
+        """Send a new child kernel what is not dealt with. It ends the requests that are `taken_care_of` itself."""
+        with self._lock:
+            self._pid = hello.pid
+            for name, request in list(self._requests.items()):
+                if not request.started:
+                    self._send(dataclasses.replace(request.delivery, pid=hello.pid))
+                elif request.delivery.number > hello.delivered and name not in taken_care_of:
+                    del self._requests[name]
+                    self._fail(request)
 
     def close(self) -> None:
         """Closing the sockets waits until what is queued on them has gone."""
@@ -138,12 +151,23 @@ class JupyterFrontEnd:
             sockets = self._sockets | ({"shell": self._parts.replies} if self._parts.subshells else {})
             sockets[message.channel].send_multipart(frames)
 
+    def _is_repeated(self, message: Frames) -> bool:
+        """A standby meets the requests that were waiting when it was taken, and those may have ended since."""
+        is_status = message.channel == "iopub" and message.frames[0].endswith(b".status")
+        if not is_status and message.channel != "shell":
+            return False
+        return self._part(message.frames, 3).get("msg_id") in self.finished
+
     def _note_status(self, frames: list[bytes]) -> None:
         self.flush()
         header, busy = self._part(frames, 3), self._part(frames, 5).get("execution_state") == "busy"
         if busy:
             self._current = self._streams_parent = header
             self._kernel.shell.set_parent({"header": header})
+        elif name := header.get("msg_id"):
+            self.finished[name] = None
+            if len(self.finished) > _MOST_FINISHED:
+                del self.finished[next(iter(self.finished))]
         with self._lock:
             if (request := self._requests.get(header.get("msg_id", ""))) and busy:
                 request.started = True
@@ -188,20 +212,14 @@ class JupyterFrontEnd:
                 self._requests[str(header.get("msg_id"))] = _Request(delivery, header)
             self._send(delivery)
 
-    def _resend(self, hello: Hello) -> None:
-        with self._lock:
-            self._pid = hello.pid
-            for name, request in list(self._requests.items()):
-                if not request.started:
-                    self._send(dataclasses.replace(request.delivery, pid=hello.pid))
-                elif request.delivery.number > hello.delivered:
-                    del self._requests[name]
-                    self._fail(request)
-
     def _fail(self, request: _Request) -> None:
-        """A subshell began this after the standby was taken, so nobody is left to finish it."""
+        """This began after the standby was taken, so nobody is left to finish it."""
         frames, parent = request.delivery.body, {"header": request.header}
-        error = {"ename": "CellCrashed", "evalue": "An isolated cell died meanwhile.", "traceback": []}
+        error = {
+            "ename": "CellCrashed",
+            "evalue": "The kernel died meanwhile, and its standby took over.",
+            "traceback": [],
+        }
         kind = str(request.header.get("msg_type")).replace("_request", "_reply")
         if kind.endswith("_reply"):
             idents = frames[: frames.index(_DELIMITER)]

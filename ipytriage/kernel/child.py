@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import queue
 import secrets
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from ..capture import is_user_file
 from ..capture.watch import Monitor
 from ..common import protocol
 from ..common.packets import PacketLink
@@ -58,6 +60,7 @@ class ChildKernel:
         self._link, self._pipes, self._kept = link, pipes, kept
         self._originals = {number: os.fstat(number) for number in pipes}
         self._delivered = 0
+        self._known_sources: set[str] = set()  # The files of the cells that the proxy has been sent.
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
         self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
         line.monitor.start = self._start_monitor
@@ -90,6 +93,14 @@ class ChildKernel:
             return answer.get() if self._link.send(protocol.Question(token, question), descriptors) else None
         finally:
             del self._answers[token]
+
+    def send_sources(self) -> None:
+        """The proxy shows where a stalled cell waits, and keeps what a death would lose."""
+        new = linecache.cache.keys() - self._known_sources
+        self._known_sources.update(name for name in new if not name.startswith("<timed"))
+        entries = {name: linecache.cache.get(name, ()) for name in new if is_user_file(name)}
+        if texts := {name: "".join(e[2]) for name, e in entries.items() if len(e) == 4 and e[1] is None}:
+            self.tell(protocol.Sources(texts))
 
     def take_over(self) -> None:
         """In a standby that has become the child kernel. The proxy sends again what is not dealt with."""

@@ -21,10 +21,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from .. import blackbox
-from ..capture import describe_exception, is_user_file
-from ..capture.conclusion import Evidence, conclude_safely
-from ..capture.findings import Findings, Raised
-from ..capture.watch import MONITOR_DIED
+from ..capture import describe_exception
+from ..capture.findings import Raised
 from ..common import protocol
 from ..compat import dataloader
 from ..compat.pools import Pools
@@ -38,6 +36,7 @@ from ..outcome import Facts, Retries, decide
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard, is_sticky_cuda_error
 from .child import ChildKernel, Terminal
+from .evidence import gather
 from .program import Program, replaced
 from .proxy import as_cache_entries
 from .recovery import Recovery
@@ -55,7 +54,6 @@ _NOTICES = {
         "variables went back to before the cell."
     ),
 }
-_known_sources: set[str] = set()  # The files of the cells that the proxy has been sent.
 
 
 class NoStandbyError(Exception):
@@ -75,7 +73,7 @@ class InPlace:
         self._shell, self._kernel, self._line = shell, kernel, kernel.line
         self._options, self._program, self._spares = cell.options, program, spares
         linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
-        self._standbys = Standbys(shell, kernel, spares)
+        self._standbys = Standbys(shell, kernel, lambda: spares)
         self._retries = Retries(cell.options.retry, inherits_damage=True)
         self._signals, self.thread = HeldSignals(), threading.get_ident()
         self._checkpoints = 0  # Of this attempt.
@@ -135,7 +133,7 @@ class InPlace:
         monitor = self._line.connect()
         self._line.arm(fatal_dump=not blackbox.descriptors())
         self._kernel.tell(protocol.Begin(self._options.output_limit, monitor))
-        self._send_sources()
+        self._kernel.send_sources()
         workers = [child.pid for child in Pools.find().children]
         self._line.tell("begin", os.getpid(), self._options.limits, workers, self._spares)
 
@@ -232,14 +230,7 @@ class InPlace:
         self, pid: int | None, completed: bool = False, raised: Raised | None = None, fatal: bool = False
     ) -> tuple[Report, Facts, protocol.Summary]:
         """End an attempt, and gather what the monitor, the proxy and the black box have of it."""
-        watched, findings = self._line.ask("finish") or (pid, Findings(untraced=MONITOR_DIED))
-        summary = self._kernel.ask(protocol.End()) or protocol.Summary()
-        linecache.cache.update(as_cache_entries(summary.sources))
-        dump = "" if completed else self._line.channels.read_dump() + blackbox.take_over()
-        returncode = 0 if completed else summary.returncode
-        report = conclude_safely(
-            Evidence(watched, returncode, completed, raised, summary.errors, findings, dump)
-        )
+        report, findings, summary = gather(self._kernel, pid, completed, raised)
         self._interrupted |= summary.interrupts > 0
         facts = Facts(
             completed,
@@ -249,19 +240,11 @@ class InPlace:
             retries_left=self._retries.are_left and not self._interrupted,
             checkpointed=self._at_checkpoint,
         )
-        return replace(report, notices=report.notices + summary.notices), facts, summary
+        return report, facts, summary
 
     def _note(self, code: str, detail: str = "") -> None:
         if (notice := Notice(code, (), _NOTICES[code].format(detail))) not in self._notices:
             self._notices.append(notice)
-
-    def _send_sources(self) -> None:
-        """The proxy shows where a stalled cell waits, and keeps what a death would lose."""
-        new = linecache.cache.keys() - _known_sources
-        _known_sources.update(name for name in new if not name.startswith("<timed"))
-        entries = {name: linecache.cache.get(name, ()) for name in new if is_user_file(name)}
-        if texts := {name: "".join(e[2]) for name, e in entries.items() if len(e) == 4 and e[1] is None}:
-            self._kernel.tell(protocol.Sources(texts))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -315,7 +298,7 @@ class InPlace:
 
     def _compile(self, cache: Callable[..., str], *arguments: Any, **named: Any) -> str:
         file = cache(*arguments, **named)
-        self._send_sources()
+        self._kernel.send_sources()
         return file
 
     def _print(self, write: Callable[[str], int], text: str) -> int:

@@ -21,6 +21,16 @@ Result = TypeVar("Result")
 _ISOLATE_CALL = re.compile(r"get_ipython\(\)\.run_cell_magic\('isolate', (.*)\)\s*", re.DOTALL)
 
 
+class StoppedEarly(KeyboardInterrupt):
+    """Stop came while the cell was being prepared."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["KeyboardInterrupt: the cell was stopped before it started."]
+
+
+StoppedEarly.__name__ = "KeyboardInterrupt"
+
+
 def isolate_arguments(source: str) -> tuple[str, str] | None:
     """The line and the body, if this is what IPython makes of an `%%isolate` cell."""
     if found := _ISOLATE_CALL.fullmatch(source):

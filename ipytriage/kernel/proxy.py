@@ -14,10 +14,12 @@ import queue
 import resource
 import select
 import signal
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from ..capture.findings import Progress, Stalled
@@ -28,7 +30,8 @@ from ..common.packets import PacketLink
 from ..compat.cpython import start_hidden_thread
 from ..compat.history import HistoryFile
 from ..isolation.streams import PIPE_SIZE, Streams
-from ..views import Gauge
+from ..report import Notice
+from ..views import Gauge, show_notices
 from .succession import Succession
 
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
@@ -40,12 +43,14 @@ _CLOSING_TIME = 2.0
 class FrontEnd(Protocol):
     interrupts_all: bool  # Whether its interrupt reaches the child kernel without the proxy's help.
     comms: set[str]  # Those on which something has been sent.
+    finished: dict[str, None]  # The ids of the latest requests that have ended.
 
     def wait(self, descriptors: Iterable[int]) -> None: ...
     def write(self, name: str, text: str, parent: bytes | None = None) -> None: ...
     def echo(self, name: str, data: bytes) -> None: ...
     def flush(self, only: str | None = None) -> None: ...
     def handle(self, message: Any) -> None: ...
+    def greet(self, hello: protocol.Hello, taken_care_of: Collection[str]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -56,6 +61,7 @@ class Terminal:
 
     def __init__(self) -> None:
         self.comms: set[str] = set()
+        self.finished: dict[str, None] = {}
 
     def wait(self, descriptors: Iterable[int]) -> None:
         poller = select.poll()
@@ -71,21 +77,20 @@ class Terminal:
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    write = flush = handle = close = _nothing
+    write = flush = handle = greet = close = _nothing
 
 
 class _Attempt:
-    """What the proxy notes while an isolated cell runs."""
+    """What the proxy notes while an isolated cell runs, or another request, or between two of them."""
 
-    def __init__(self, begin: protocol.Begin, front: FrontEnd) -> None:
+    def __init__(self, begin: protocol.Begin | protocol.Protecting, front: FrontEnd) -> None:
         self.monitor = begin.monitor
+        self.is_isolated = isinstance(begin, protocol.Begin)
+        limit = begin.output_limit if isinstance(begin, protocol.Begin) else sys.maxsize
         self.parent: bytes | None = None  # Of the text that is being written.
-        self.streams = Streams(
-            (), begin.output_limit, False, lambda name, text: front.write(name, text, self.parent)
-        )
+        self.streams = Streams((), limit, False, lambda name, text: front.write(name, text, self.parent))
         self.gauge = Gauge()
         self.interrupts = 0
-        self.sources: dict[str, str] = {}
 
 
 class Proxy:
@@ -107,9 +112,11 @@ class Proxy:
         self._last_returncode = 0
         self._testament: protocol.Testament | None = None
         self._attempt: _Attempt | None = None
+        self._requests: list[protocol.Request] = []  # These two hold what came after the standby.
+        self._sources: dict[str, str] = {}
         self._touched = 0.0
         self._signals: list[int] = []
-        self._ending = False
+        self._ending = self._leaving = False
         # The child kernel may not read for a long time, and the proxy must never wait for it.
         self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
         start_hidden_thread("ipytriage link", self._send_all)
@@ -152,7 +159,12 @@ class Proxy:
         delivered = self._front.interrupts_all
         if attempt:
             attempt.interrupts += 1
-        if attempt and attempt.monitor:
+        if attempt and not attempt.is_isolated:  # The monitor only looks whether it is answered.
+            if not delivered:
+                send_signal(-self._group, signal.SIGINT)
+            if attempt.monitor:
+                self._monitor.send(protocol.Stop(delivered=True), wait=False)
+        elif attempt and attempt.monitor:
             self._monitor.send(protocol.Stop(delivered), wait=False)
         elif attempt and attempt.interrupts > 1 and self._succession.heirs:
             send_signal(self._succession.kernel, signal.SIGKILL)
@@ -167,7 +179,7 @@ class Proxy:
                 if pid == self._succession.kernel:
                     self._succession.is_vacant, self._last_returncode = True, returncode
                     self._returncode = returncode if self._returncode is None else self._returncode
-                    self._ending &= -returncode in _ENDING
+                    self._ending = self._leaving or (self._ending and -returncode in _ENDING)
                     if not self._ending:
                         self._monitor.send(protocol.Reaped(pid, returncode), wait=False)
                 elif self._attempt and pid == self._attempt.monitor:
@@ -222,7 +234,8 @@ class Proxy:
             self._front.write(name, text, parent)
 
     def _touch(self) -> None:
-        if self._attempt and self._attempt.monitor and (now := time.monotonic()) - self._touched > _TOUCH_GAP:
+        is_timed = self._attempt and self._attempt.is_isolated and self._attempt.monitor
+        if is_timed and (now := time.monotonic()) - self._touched > _TOUCH_GAP:
             self._touched = now
             self._monitor.send(protocol.Touch(), wait=False)
 
@@ -234,12 +247,24 @@ class Proxy:
             case protocol.DropOrphans(monitors):
                 self._succession.drop_those_of(monitors)
             case protocol.Begin():
-                self._attempt, self._returncode = _Attempt(message, self._front), None
-                self._front.comms.clear()
+                self._begin(message)
+                self._renew()
+            case protocol.Protecting(_, request):
+                self._begin(message)
+                self._requests += [request] if request else []
+            case protocol.Alongside(request):
+                self._requests.append(request)
+            case protocol.Compiled(file):
+                self._requests[-1:] = [replace(last, file=file) for last in self._requests[-1:]]
+            case protocol.Renewed():
+                self._renew()
+            case protocol.Leaving():
+                self._leaving = True
+            case protocol.Hello():
+                self._front.greet(message, {request.id for request in self._requests})
             case protocol.Sources(texts):
                 linecache.cache.update(as_cache_entries(texts))
-                if attempt:
-                    attempt.sources |= texts
+                self._sources |= texts
             case protocol.Testament():
                 self._testament = message
             case protocol.History():
@@ -248,7 +273,7 @@ class Proxy:
                 self._answer(body, lambda value=None: self._outgoing.put(protocol.Answer(token, value)))
             case protocol.Touch():
                 self._touch()
-            case Progress() | Stalled() | protocol.Status():
+            case Progress() | Stalled() | protocol.Status() | Notice():
                 try:
                     if attempt:
                         self._show(attempt.gauge, message)
@@ -257,6 +282,15 @@ class Proxy:
             case _:
                 self._touch()
                 self._front.handle(message)
+
+    def _begin(self, begin: protocol.Begin | protocol.Protecting) -> None:
+        if self._attempt:
+            self._attempt.gauge.close()
+        self._attempt = _Attempt(begin, self._front)
+
+    def _renew(self) -> None:
+        self._returncode, self._requests, self._sources = None, [], {}
+        self._front.comms.clear()
 
     def _answer(self, question: object, answer: Callable[..., None]) -> None:
         if isinstance(question, protocol.History):
@@ -274,22 +308,30 @@ class Proxy:
     def _summarise(self) -> protocol.Summary:
         attempt, returncode, testament = self._attempt, self._returncode, self._testament
         self._attempt = self._returncode = self._testament = None
-        if attempt is None:
-            return protocol.Summary(returncode=returncode, testament=testament)
-        attempt.parent = None
-        notices = attempt.streams.finish()
+        summary = protocol.Summary(
+            comms=frozenset(self._front.comms), returncode=returncode, testament=testament
+        )
+        if attempt:
+            attempt.parent = None
+            notices, errors = attempt.streams.finish(), tuple(attempt.streams.last_errors())
+            summary = replace(summary, errors=errors, notices=notices, interrupts=attempt.interrupts)
         if returncode is not None:
             self._front.flush()
-        attempt.gauge.close()
-        errors, comms = tuple(attempt.streams.last_errors()), frozenset(self._front.comms)
-        sources = attempt.sources if returncode is not None else {}
-        return protocol.Summary(errors, notices, attempt.interrupts, comms, sources, returncode, testament)
+            requests, finished = tuple(self._requests), frozenset(self._front.finished)
+            summary = replace(summary, sources=dict(self._sources), requests=requests, finished=finished)
+        if attempt:
+            attempt.gauge.close()
+        return summary
 
-    def _show(self, gauge: Gauge, event: Progress | Stalled | protocol.Status) -> None:
+    def _show(self, gauge: Gauge, event: Progress | Stalled | protocol.Status | Notice) -> None:
         if isinstance(event, protocol.Status):
             gauge.status(event.text)
+        elif isinstance(event, Notice):
+            show_notices([event])
         elif isinstance(shown := for_user(event, self._succession.kernel), Progress):
             gauge.memory(shown.sample, shown.limit)
+        elif shown.unanswered:
+            gauge.unanswered(shown.threads)
         else:
             gauge.stalled(shown.seconds, shown.threads)
 

@@ -22,7 +22,7 @@ from ..fencing.descriptors import main_file
 from ..report import Notice
 from . import references
 
-_AFTER_DEATH = "belonged to the kernel as it was before an isolated cell died. Make it anew."
+_AFTER_DEATH = "belonged to the kernel as it was before it died. Make it anew."
 _IN_COPY = "belongs to the kernel, and cannot be used in a cell whose changes are discarded."
 _PROCESSES, _CONNECTION = "processes", "connection"
 _TEXTS = {
@@ -47,8 +47,8 @@ _TEXTS = {
         "tensors keep what the dead cell wrote to them."
     ),
     "memory-lost": (
-        "A library had excluded {} of its memory from copies of the process, so that is gone. Save your work "
-        "and restart the kernel before you use that library again."
+        "A library had excluded {} of its memory from copies of the process, so that is gone. Run `%triage restart` "
+        "before you use that library again."
     ),
 }
 
@@ -76,6 +76,10 @@ class Recovery:
         cpython.adopt_running_loops(before.pid)
         cpython.adopt_threads(revival.absent)
         self._loaders = dataloader.restart_when_used()
+
+    @property
+    def has_ended_thread(self) -> bool:
+        return bool(self._revival.crashed)
 
     def finish(self, own: Collection[object] = ()) -> tuple[Notice, ...]:
         """`own` are ipytriage's processes, which it starts again by itself."""

@@ -13,7 +13,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .. import blackbox
@@ -30,8 +30,23 @@ from .references import names_used
 if TYPE_CHECKING:  # These need Linux, so they are imported where they are used.
     from .child import ChildKernel
     from .in_place import InPlace
+    from .protection import Notebook, Protection
 
 _NOT_LINUX = "a standby needs Linux"
+_ASKED = "it was asked for"
+_FRESH = (
+    "This cell ran in a fresh interpreter, because {}. Your variables are copied there and back, but "
+    "libraries' own state does not travel."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those for the protection of ordinary cells."""
+
+    protect: bool
+    trace: bool
+    gpu_copy_limit: int
 
 
 def running_cell() -> InPlace | None:
@@ -46,8 +61,10 @@ class Runner:
     def __init__(self, shell: Any, monitor: Monitor, nested: bool = False) -> None:
         self._shell, self._nested = shell, nested
         self._kernel: ChildKernel | None = None
+        self.protection: Protection | None = None
+        self._protect: Callable[[ChildKernel], Protection] | None = None
         self._refusal = None if sys.platform == "linux" else _NOT_LINUX
-        self._refusal_told = self._refusal is not None
+        self._refusal_told, self._fresh_told = self._refusal is not None, False
         if self._refusal is None:
             from .child import ChildKernel
 
@@ -72,8 +89,32 @@ class Runner:
                 blackbox.take_over()
             except HandoverError as error:
                 self._refusal = str(error)
+        if self._kernel and self._protect and not self.protection:
+            self.protection = self._protect(self._kernel)
+
+    def protect(self, notebook: Notebook, settings: Callable[[], Settings]) -> None:
+        """Protect ordinary cells too, from the handover on."""
+
+        def start(kernel: ChildKernel) -> Protection:
+            from .protection import Protection
+
+            return Protection(self._shell, kernel, notebook, settings, lambda: self.isolator.spares.pids)
+
+        self._protect = start
+
+    def is_in_place(self, options: Options) -> bool:
+        return self.choose(options).backend == "fork" and not options.discard
+
+    def describe_death(self, report: Report, cell: Cell | None, file: str | None) -> Run:
+        """For one outside an isolated cell."""
+        choice = Choice("fork", "every cell is protected")
+        if cell is None:
+            return Run(replace(report, backend=choice.backend, backend_reason=choice.reason), died=True)
+        return self._describe(Run(report, died=True, file=file), cell, choice)
 
     def close(self) -> None:
+        if self.protection:
+            self.protection.close()
         self.isolator.close()
         if self._kernel:
             self._kernel.line.reset()
@@ -82,13 +123,13 @@ class Runner:
         if options.env or options.guard:
             return Choice("fresh", f"{'--guard' if options.guard else '--env'} needs a new interpreter")
         if options.backend == "fresh":
-            return Choice("fresh", "it was asked for")
+            return Choice("fresh", _ASKED)
         self.hand_over()
         if self._refusal:
             return Choice("fresh", self._refusal)
         hazard = cuda_fork_hazard()
         if options.backend == "fork":
-            return Choice("fork", "it was asked for", hazard)
+            return Choice("fork", _ASKED, hazard)
         return Choice("fresh", hazard) if hazard else Choice("fork", "it is the default")
 
     async def run(self, cell: Cell, program: Callable[[], Program], observer: Observer | None) -> Run:
@@ -99,7 +140,10 @@ class Runner:
 
             code = program()
             try:
-                run = await InPlace(self._shell, self._kernel, cell, code, self.isolator.spares.pids).run()
+                with self.protection.suspended() if self.protection else contextlib.nullcontext():
+                    run = await InPlace(
+                        self._shell, self._kernel, cell, code, self.isolator.spares.pids
+                    ).run()
                 return replace(self._describe(replace(run, file=code.file), cell, choice), in_place=True)
             except NoStandbyError as error:
                 choice = Choice("fresh", f"no standby could be taken ({error})")
@@ -114,6 +158,13 @@ class Runner:
                 "`%load_ext ipytriage` belongs in the first cell."
             )
             notices.append(Notice("no-handover", (), text))
+        is_unasked = (
+            choice.backend == "fresh" and cell.options.backend != "fresh" and not cell.options.discard
+        )
+        if is_unasked and not self._fresh_told:
+            self._fresh_told = True
+            if not any(notice.code == "no-handover" for notice in notices):
+                notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
         retries, request = Retries(cell.options.retry), Request(cell, observer, muted=observer is None)
         while True:
             run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)

@@ -29,6 +29,10 @@ class HeldSignals:
         self._stack = contextlib.ExitStack()
         self._came: set[int] = set()
 
+    @property
+    def has_stop(self) -> bool:
+        return signal.SIGINT in self._came
+
     def hold(self) -> None:
         numbers = [number for number in (signal.SIGINT, signal.SIGCHLD) if callable(signal.getsignal(number))]
         self._stack.enter_context(handled_by(lambda number, _: self._came.add(number), *numbers))

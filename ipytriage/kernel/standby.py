@@ -29,14 +29,26 @@ _READY_SECONDS = 10
 
 
 class Standbys:
-    """Those of one cell: the first, from before it, and the one from its last checkpoint."""
+    """The first one, from before a cell, and the one from its last checkpoint."""
 
-    def __init__(self, shell: Any, kernel: ChildKernel, spares: Collection[int]) -> None:
+    def __init__(
+        self,
+        shell: Any,
+        kernel: ChildKernel,
+        spares: Callable[[], Collection[int]],
+        most_saved: int | None = None,
+    ) -> None:
+        """`most_saved` bounds the shared memory that is rolled back, in bytes."""
         self._shell, self._kernel, self._line, self._spares = shell, kernel, kernel.line, spares
+        self._most_saved = most_saved
         self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
         self._monitors: set[int] = set()  # Those that have taken any of them.
 
-    def take(self, first: bool, rewind: bool) -> Recovery | None:
+    @property
+    def are_forked(self) -> bool:
+        return self._forked is not None
+
+    def take(self, first: bool, rewind: bool, repeats: int = 0) -> Recovery | None:
         """Raises OSError if none can be taken. With `rewind`, a takeover takes back what was written to logs."""
         dataloader.watch()
         self._monitors.update(filter(None, [self._line.linked_to]))
@@ -45,15 +57,17 @@ class Standbys:
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
         before = Before()
         kept = frozenset({*self._kernel.descriptors, *blackbox.descriptors(), *pools.tracker_descriptors()})
-        workers = before.pools.workers | set(self._spares)
+        workers = before.pools.workers | set(self._spares())
         revival = None
         if self._forked is None:
             facts = {"kept": kept, "left_out": before.pools.threads, "workers": workers, "rewind": rewind}
+            facts |= {"most_saved": self._most_saved, "repeats": repeats}
             try:
                 revival = self._line.ask_for_copy("snapshot", facts, first)
             except OSError:
                 if not first:
                     raise
+                self._line.ask("drop_standbys")
                 self._forked = []
         if self._forked is not None:
             revival = self._fork(first, kept, workers, rewind)

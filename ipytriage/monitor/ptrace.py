@@ -16,7 +16,9 @@ _EVENT_MESSAGE, _SIGNAL_INFO, _REGISTER_SET, _SET_MASK = 0x4201, 0x4202, 0x4204,
 FORKED, VFORKED, CLONED, EXECUTED, EXITING, STOPPED = 1, 2, 3, 4, 6, 128
 # Without EXITKILL, so that the cell goes on if the monitor dies.
 _TRACESYSGOOD, _EXITKILL = 1, 1 << 20
-_OPTIONS = _TRACESYSGOOD | sum(1 << event for event in (FORKED, VFORKED, CLONED, EXECUTED, EXITING))
+# A traced process cannot gain rights, so a set-uid program keeps them only where forks are not followed.
+THREADS_ONLY = _TRACESYSGOOD | sum(1 << event for event in (CLONED, EXECUTED, EXITING))
+WHOLE_TREE = THREADS_ONLY | 1 << FORKED | 1 << VFORKED
 FOR_COPIES = _TRACESYSGOOD | 1 << FORKED | 1 << CLONED | _EXITKILL
 ALL_THREADS = 0x40000000  # For waitpid.
 
@@ -45,8 +47,8 @@ def last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def seize(tid: int) -> None:
-    if not request(SEIZE, tid, _OPTIONS):
+def seize(tid: int, options: int = WHOLE_TREE) -> None:
+    if not request(SEIZE, tid, options):
         raise last_error()
 
 

@@ -115,7 +115,14 @@ class _Server:
             self._kernel = Link.inherited(fds[0])
             if self._service is None:
                 proxy, channels = PacketLink(socket.socket(fileno=fds[3])), Channels(fds[1], fds[2])
-                self._service = KernelService(proxy, channels, self._stops, self._ceiling, self._handle_stops)
+                self._service = KernelService(
+                    proxy,
+                    channels,
+                    self._stops,
+                    self._ceiling,
+                    self._handle_stops,
+                    lambda: bool(self._clients),
+                )
             else:
                 for fd in fds[1:]:
                     os.close(fd)
@@ -123,6 +130,7 @@ class _Server:
             self._ending = True
 
     def _serve_kernel(self, link: Link) -> None:
+        self._pids.clear()  # A thread that is no longer traced may have passed its id on.
         try:
             while True:
                 method, arguments, number = link.receive(timeout=0)

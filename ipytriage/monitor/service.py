@@ -1,4 +1,4 @@
-"""What the monitor does for a child kernel: it watches each isolated cell, and keeps its standbys."""
+"""What the monitor does for a child kernel: it watches it, and keeps its standbys."""
 
 from __future__ import annotations
 
@@ -12,84 +12,18 @@ from ..capture.child.channels import Channels
 from ..capture.findings import Findings
 from ..capture.limits import ANSWER_SECONDS, HANDLING_STOP, Limits
 from ..capture.memory.ceiling import Ceiling
-from ..capture.memory.gpu import GpuMeter, has_driver
-from ..capture.session import Session
-from ..capture.system import process_table
-from ..capture.system.base import Entry
-from ..capture.system.procfs import read_text, thread_ids
-from ..capture.system.tree import ProcessTree, send_signal
+from ..capture.system.procfs import read_text
+from ..capture.system.tree import send_signal
 from ..common.packets import PacketLink
 from ..common.protocol import Reaped, SnapshotRequest, Status, Stop, Touch
 from ..fencing import processes
-from ..report import Notice, StopReason
 from . import ptrace, standbys
 from .peeker import Peeker
+from .sessions import IsolatedSession, KernelSession, KernelTree, OrdinarySession
 from .snapshot import Freezer
 from .standbys import Standby, Standbys
 from .threads import Stops
 from .tracer import Tracer, observe
-
-_STANDBY_DROPPED = (
-    "Memory ran short, so the standby was given up to free what it held. From then on the cell ran "
-    "unprotected. Delete what you no longer need, or change large arrays in a cell that is not isolated."
-)
-
-
-class _CellTree(ProcessTree):
-    """The child kernel and its descendants. A takeover decides which of those end with it."""
-
-    def __init__(self, root: int, ignored: Collection[int]) -> None:
-        super().__init__(root, process_table())
-        self.ignore(ignored)
-
-    def ignore(self, pids: Collection[int]) -> None:
-        self._outsiders.update(pids)
-        for pid in pids:
-            self.members.pop(pid, None)
-
-    def kill(self) -> list[str]:
-        send_signal(self.root, signal.SIGKILL)
-        return []
-
-    def has_survivors(self) -> bool:
-        return False
-
-    def _belongs(self, entry: Entry) -> bool:
-        return entry.parent in self.members
-
-
-class _CellSession(Session):
-    def __init__(self, limits: Limits, observer: Peeker, ceiling: Ceiling, kept: Standbys) -> None:
-        super().__init__(limits, observer, ceiling, GpuMeter(0, has_driver(), limits.visible_gpus))
-        self._standbys, self._margin = kept, ceiling.margin
-        self._interrupted_instead = False
-        self._audit_due = 0.0
-
-    def stop(self, reason: StopReason) -> None:
-        """Without a standby, ending the cell would end the kernel. It is interrupted instead."""
-        if self._standbys.all:
-            super().stop(reason)
-        elif reason != "interrupt":
-            self._interrupted_instead = True
-            ptrace.signal_thread(self._tree.root, self._tree.root, signal.SIGINT)
-
-    def _limit_reached(self) -> StopReason | None:
-        reason = super()._limit_reached()
-        if (
-            self._recorder.is_at_ceiling
-            and self._standbys.all
-            and (reason or time.monotonic() > self._audit_due)
-        ):
-            self._audit_due = time.monotonic() + 0.05
-            if self._standbys.private_size() > self._margin:
-                self._standbys.give_up()
-                self.observer.notices.append(Notice("standby-dropped", (), _STANDBY_DROPPED))
-        unprotected = not self._standbys.all
-        if self._interrupted_instead or (
-            unprotected and reason == "memory-limit" and self._recorder.is_at_ceiling
-        ):
-            return None
-        return reason
 
 
 class KernelService:
@@ -102,10 +36,11 @@ class KernelService:
         stops: Stops,
         ceiling: Ceiling,
         handle_stops: Callable[[], None],
+        has_clients: Callable[[], bool],
     ) -> None:
-        self.proxy = proxy
+        self.proxy, self._has_clients = proxy, has_clients
         self.observer: Peeker | None = None
-        self.session: Session | None = None
+        self.session: KernelSession | None = None
         self._channels, self._stops, self._ceiling, self._handle_stops = (
             channels,
             stops,
@@ -117,28 +52,43 @@ class KernelService:
         self._kernel = self._group = 0
         self._returncode: int | None = None
         self._culprit: int | None = None
-        self._may_rewind = True
+        self._may_rewind = self._traces = True
         self._interrupts = 0
         self._answer_due = float("inf")
         self._oom_score = ""
 
     def begin(self, pid: int, limits: Limits, workers: Collection[int], ignored: Collection[int]) -> None:
         """`workers` were started by earlier cells, and `ignored` are ipytriage's own processes."""
-        self._kernel, self._returncode, self._culprit, self._may_rewind = pid, None, None, True
-        self._interrupts, self._answer_due = 0, float("inf")
-        self._channels.allocator_readings()
-        tree = _CellTree(pid, ignored)
-        self._group = tree.members[pid].group if tree.members else 0
         self._oom_score = self._oom_score or read_text(f"/proc/{pid}/oom_score_adj")
-        self.observer = observe(tree, self._channels, limits, self._stops)
+        observer = self._observe(pid, limits, ignored, ptrace.WHOLE_TREE)
         for worker in workers:
-            tree.add(worker)
-            for tid in thread_ids(worker) if isinstance(self.observer, Tracer) else ():
-                with contextlib.suppress(OSError):
-                    ptrace.seize(tid)
-        self.session = _CellSession(limits, self.observer, self._ceiling, self.standbys)
-        if isinstance(self.observer, Tracer):
-            self.observer.before_exit = self.session.end
+            observer.tree.add(worker)
+            if isinstance(observer, Tracer):
+                observer.seize(worker)
+        self._open(IsolatedSession(limits, observer, self._ceiling, self.standbys, gpu=True))
+
+    def protect(self, pid: int, limits: Limits, ignored: Collection[int], is_busy: bool) -> None:
+        """Watch an ordinary request or, if the child kernel is not busy, the time until the next one."""
+        observer, session = self.observer, self.session
+        if self._has_died():
+            return  # It has died since it asked.
+        if session:
+            session.close()
+        if (
+            observer
+            and isinstance(session, OrdinarySession)
+            and (pid, limits.trace) == (self._kernel, self._traces)
+        ):
+            observer.deaths.clear()
+        else:
+            self._freezer.release(pid)
+            observer = self._observe(pid, limits, ignored, ptrace.THREADS_ONLY)
+        self._open(
+            OrdinarySession(limits, observer, self._ceiling, self.standbys, is_busy, self._has_clients)
+        )
+        self._note_standby()
+        assert self.session
+        self.session.start()
 
     def snapshot(self, request: SnapshotRequest, first: bool) -> None:
         try:
@@ -189,6 +139,9 @@ class KernelService:
         self.standbys.keep([])
         return os.getpid()
 
+    def drop_standbys(self) -> None:
+        self.standbys.keep([])
+
     def has_standby(self) -> bool:
         return bool(self.standbys.all)
 
@@ -228,22 +181,53 @@ class KernelService:
                 self.session.stop("interrupt")
         for event in self.session.tick():
             self.proxy.send(event)
+        # An ordinary cell that goes on has no report to carry its notices.
+        if self.observer and isinstance(self.session, OrdinarySession) and not self._has_died():
+            notices, self.observer.notices = self.observer.notices, []
+            for notice in notices if self.session.is_busy else ():
+                self.proxy.send(notice)
 
     def close(self, proxy_is_gone: bool) -> None:
         """The child kernel and its standbys outlive the monitor, but nothing of a cell outlives the proxy."""
-        if self.observer and proxy_is_gone:
+        if self.observer and proxy_is_gone and isinstance(self.session, IsolatedSession):
             for pid in self.observer.tree.pids:
                 send_signal(pid, signal.SIGKILL)
-        elif self._kernel:
+        elif self._kernel and self._oom_score:
             _set_oom_score(self._kernel, self._oom_score)
 
+    def _has_died(self) -> bool:
+        """Whether there is a death of the child kernel's whose findings no successor has fetched."""
+        observer = self.observer
+        return bool(
+            observer and (observer.killing or any(death.pid == self._kernel for death in observer.deaths))
+        )
+
+    def _observe(self, pid: int, limits: Limits, ignored: Collection[int], options: int) -> Peeker:
+        if self.observer:
+            self.observer.close()
+        self._kernel, self._returncode, self._culprit, self._may_rewind = pid, None, None, True
+        self._interrupts, self._answer_due = 0, float("inf")
+        self._traces, self._freezer.options = limits.trace, options
+        self._channels.allocator_readings()
+        tree = KernelTree(pid, ignored)
+        self._group = tree.members[pid].group if tree.members else 0
+        self.observer = observe(tree, self._channels, limits, self._stops, options)
+        return self.observer
+
+    def _open(self, session: KernelSession) -> None:
+        self.session = session
+        if isinstance(self.observer, Tracer):
+            self.observer.before_exit = session.end
+
     def _note_standby(self) -> None:
+        if not self.standbys.all:
+            return
         newest = self.standbys.all[-1]
         if len(self.standbys.all) > 1:
             _set_oom_score(newest.pid, self._oom_score)
-        if self.observer and isinstance(tree := self.observer.tree, _CellTree):
+        if self.observer and isinstance(tree := self.observer.tree, KernelTree):
             tree.ignore([newest.pid])
-            tree.origin, tree.earlier = self.standbys.all[0].pid, tree.earlier or newest.earlier
+            tree.origin, tree.earlier = self.standbys.all[0].pid, self.standbys.all[0].earlier
 
     def _stop_tracing_unless_asked(self, pid: int) -> None:
         if not isinstance(self.observer, Tracer):
@@ -261,6 +245,9 @@ class KernelService:
 
     def _interrupt(self, delivered: bool) -> None:
         session = self.session
+        if isinstance(session, OrdinarySession):
+            session.note_stop()
+            return
         if session is None or not session.observer.running:
             if not delivered and self._group:
                 send_signal(-self._group, signal.SIGINT)

@@ -90,6 +90,11 @@ class Snapshot:
             thread.call in (_FUTEX, None) and thread.registers.rdi in self.request.runtime
         )
 
+    def is_timer(self, thread: SavedThread) -> bool:
+        """Whether it is a Python thread that will wake by itself. A pool's idle thread waits with no time limit."""
+        is_timed = thread.call == _FUTEX and thread.registers.r10 != 0 and not self.waits_for_gil(thread)
+        return is_timed and thread.tid in self.request.python_threads
+
     def awaited(self, process: Tracee, left_out: Collection[int]) -> set[int]:
         """The descriptors on which the other threads are blocked."""
         found: set[int] = set()
@@ -173,6 +178,7 @@ class Freezer:
 
     def __init__(self, stops: Stops, handle_stops: Callable[[], None]) -> None:
         self._stops, self._handle_stops = stops, handle_stops
+        self.options = ptrace.WHOLE_TREE  # Those with which the threads go on.
         # They are read again only when the thread is found somewhere else.
         self._settings: dict[int, tuple[tuple[int, ...], Settings]] = {}
 
@@ -196,11 +202,13 @@ class Freezer:
             snapshot = Snapshot(
                 request, tuple(self._save(tracees[tid], stopped[tid], request) for tid in order)
             )
+            ptrace.request(ptrace.SET_OPTIONS, request.pid, ptrace.WHOLE_TREE)
             with tracees[request.pid].borrowed():
                 yield snapshot, tracees
         finally:
             for tid in stopped:
                 if not self._stops.is_queued(tid):  # If it was killed meanwhile, its stop is for the tracer.
+                    ptrace.request(ptrace.SET_OPTIONS, tid, self.options)
                     ptrace.request(ptrace.CONTINUE, tid)
             self._settings = {tid: known for tid, known in self._settings.items() if tid in stopped}
             registers.forget_threads_but(set(stopped))
@@ -218,7 +226,8 @@ class Freezer:
         began, pause = time.monotonic(), 0.00005
         while (waited := time.monotonic() - began) < _PATIENCE:
             if not self._stops.is_queued(request.tid) and not ptrace.request(ptrace.INTERRUPT, request.tid):
-                ptrace.seize(request.tid)  # This raises if ptrace is forbidden, or the process has gone.
+                # This raises if ptrace is forbidden, or the process has gone.
+                ptrace.seize(request.tid, self.options)
             caller = self._hold([request.tid], 0.5).get(request.tid)
             if caller is not None and caller.is_waiting and caller.rdi == request.poll_address:
                 stopped = self._hold_rest(request.pid, {request.tid: caller}, 0.02 + waited)
@@ -247,7 +256,7 @@ class Freezer:
         if untraced := [tid for tid in tids if tid not in held and not self._stops.is_queued(tid)]:
             for tid in untraced:
                 with contextlib.suppress(OSError):
-                    ptrace.seize(tid)
+                    ptrace.seize(tid, self.options)
             held |= self._stops.hold(untraced, patience)
         return {tid: registers.read_unnoticed(tid) for tid, stop in held.items() if stop.is_interrupt}
 

@@ -1,4 +1,4 @@
-"""The standbys of the running cell: the one from before it, and the one from its last checkpoint."""
+"""The standbys: the one from before the cell, and the one from an isolated cell's last checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..capture.stacks.origin import is_user_file
 from ..capture.system.procfs import ProcTable
 from ..capture.system.tree import send_signal
 from ..common.protocol import Heirs, Revival, SnapshotRequest, Succeeded
-from ..fencing import fence, processes
+from ..fencing import fence, processes, shared_memory
 from ..fencing.descriptors import Table, read_table
 from .inject import Tracee
 from .snapshot import CLONE_FILES, CLONE_PARENT, Freezer, SavedThread, Snapshot
@@ -43,15 +43,16 @@ class Standbys:
 
     def take(self, freezer: Freezer, request: SnapshotRequest, first: bool) -> None:
         """The older standby is dropped only once the new one is whole."""
+        most_saved = shared_memory.MOST_SAVED if request.most_saved is None else request.most_saved
         with freezer.frozen(request) as (snapshot, tracees):
             main, earlier, table = tracees[request.pid], processes.existing(), Table()
             copy = snapshot.clone(
                 main, CLONE_FILES | CLONE_PARENT, lambda: table.update(read_table(request.pid))
             )
             with _killed_on_error(copy):
-                record = fence.Record.take(main, request.kept, table)
+                record = fence.Record.take(main, request.kept, table, most_saved=most_saved)
         copy.park()
-        self.add(Standby(copy.pid, earlier, copy, snapshot, record), first)
+        self.add(Standby(copy.pid, earlier, copy, snapshot, record, request.repeats), first)
 
     def add(self, standby: Standby, first: bool) -> None:
         saved = None
@@ -112,7 +113,7 @@ class Standbys:
         suspects = [
             t for t in snapshot.threads[1:] if t.tid != request.tid and (repeats > 1 or t.tid == culprit)
         ]
-        crashed = _would_run_on(suspects, standby.pid, record)
+        crashed = _would_run_on(suspects, standby.pid, snapshot, record)
         left_out = request.left_out | {thread.tid for thread in crashed}
         helpers = {os.getpid(), *(one.pid for one in self.all)}
         others = processes.clear_up(self._proxy, helpers, standby.earlier, request.workers, self._pause)
@@ -127,7 +128,9 @@ class Standbys:
         return copy.pid
 
 
-def _would_run_on(threads: Collection[SavedThread], pid: int, record: fence.Record) -> list[SavedThread]:
+def _would_run_on(
+    threads: Collection[SavedThread], pid: int, snapshot: Snapshot, record: fence.Record
+) -> list[SavedThread]:
     """Those that had work of their own. A pool's idle thread ran the dead cell's work, and the pool needs it."""
     if not threads:
         return []
@@ -144,7 +147,7 @@ def _would_run_on(threads: Collection[SavedThread], pid: int, record: fence.Reco
         spins = mapping is not None and "omp" in os.path.basename(mapping.path)
         return thread.registers.orig_rax < 0 and not spins
 
-    return [thread for thread in threads if thread.ident in users or thread.sleeps or is_busy(thread)]
+    return [t for t in threads if t.ident in users or t.sleeps or snapshot.is_timer(t) or is_busy(t)]
 
 
 def make_throwaway_copy(freezer: Freezer, request: SnapshotRequest) -> int:

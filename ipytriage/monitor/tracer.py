@@ -36,19 +36,24 @@ _UNKNOWN_PYTHON = (
 
 
 class Tracer(Peeker):
-    def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops) -> None:
+    def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops, options: int) -> None:
         """Raises OSError if the system does not allow it."""
         if not stops.is_queued(tree.root) and not ptrace.request(ptrace.INTERRUPT, tree.root):
-            ptrace.seize(tree.root)  # A child kernel may be ours already.
+            ptrace.seize(tree.root, options)  # A child kernel may be ours already.
         super().__init__(tree, channels, None)
         self.before_exit: Callable[[], None] = lambda: None
         self._stops = stops
         self._strikes: dict[int, deque[Strike]] = defaultdict(lambda: deque(maxlen=4))
         self._settled: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
         self._unborn: set[int] = set()  # Made by vfork, and still their parent's image.
-        for tid in set(thread_ids(tree.root)) - {tree.root}:
+        self._options = options
+        self.seize(tree.root)
+
+    def seize(self, pid: int) -> None:
+        """Trace those of a process's threads that are not traced yet, as far as the system allows."""
+        for tid in thread_ids(pid):
             with contextlib.suppress(OSError):
-                ptrace.seize(tid)
+                ptrace.seize(tid, self._options)
 
     def handle(self, stop: Stop, pid: int) -> None:
         if stop.is_end:
@@ -61,7 +66,8 @@ class Tracer(Peeker):
                 self._unborn.add(born)
         elif stop.event == ptrace.EXECUTED:
             self._unborn.discard(pid)
-            if not self._is_python(pid):
+            self._note_lost_rights(pid)
+            if not _runs_python(pid):
                 ptrace.request(ptrace.DETACH, stop.tid)
                 return
         elif stop.event == ptrace.EXITING:
@@ -78,6 +84,8 @@ class Tracer(Peeker):
     def look(self, final: bool) -> Scene:
         scenes, deadline = [], None
         for pid in self.tree.pids:
+            if final and self._options == ptrace.THREADS_ONLY and _runs_python(pid):
+                self.seize(pid)
             held = self._stops.hold(thread_ids(pid))
             if not held:
                 continue
@@ -159,26 +167,36 @@ class Tracer(Peeker):
             scene = replace(scene, threads=tuple(threads))
         self.deaths.append(Death(pid, returncode, time.monotonic(), scene, portrait.fault, portrait.message))
 
-    def _is_python(self, pid: int) -> bool:
-        try:
+    def _note_lost_rights(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
             path = os.readlink(f"/proc/{pid}/exe")
-            mode = os.stat(path).st_mode
-        except OSError:
-            return False
-        if mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
-            text = f"`{path}` ran without its special rights, because the cell was traced. Add --no-trace."
-            self.notices.append(Notice("setuid-ignored", text=text))
-        return os.path.basename(path).startswith("python") or path == os.path.realpath(sys.executable)
+            if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
+                text = (
+                    f"`{path}` ran without its special rights, because the cell was traced. Add --no-trace."
+                )
+                self.notices.append(Notice("setuid-ignored", text=text))
 
 
-def observe(tree: ProcessTree, channels: Channels, limits: Limits, stops: Stops) -> Peeker:
+def _runs_python(pid: int) -> bool:
+    try:
+        path = os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return False
+    return os.path.basename(path).startswith("python") or path == os.path.realpath(sys.executable)
+
+
+def observe(
+    tree: ProcessTree, channels: Channels, limits: Limits, stops: Stops, options: int = ptrace.WHOLE_TREE
+) -> Peeker:
     """A Tracer, or where there can be none, an observer that says why."""
     if not limits.trace:
+        if options == ptrace.THREADS_ONLY:
+            return Peeker(tree, channels, "`TriageMagics.trace` is False. Set it to True to get them.")
         return Peeker(tree, channels, "--no-trace was given. Leave it out to get them.")
     if THIS is None:
         return Peeker(tree, channels, "they need an x86-64 or aarch64 processor.")
     try:
-        return Tracer(tree, channels, stops)
+        return Tracer(tree, channels, stops, options)
     except OSError:
         return Peeker(tree, channels, _why_refused(tree.root))
 

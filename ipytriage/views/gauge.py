@@ -26,6 +26,11 @@ def progress_line(done: int, total: int, text: str) -> tuple[str, Html]:
     return f"{counted}: {text}", join(counted, bar(done / total if total else 0), text)
 
 
+def _place(threads: Sequence[Thread]) -> str:
+    frame = Report(threads=tuple(threads)).user_frame
+    return f" at {one_line(frame.source, 100)}" if frame and frame.source else ""
+
+
 class Gauge:
     """It adds no output until it has something to say."""
 
@@ -50,14 +55,16 @@ class Gauge:
 
     def stalled(self, seconds: float, threads: Sequence[Thread]) -> None:
         """Say where a cell that makes no progress is. No threads means that it moves again."""
-        if not threads:
-            self._set("stalled", None)
-            return
-        report = Report(threads=tuple(threads))
-        frame = report.user_frame
-        where = f" at {one_line(frame.source, 100)}" if frame and frame.source else ""
-        text = f"No progress for {duration(seconds // 1)}{where}. Interrupt the kernel to get a report."
-        self._set("stalled", (text, details("notice", text, stacks.threads(report, Selection()))))
+        text = f"No progress for {duration(seconds // 1)}{_place(threads)}. Interrupt the kernel to get a report."
+        self._set_stacks(text, threads)
+
+    def unanswered(self, threads: Sequence[Thread]) -> None:
+        """Say where an ordinary cell is that has not answered Stop."""
+        text = (
+            f"The cell has not answered Stop: it is in native code{_place(threads)}. You can wait for it. "
+            "A second Stop ends it and rolls your variables back."
+        )
+        self._set_stacks(text, threads or [Thread()])
 
     def status(self, text: str) -> None:
         """Say what is being waited for. An empty text takes it away."""
@@ -70,6 +77,12 @@ class Gauge:
         self._parts.clear()
         if self._output.shown:
             self._output.set("", "")
+
+    def _set_stacks(self, text: str, threads: Sequence[Thread]) -> None:
+        shown = threads and details(
+            "notice", text, stacks.threads(Report(threads=tuple(threads)), Selection())
+        )
+        self._set("stalled", (text, Html(shown)) if shown else None)
 
     def _set(self, name: str, part: tuple[str, Html] | None) -> None:
         if part == self._parts.get(name):

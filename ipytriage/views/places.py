@@ -24,7 +24,7 @@ def file_label(report: Report, file: str) -> str:
     if file.startswith("<timed "):
         return "the code under %%time"
     if _CELL_FILE.search(file):
-        return "a cell" if report.origin == "trace" else "another cell"
+        return "a cell" if report.origin == "trace" or report.activity else "another cell"
     in_library, found = _LIBRARY_ROOT.subn("", file[-1000:])
     return clip(in_library if found else file_name(file), 120)
 

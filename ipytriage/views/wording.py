@@ -55,12 +55,14 @@ def headline(report: Report) -> str:
 
 
 def event(report: Report) -> str:
-    return printable(" ".join(part for part in (_what(report), _where(report)) if part))
+    return printable(" ".join(part for part in (_what(report), _where(report), report.activity) if part))
 
 
 def aftermath(report: Report) -> str:
     if report.origin == "black-box":
         return "the kernel died, and its variables are lost"
+    if report.restored:
+        return f"{_STATES['rolled-back']} {one_line(report.restored, 80)}"
     return _STATES[report.state] if report.state else ""
 
 

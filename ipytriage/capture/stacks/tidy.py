@@ -59,7 +59,9 @@ def _cut(frames: Sequence[Frame], is_main: bool, is_child: bool) -> Sequence[Fra
     if not own:
         return frames
     top_level = next((index for index, frame in enumerate(frames) if _is_top_level(frame)), len(frames))
-    end = next((index for index in own if index > top_level), own[0])
+    # A widget's callback or a completion has no top level, and ends where the kernel called it.
+    users = next((index for index, frame in enumerate(frames) if is_user_file(frame.file)), len(frames))
+    end = next((index for start in (top_level, users) for index in own if index > start), own[0])
     if top_level < end:
         while end > top_level + 1 and not is_user_file((outermost := frames[end - 1]).file):
             if outermost.file and not _RUNNERS.search(outermost.file):

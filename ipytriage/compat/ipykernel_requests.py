@@ -1,0 +1,91 @@
+"""ipykernel's handlers for the shell channel: run code around each, and end a request whose handler has died."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..common.protocol import Request
+from .ipykernel_parts import KernelParts
+
+# These run the user's code. The others, such as a request for history, need no standby.
+KINDS = ("execute_request", "complete_request", "inspect_request", "comm_open", "comm_msg", "comm_close")
+# It is given a request's message and idents, and yields whether the request is still to be handled.
+Around = Callable[[dict[str, Any], list[bytes]], contextlib.AbstractContextManager[bool]]
+
+
+class Requests:
+    def __init__(self, parts: KernelParts) -> None:
+        self._parts, self._kernel = parts, parts.kernel
+
+    @contextlib.contextmanager
+    def wrapped(self, around: Around) -> Iterator[None]:
+        handlers = self._kernel.shell_handlers
+        originals = {kind: handlers[kind] for kind in KINDS if kind in handlers}
+
+        async def handle(original: Any, stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
+            with around(message, idents) as is_wanted:
+                if is_wanted and inspect.isawaitable(result := original(stream, idents, message)):
+                    await result
+
+        ours = {kind: functools.partial(handle, original) for kind, original in originals.items()}
+        handlers.update(ours)
+        try:
+            yield
+        finally:
+            handlers.update({kind: originals[kind] for kind in ours if handlers[kind] is ours[kind]})
+
+    def describe(self, message: dict[str, Any], idents: list[bytes]) -> Request:
+        header, content = message["header"], message["content"]
+        kind, names = header["msg_type"], tuple(map(bytes, idents))
+        code = content.get("code") if kind == "execute_request" and not content.get("silent") else None
+        if not isinstance(code, str):
+            return Request(kind, header, names)
+        count = self._kernel.shell.execution_count if content.get("store_history", True) else None
+        return Request(kind, header, names, code, count, bool(content.get("stop_on_error", True)))
+
+    @property
+    def is_aborting(self) -> bool:
+        """Whether a cell has just failed, and those that were waiting behind it are being cancelled."""
+        return bool(getattr(self._kernel, "_aborting", False))
+
+    def keep_aborting(self) -> None:
+        """In a standby. The mark that would end it may have gone to the process that died."""
+        if self.is_aborting:
+            self._kernel._abort_queues()
+
+    def call_later(self, delay: float, function: Callable[[], object]) -> None:
+        """From any thread. The function runs in the main one."""
+        loop = self._parts.loop
+        with contextlib.suppress(RuntimeError):  # The kernel is shutting down.
+            loop.call_soon_threadsafe(loop.call_later, delay, function)
+
+    def current(self) -> Request:
+        """The request under which output appears now."""
+        header = self._kernel.get_parent("shell").get("header", {})
+        return Request(header.get("msg_type", ""), header)
+
+    def show_under(self, request: Request) -> None:
+        message = {"header": request.header, "content": {}, "metadata": {}}
+        self._kernel.set_parent(list(request.idents), message, channel="shell")
+
+    def fail(self, request: Request, error: BaseException, traceback: list[str]) -> None:
+        kernel, parent = self._kernel, {"header": request.header}
+        content: dict[str, Any] = {
+            "status": "error",
+            "ename": type(error).__name__,
+            "evalue": str(error),
+            "traceback": traceback,
+        }
+        if request.kind == "execute_request":
+            content |= {"execution_count": request.count or kernel.shell.execution_count - 1}
+            content |= {"user_expressions": {}, "payload": []}
+        if request.kind.endswith("_request"):
+            kind = request.kind.replace("_request", "_reply")
+            kernel.session.send(self._parts.replies, kind, content, parent, list(request.idents))
+        if request.aborts:
+            kernel._abort_queues(request.header.get("subshell_id"))
+        kernel._publish_status("idle", "shell", parent)

@@ -1,0 +1,37 @@
+"""How often a standby may be taken for ordinary cells. One costs about 10 ms for each GiB in use."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+_SHARE = 0.1  # Of the time, at most, goes to standbys that are not cheap.
+_CREDIT = 1.0  # Seconds that may be spent at once, however dear they are.
+
+
+class Pace:
+    cheap = 0.25  # Seconds. Up to this cost, every cell gets a standby of its own.
+
+    def __init__(self) -> None:
+        self._costs: deque[float] = deque(maxlen=3)
+        self._credit, self._counted = _CREDIT, time.monotonic()
+
+    @property
+    def cost(self) -> float:
+        """The least of the last few, so that one slow moment of the machine does not count."""
+        return min(self._costs, default=0.0)
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.cost <= self.cheap
+
+    def wait(self, now: float) -> float:
+        """The seconds until another is affordable."""
+        return max(self.cost - self._credit_at(now), 0.0) / _SHARE
+
+    def spend(self, began: float, ended: float) -> None:
+        self._costs.append(ended - began)
+        self._credit, self._counted = max(self._credit_at(began) - self.cost, 0.0), ended
+
+    def _credit_at(self, now: float) -> float:
+        return min(self._credit + (now - self._counted) * _SHARE, max(_CREDIT, self.cost))

@@ -1,0 +1,415 @@
+"""Keeps a standby at all times, so that a death outside an isolated cell is survived too.
+
+In Jupyter the standby is taken between requests, and one serves both the time after a cell and the start of
+the next. When it takes over, it learns from the proxy what has happened since, and ends the request that died.
+
+    request ──> renew the standby, if it is out of date ──> run it ──> renew the standby, now or when idle
+
+Where no request is seen to start (in a terminal, in the cell that loads ipytriage, after an isolated part of
+a cell), one is taken before the cell's next statement. That one fails the cell from the inside.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import termios
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+from .. import CellCrashed, blackbox
+from ..capture import Limits
+from ..capture.system.procfs import read_text
+from ..common import protocol
+from ..common.protocol import Request
+from ..compat import cpython
+from ..compat.ipykernel_requests import Requests
+from ..isolation.room import IsolationError, room_for_descriptors
+from ..outcome import Facts, decide
+from ..report import Notice, Report
+from ..views import headline, show_notices
+from . import deaths, leaving
+from .child import ChildKernel, kernel_threads
+from .deaths import Death, Moment
+from .evidence import gather
+from .pace import Pace
+from .program import StoppedEarly, replaced
+from .recovery import Recovery
+from .runner import Settings
+from .signals import HeldSignals
+from .standby import Standbys
+
+_RECENT = 0.25  # Seconds for which the standby from one cell's end also serves the start of the next.
+_SOON = 0.02  # Seconds in which the next cell of a Run All arrives.
+_QUIET = 0.1  # Seconds without a request, after which the kernel counts as idle.
+_MOST_SHARED = 2**20  # Bytes of shared memory that are rolled back. That is enough for locks and counters.
+_UNPROTECTED = "No standby could be taken ({}), so a death now loses more than this cell, or ends the kernel."
+_STRICT = "the system does not overcommit memory, and a standby would count twice"
+
+
+class Notebook(Protocol):
+    def show_death(self, report: Report, code: str | None, file: str | None) -> Report: ...
+    def runs_beside_standby(self, code: str) -> bool: ...
+
+
+class Protection:
+    def __init__(
+        self,
+        shell: Any,
+        kernel: ChildKernel,
+        notebook: Notebook,
+        settings: Callable[[], Settings],
+        spares: Callable[[], Collection[int]],
+    ) -> None:
+        self._shell, self._kernel, self._notebook = shell, kernel, notebook
+        self._settings, self._spares = settings, spares
+        self._requests = Requests(parts) if (parts := getattr(kernel.front, "parts", None)) else None
+        self._standbys: Standbys | None = None
+        self._moment: Moment | None = None  # That of the standby, if there is one.
+        self._taken = 0.0
+        self._is_inside = False  # Whether the standby was taken within a cell.
+        self._lacks_cell = self._lacks_other = False  # Whether a cell, or another request, has run since.
+        self.pace = Pace()
+        self._gate = threading.RLock()  # A subshell's request waits here while a standby is taken.
+        self._number = self._active = self._depth = self._suspended = self._repeats = 0
+        self._ended: set[str] = set()  # The requests that a predecessor has dealt with.
+        self._last_cell = self._requests.current() if self._requests else None
+        self._last_count: int | None = None
+        running = shell.displayhook.exec_result
+        self._cell: Any = (
+            running if _is_cell(running) else None
+        )  # IPython's result for the cell that is running.
+        self._is_stopped = self._refusal_told = self._is_closed = False
+        self._reminder: Notice | None = None
+        self._hooks = contextlib.ExitStack()
+        self._install()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._hooks.close()
+        self._drop()
+
+    def apply_settings(self) -> None:
+        """The next statement, or the end of this cell, gets a standby under the new ones."""
+        if self._is_ours() and not self._suspended:
+            self._drop()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For an isolated cell, which has standbys of its own."""
+        with self._gate:
+            self._drop()
+            self._suspended += 1
+        try:
+            yield
+        finally:
+            self._suspended -= 1
+
+    def conclude(self, death: Death) -> None:
+        """Show a death that a standby from between requests has survived, and end what was running."""
+        assert self._requests
+        shell, cell, requests = self._shell, death.cell, self._requests
+        deaths.catch_up(shell, death)
+        self._ended |= death.finished | {request.id for request in death.unfinished}
+        self._number = max([self._number, *(request.number for request in death.requests)])
+        self._last_cell = cell or next(reversed(death.cells), self._last_cell)
+        if self._last_cell:  # A front end has no other place for output.
+            requests.show_under(self._last_cell)
+        code, file = (cell.code, cell.file) if cell else (None, None)
+        error = CellCrashed(self._notebook.show_death(death.report, code, file))
+        if cell:
+            deaths.show_as_error(shell, error)
+        else:
+            text = (
+                f"The kernel survived a death before this cell. {headline(error.report)}. `%triage` shows it."
+            )
+            self._reminder = Notice("died-earlier", (), text)
+        requests.keep_aborting()
+        for request in death.unfinished:
+            requests.fail(request, error, error._render_traceback_())
+
+    def _install(self) -> None:
+        shell, hooks = self._shell, self._hooks
+        hooks.enter_context(leaving.announced(shell, self._leave))
+        hooks.enter_context(
+            replaced(shell, "run_code", functools.partial(self._run_statement, shell.run_code))
+        )
+        shell.events.register("post_run_cell", self._end_cell)
+        hooks.callback(shell.events.unregister, "post_run_cell", self._end_cell)
+        if self._requests:
+            hooks.enter_context(self._requests.wrapped(self._around_request))
+            self._renew_when_idle(0)
+        elif prompt := getattr(shell, "prompt_for_code", None):
+            hooks.enter_context(replaced(shell, "prompt_for_code", functools.partial(self._prompt, prompt)))
+
+    def _is_ours(self) -> bool:
+        """A worker and a throwaway copy have inherited the hooks."""
+        return self._kernel.pid == os.getpid() and not self._is_closed
+
+    def _may_take(self) -> bool:
+        in_main = threading.current_thread() is threading.main_thread()
+        return self._is_ours() and in_main and not self._suspended and self._settings().protect
+
+    def _leave(self) -> None:
+        if self._is_ours() and not self._suspended:
+            self._kernel.tell(protocol.Leaving())
+
+    # Requests, in Jupyter.
+
+    @contextlib.contextmanager
+    def _around_request(self, message: dict[str, Any], idents: list[bytes]) -> Iterator[bool]:
+        assert self._requests
+        with self._gate:
+            request = self._requests.describe(message, idents)
+            is_due = request.id not in self._ended and self._is_due(request)
+            if is_due and self._renew(stop_counts=request.code is not None):
+                self._requests.show_under(request)
+                request = self._requests.describe(message, idents)
+            if is_wanted := request.id not in self._ended:
+                self._begin_request(request)
+        try:
+            yield is_wanted
+        finally:
+            if is_wanted:
+                self._end_request(request)
+
+    def _is_due(self, request: Request) -> bool:
+        now = time.monotonic()
+        if request.code is None:
+            is_behind = self._lacks_cell or self._lacks_other
+            return self._moment is None or (is_behind and not self.pace.wait(now))
+        if self._notebook.runs_beside_standby(request.code):
+            return False
+        if self._moment is None:
+            return True
+        if self.pace.is_cheap:
+            return self._lacks_cell or self._lacks_other or now - self._taken > _RECENT
+        is_behind = self._lacks_cell or self._lacks_other
+        return (is_behind and not self.pace.wait(now)) or not self._kernel.line.ask("has_standby")
+
+    def _begin_request(self, request: Request) -> None:
+        self._number, self._active = self._number + 1, self._active + 1
+        if request.code is not None:
+            self._last_cell = request
+            if reminder := self._reminder:
+                self._reminder = None
+                show_notices([reminder])
+        if self._moment and self._is_ours():
+            request = replace(request, number=self._number)
+            if self._active == 1 and threading.current_thread() is threading.main_thread():
+                self._watch(request)
+            else:  # The main thread may be using the line to the monitor.
+                self._kernel.tell(protocol.Alongside(request))
+
+    def _end_request(self, request: Request) -> None:
+        with self._gate:
+            self._active -= 1
+            self._is_stopped = False
+            if request.code is not None:
+                self._lacks_cell, self._repeats, self._last_count = True, 0, request.count
+            elif request.kind not in ("complete_request", "inspect_request"):
+                self._lacks_other = True
+            if self._active or not self._may_take():
+                self._renew_when_idle(_QUIET)
+            elif request.code is None:
+                self._watch(None) if self._moment else None
+                self._renew_when_idle(max(_QUIET, self.pace.wait(time.monotonic())))
+            elif self._moment is None and not _has_background_work():
+                self._renew_when_idle(_SOON)  # An isolated cell that follows would not use it.
+            elif self.pace.is_cheap or not self.pace.wait(time.monotonic()):
+                self._renew()
+            else:
+                self._watch(None) if self._moment else None
+                self._renew_when_idle(_QUIET)
+
+    def _renew_when_idle(self, delay: float) -> None:
+        number = self._number
+
+        def renew() -> None:
+            with self._gate:
+                is_behind = self._moment is None or self._lacks_cell or self._lacks_other
+                if number == self._number and is_behind and self._cell is None:
+                    self._renew()
+
+        if self._requests and self._is_ours():
+            self._requests.call_later(delay, renew)
+
+    def _renew(self, stop_counts: bool = False) -> bool:
+        """Take a standby between requests. Returns whether this process is one that has taken over."""
+        assert self._requests
+        if self._active or not self._may_take():
+            return False
+        signals, has_died = HeldSignals(), False
+        signals.hold()
+        try:
+            while death := self._take(Moment(self._number, self._words_for_now(), is_before_cell=True)):
+                has_died = True
+                self.conclude(death)
+            # Only the process that began to cancel waiting cells is sure to be told when to stop.
+            self._lacks_cell, self._lacks_other = False, self._requests.is_aborting
+        finally:
+            self._is_stopped = signals.has_stop and stop_counts and not has_died
+            signals.release(deliver=False)
+        return has_died
+
+    def _words_for_now(self) -> str:
+        cell = "the last cell" if self._last_count is None else f"cell [{self._last_count}]"
+        return f"after {cell}"
+
+    # Statements and the prompt, in any shell.
+
+    async def _run_statement(self, run_code: Any, code: Any, result: Any = None, **named: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread() or not self._is_ours():
+            return await run_code(code, result, **named)
+        if self._moment or self._may_take():
+            self._kernel.send_sources()
+        is_outermost = _is_cell(result) and not self._depth and not self._suspended
+        if is_outermost and (error := self._before_statement(code, result)):
+            result.error_in_exec = error
+            deaths.show_as_error(self._shell, error)
+            return True
+        self._depth += 1
+        try:
+            return await run_code(code, result, **named)
+        finally:
+            self._depth -= 1
+
+    def _before_statement(self, code: Any, result: Any) -> BaseException | None:
+        is_first, self._cell = result is not self._cell, result
+        if is_first and self._is_inside:  # The program that ran the last cell did not say that it had ended.
+            self._drop()
+        if self._moment and is_first:
+            self._kernel.tell(protocol.Compiled(code.co_filename))
+        elif (
+            not self._moment
+            and self._active <= 1
+            and self._may_take()
+            and (is_first or not self._refusal_told)
+        ):
+            return self._protect_rest(code, result, is_first)
+        is_stopped, self._is_stopped = self._is_stopped, False
+        return StoppedEarly() if is_stopped else None
+
+    def _protect_rest(self, code: Any, result: Any, is_first: bool) -> BaseException | None:
+        raw, signals = result.info.raw_cell, HeldSignals()
+        line = min((line for _, _, line in code.co_lines() if line), default=1)
+        moment = Moment(self._number, f"before line {line} of this cell", is_before_cell=is_first)
+        signals.hold()
+        try:
+            death = self._take(moment, inside=Request("execute_request", code=raw))
+            if death is None:
+                return StoppedEarly() if signals.has_stop else None
+            return CellCrashed(self._notebook.show_death(death.report, raw, code.co_filename))
+        finally:
+            signals.release(deliver=False)
+
+    def _end_cell(self, result: Any) -> None:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and self._is_ours() and not self._depth and not self._suspended:
+            self._cell, self._last_count = None, getattr(result, "execution_count", None)
+            if self._is_inside:
+                self._drop()
+            if not self._active:
+                self._renew_when_idle(0)
+
+    def _prompt(self, prompt: Callable[[], str]) -> str:
+        """In a terminal, the standby from before the prompt serves completions and background threads."""
+        if not self._may_take():
+            return prompt()
+        modes = termios.tcgetattr(0) if os.isatty(0) else None
+        signals = HeldSignals()
+        signals.hold()
+        try:
+            while death := self._take(Moment(self._number, self._words_for_now())):
+                if modes:
+                    termios.tcsetattr(0, termios.TCSANOW, modes)
+                print()
+                self._notebook.show_death(death.report, None, None)
+        finally:
+            signals.release(deliver=False)
+        try:
+            return prompt()
+        finally:
+            self._repeats = 0
+            self._drop()
+
+    # The standby.
+
+    def _watch(self, request: Request | None) -> None:
+        line = self._kernel.line
+        self._kernel.tell(protocol.Protecting(line.connect(), request))
+        limits = Limits(trace=self._settings().trace, stall_note=None)
+        line.tell("protect", os.getpid(), limits, self._spares(), request is not None)
+
+    def _take(self, moment: Moment, inside: Request | None = None) -> Death | None:
+        """Returns None now, and the death in the standby if it takes over. `inside` is the cell that is running."""
+        began = time.monotonic()
+        if self._standbys and self._standbys.are_forked:
+            self._drop()
+        try:
+            if read_text("/proc/sys/vm/overcommit_memory").strip() == "2":
+                raise OSError(_STRICT)
+            with room_for_descriptors():
+                if self._standbys is None:
+                    self._kernel.line.connect()
+                    self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
+                    self._standbys = Standbys(self._shell, self._kernel, self._spares, _MOST_SHARED)
+                self._watch(inside)
+                recovery = self._standbys.take(first=True, rewind=False, repeats=self._repeats)
+        except (OSError, IsolationError) as refusal:
+            self._drop()
+            if not self._refusal_told:
+                self._refusal_told = True
+                reason = getattr(refusal, "strerror", None) or refusal
+                show_notices([Notice("no-standby", (), _UNPROTECTED.format(reason))])
+            return None
+        self._moment, self._is_inside, self._refusal_told = moment, inside is not None, False
+        if recovery:
+            return self._recover(recovery, moment, inside)
+        self._kernel.tell(protocol.Renewed())
+        self._taken = time.monotonic()
+        self.pace.spend(began, self._taken)
+        return None
+
+    def _recover(self, recovery: Recovery, moment: Moment, inside: Request | None) -> Death:
+        cpython.discard_native_stdout()  # It may have been written since.
+        notices = recovery.finish(own=self._spares())
+        self._kernel.line.connect()
+        report, findings, summary = gather(self._kernel)
+        self._kernel.front.resend_widgets(summary.comms)
+        self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
+        if summary.testament:
+            report = summary.testament.report
+        report, _ = decide(report, Facts(completed=False, unanswered=findings.stopped_by == "interrupt"))
+        cancelled = tuple(deaths.cancel_crashed_tasks(report))
+        # The monitor ends more threads, and at last gives up, while the cause of a death in idle time is still there.
+        self._repeats = 0 if cancelled or recovery.has_ended_thread else self._repeats + 1
+        since = tuple(request for request in summary.requests if request.number > moment.number)
+        report = replace(report, notices=(*report.notices, *notices, *cancelled))
+        death = Death(report, (inside,) if inside else since, summary.finished)
+        if death.unfinished:
+            self._repeats = 0
+        culprit = report.culprit
+        elsewhere = bool(culprit and culprit.tid not in (None, culprit.pid) and not death.unfinished)
+        return deaths.place(death, moment, elsewhere or recovery.has_ended_thread, bool(cancelled))
+
+    def _drop(self) -> None:
+        standbys, self._standbys, self._moment, self._is_inside = self._standbys, None, None, False
+        if standbys and self._kernel.pid == os.getpid():
+            standbys.drop()
+            self._kernel.ask(protocol.End())
+
+
+def _is_cell(result: Any) -> bool:
+    """Code that a front end or a program runs silently is no cell, and IPython does not tell of its end."""
+    return result is not None and result.info is not None and not result.info.silent
+
+
+def _has_background_work() -> bool:
+    """Whether a thread of the user's is alive, which could die at any moment."""
+    own = kernel_threads() | {threading.get_native_id()}
+    return any(thread.native_id not in own for thread in cpython.all_threads())
