@@ -124,6 +124,20 @@ class Desk:
     def show(self, report: Report) -> None:
         views.show(report, self._actions(report) if self.can_rerun(report) else None)
 
+    def keepsakes(self) -> list[Any]:
+        """What the desk of a restarted kernel has to know. It travels with the variables."""
+        return [
+            self._failed,
+            self._drift,
+            self._drift and self._drift.unchanged(),
+            self.interceptor.automatic,
+        ]
+
+    def take_keepsakes(self, keepsakes: list[Any]) -> None:
+        self._failed, self._drift, unchanged, self.interceptor.automatic = keepsakes
+        if self._drift:
+            self._drift.accept(unchanged)
+
     def can_rerun(self, report: Report) -> bool:
         """Only a cell that failed in this kernel. The cell of a report that was read in is somebody else's code."""
         return (report.cell, report.duration) in self._failed

@@ -1,6 +1,7 @@
 """The magics. They read options, and leave the work to `desk`."""
 
 import contextlib
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -81,6 +82,9 @@ class TriageMagics(Magics):
     def _start(self, hand_over: bool) -> None:
         if hand_over:
             self.desk.runner.hand_over()
+        self.start_black_box()
+
+    def start_black_box(self) -> None:
         if self.black_box and (report := blackbox.install(self.shell, self.desk.runner.first_pid)):
             Latest.report = report
             self.desk.show(report)
@@ -151,7 +155,22 @@ class TriageMagics(Magics):
         verify and minimize repeat the cell's side effects, so they ask first. --budget SECONDS bounds their time.
         export leaves out locals, home paths and tokens unless --private, and replaces a file only with --overwrite.
         """
-        self.desk.when_free(lambda: self._triage(line, cell))
+        if cell is None and split_words(line, "%triage")[:1] == ["restart"]:
+            _triage_parser().parse_args(split_words(line, "%triage"))
+            self._restart()
+        else:
+            self.desk.when_free(lambda: self._triage(line, cell))
+
+    def _restart(self) -> None:
+        if self.desk.runner.first_pid == os.getpid():
+            raise UsageError(
+                "`%triage restart` needs a child kernel, and there is none here. It works on Linux, in Jupyter and "
+                "in terminal IPython, if `%load_ext ipytriage` comes in the first cell, before CUDA is initialised. "
+                "Save your work and restart the kernel instead."
+            )
+        from .kernel.restart import command  # It needs Linux.
+
+        command(self.shell)
 
     def _triage(self, line: str, cell: str | None) -> None:
         from .traces import TraceTooLarge  # The parsers take long to import, and most notebooks need none.

@@ -33,6 +33,10 @@ class PacketLink:
         one, other = socket.socketpair(type=socket.SOCK_SEQPACKET)
         return cls(one), cls(other)
 
+    @classmethod
+    def adopt(cls, descriptor: int) -> PacketLink:
+        return cls(socket.socket(fileno=descriptor))
+
     def fileno(self) -> int:
         return self._socket.fileno()
 

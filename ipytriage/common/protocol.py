@@ -210,6 +210,17 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class Restarted:
+    """Asks the proxy, for a child kernel that is a new interpreter, for the requests that have not started.
+
+    With `replay` an unfinished cell is sent again before them, and its id is the answer.
+    """
+
+    pid: int
+    replay: bool
+
+
+@dataclass(frozen=True)
 class StartMonitor:
     """Asks the proxy to start the monitor on the attached socket, and for its pid."""
 
@@ -228,7 +239,7 @@ class History:
 @dataclass(frozen=True)
 class Question:
     token: int
-    body: End | StartMonitor | History
+    body: End | Restarted | StartMonitor | History
 
 
 @dataclass(frozen=True)

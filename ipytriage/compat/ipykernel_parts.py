@@ -6,6 +6,7 @@ import gc
 import os
 import socket
 import sys
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +86,31 @@ class KernelParts:
             if one.watches.keys() & found and number not in own:
                 found.update({number, *one.watches})
         return found
+
+    def held_requests(self) -> list[list[bytes]]:
+        """The one that the main thread is handling, and then those that it has taken and not started.
+
+        ipykernel 6 keeps them in a queue, and ipykernel 7 in tasks that wait for a lock.
+        """
+        import asyncio
+
+        import zmq
+
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        for task in sorted(asyncio.all_tasks(self.loop), key=lambda one: one.get_name().zfill(30)):
+            work: Any = task.get_coro()
+            while frame := getattr(work, "cr_frame", None):
+                frames.append(frame)
+                work = work.cr_await
+        ours = (one for one in frames if str(one.f_globals.get("__name__")).startswith("ipykernel."))
+        held = [value for frame in ours for value in frame.f_locals.values()]
+        held += [item[2] for item in getattr(getattr(self.kernel, "msg_queue", None), "_queue", ())]
+        held = [part for value in held for part in (value if type(value) is tuple else [value])]
+        return [
+            list(map(bytes, value))
+            for value in held
+            if type(value) is list and value and type(value[0]) is zmq.Frame
+        ]
 
     def waited_on_by_zeromq(self) -> set[int]:
         """ZeroMQ's idle threads watch only their own mailboxes, so they are known by the call that they are in."""

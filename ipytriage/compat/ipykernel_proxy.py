@@ -19,7 +19,7 @@ from typing import Any
 
 import zmq
 
-from ..common.protocol import Delivery, Frames, Hello, MarkQueue
+from ..common.protocol import Delivery, Frames, Hello, MarkQueue, Restarted
 from .ipykernel_parts import KernelParts
 
 _DELIMITER = b"<IDS|MSG>"
@@ -56,6 +56,8 @@ class JupyterFrontEnd:
         self._unpickle = functools.lru_cache(maxsize=8)(pickle.loads)
         self._sockets = {"shell": parts.requests.socket, "stdin": self._kernel.stdin_socket}
         sys.stdout, sys.stderr = parts.streams["stdout"], parts.streams["stderr"]
+        self._replayed: str | None = None  # The cell that a restart has sent again.
+        self._note_earlier_requests()
         self._take_subshell_requests()
         self._take_control_requests()
 
@@ -96,7 +98,7 @@ class JupyterFrontEnd:
         if self._held:
             held, self._held = self._held, None
             self._forward(held)
-        if isinstance(message, Frames) and self._is_repeated(message):
+        if isinstance(message, Frames) and (self._is_repeated(message) or self._starts_replay(message)):
             return
         if isinstance(message, Frames) and message.channel == "shell" and self._is_error(message.frames):
             # A cell that the user sends on seeing this reply must come after the mark, and not be aborted.
@@ -113,7 +115,25 @@ class JupyterFrontEnd:
                     self._send(dataclasses.replace(request.delivery, pid=hello.pid))
                 elif request.delivery.number > hello.delivered and name not in taken_care_of:
                     del self._requests[name]
-                    self._fail(request)
+                    self._fail(request, "The kernel died meanwhile, and its standby took over.")
+
+    def start_over(self, restarted: Restarted) -> str | None:
+        """Send a child kernel that has had no request what is not dealt with. Returns the id of a replayed cell."""
+        with self._lock:
+            self._pid, self._replayed = restarted.pid, None
+            for name, request in list(self._requests.items()):
+                is_cell = (
+                    request.header.get("msg_type") == "execute_request" and not request.delivery.subshell
+                )
+                if request.started and restarted.replay and not is_cell:
+                    del self._requests[name]
+                    self._fail(request, "The kernel's variables moved to a new process meanwhile.")
+                elif not request.started or restarted.replay:
+                    self._replayed = name if request.started else self._replayed
+                    number = next(self._numbers)
+                    request.delivery = dataclasses.replace(request.delivery, pid=self._pid, number=number)
+                    self._send(request.delivery)
+        return self._replayed
 
     def close(self) -> None:
         """Closing the sockets waits until what is queued on them has gone."""
@@ -157,6 +177,15 @@ class JupyterFrontEnd:
         if not is_status and message.channel != "shell":
             return False
         return self._part(message.frames, 3).get("msg_id") in self.finished
+
+    def _starts_replay(self, message: Frames) -> bool:
+        """The front end saw that cell start in the old process."""
+        topic = message.frames[0] if self._replayed and message.channel == "iopub" else b""
+        is_busy = (
+            topic.endswith(b".status") and self._part(message.frames, 5).get("execution_state") == "busy"
+        )
+        is_start = is_busy or topic.endswith(b".execute_input")
+        return is_start and self._part(message.frames, 3).get("msg_id") == self._replayed
 
     def _note_status(self, frames: list[bytes]) -> None:
         self.flush()
@@ -212,19 +241,24 @@ class JupyterFrontEnd:
                 self._requests[str(header.get("msg_id"))] = _Request(delivery, header)
             self._send(delivery)
 
-    def _fail(self, request: _Request) -> None:
-        """This began after the standby was taken, so nobody is left to finish it."""
+    def _fail(self, request: _Request, why: str) -> None:
+        """Nobody is left to finish it."""
         frames, parent = request.delivery.body, {"header": request.header}
-        error = {
-            "ename": "CellCrashed",
-            "evalue": "The kernel died meanwhile, and its standby took over.",
-            "traceback": [],
-        }
+        error = {"ename": "CellCrashed", "evalue": why, "traceback": []}
         kind = str(request.header.get("msg_type")).replace("_request", "_reply")
         if kind.endswith("_reply"):
             idents = frames[: frames.index(_DELIMITER)]
             self._kernel.session.send(self._parts.replies, kind, {"status": "error", **error}, parent, idents)
         self._kernel._publish_status("idle", "shell", parent)
+
+    def _note_earlier_requests(self) -> None:
+        """ipykernel had taken these before the handover. Only a restart has to send them again."""
+        for frames in self._parts.held_requests():
+            if name := (header := self._part(frames, 2)).get("msg_id"):
+                delivery = Delivery(self._pid, 0, "shell", frames)
+                self._requests.setdefault(
+                    name, _Request(delivery, header, name == self._current.get("msg_id"))
+                )
 
     def _take_subshell_requests(self) -> None:
         """ipykernel still makes, lists and checks subshells. Their requests all come to the main thread."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import subprocess
@@ -136,8 +137,19 @@ def stop_reused_pools() -> None:
 
 def tracker_descriptors() -> list[int]:
     """The pipes on which shared memory is registered. Closing one would have it all unlinked."""
-    trackers = (getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS)
-    return [tracker._fd for tracker in trackers if tracker is not None and tracker._fd is not None]
+    return list(trackers().values())
+
+
+def trackers() -> dict[str, int]:
+    found = {name: getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS}
+    return {name: tracker._fd for name, tracker in found.items() if tracker and tracker._fd is not None}
+
+
+def adopt_trackers(inherited: dict[str, int]) -> None:
+    """In a new interpreter, as multiprocessing does in one that it has spawned."""
+    for name, descriptor in inherited.items():
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)._resource_tracker._fd = descriptor
 
 
 def adopt_finalizers(old_pid: int) -> None:

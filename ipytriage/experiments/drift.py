@@ -13,6 +13,17 @@ class Drift:
         self._marks = _marks(shell.user_ns, names)
         self._cells_run = len(shell.history_manager.input_hist_raw)
 
+    def unchanged(self) -> list[str]:
+        return [
+            name
+            for name, mark in _marks(self._shell.user_ns, self._marks).items()
+            if self._marks[name] == mark
+        ]
+
+    def accept(self, names: Collection[str]) -> None:
+        """These variables have been replaced by exact copies."""
+        self._marks |= _marks(self._shell.user_ns, names)
+
     def warning(self) -> str | None:
         now = _marks(self._shell.user_ns, self._marks)
         if changed := sorted(name for name, mark in self._marks.items() if now[name] != mark):

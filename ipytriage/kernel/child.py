@@ -10,6 +10,7 @@ import secrets
 import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..capture import is_user_file
@@ -42,27 +43,37 @@ class Terminal:
     deliver = adopt = resend_widgets = _nothing
 
 
+@dataclass(frozen=True)
+class Ties:
+    """The descriptors that lead to the proxy. Every child kernel has them under the same numbers."""
+
+    proxy: int
+    link: int
+    monitors_link: int
+    lifeline: int
+    pipes: Mapping[int, int]  # Each for the standard stream with that number.
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.link, self.monitors_link, self.lifeline, *self.pipes.values()]
+
+
 class ChildKernel:
     _current: ChildKernel | None = None
 
     def __init__(
-        self,
-        proxy: int,
-        link: PacketLink,
-        line: MonitorLine,
-        front: FrontEnd,
-        pipes: Mapping[int, int],
-        kept: Collection[int],
+        self, ties: Ties, link: PacketLink, line: MonitorLine, front: FrontEnd, kept: Collection[int]
     ) -> None:
-        """`pipes` lead to the proxy, each for the standard stream with that number."""
-        self.proxy, self.line, self.front = proxy, line, front
+        """It can send at once, and receives nothing until `listen`."""
+        self.ties, self.proxy, self.line, self.front = ties, ties.proxy, line, front
         self.pid = os.getpid()
-        self._link, self._pipes, self._kept = link, pipes, kept
-        self._originals = {number: os.fstat(number) for number in pipes}
+        self._link, self._pipes, self._kept = link, ties.pipes, kept
+        self._displaced: dict[int, int] = {}  # Copies of the standard streams that `capturing` has replaced.
+        self._originals = {number: os.fstat(number) for number in ties.pipes}
         self._delivered = 0
         self._known_sources: set[str] = set()  # The files of the cells that the proxy has been sent.
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
-        self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
+        self._reader: threading.Thread | None = None
         line.monitor.start = self._start_monitor
         ChildKernel._current = self
 
@@ -78,14 +89,23 @@ class ChildKernel:
     @property
     def descriptors(self) -> list[int]:
         """Those that stay in use through any takeover."""
-        own = (self._link.fileno(), *self._pipes.values(), *self._kept)
+        own = (*self.ties.descriptors, *self._kept, *self._displaced.values())
         return [0, 1, 2, *own, *self.line.descriptors, *self.front.descriptors]
+
+    def first_stream(self, number: int) -> int:
+        """Where stdout or stderr led when the kernel was started."""
+        logs = parts.logs if (parts := getattr(self.front, "parts", None)) else {}
+        return int(logs.get("stdout" if number == 1 else "stderr", self._displaced.get(number, number)))
+
+    def listen(self) -> None:
+        if self._reader is None or not self._reader.is_alive():
+            self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
 
     def tell(self, message: object) -> None:
         self._link.send(message)
 
     def ask(self, question: Any, descriptors: Sequence[int] = ()) -> Any:
-        if self.pid != os.getpid():
+        if self.pid != os.getpid() or self._reader is None:
             return None
         token = secrets.randbits(62)
         self._answers[token] = answer = queue.SimpleQueue[Any]()
@@ -109,8 +129,7 @@ class ChildKernel:
         self.front.adopt()
         for answer in list(self._answers.values()):
             answer.put(None)
-        if not self._reader.is_alive():
-            self._reader = cpython.start_hidden_thread("ipytriage link", self._read)
+        self.listen()
         self.tell(protocol.Hello(self.pid, self._delivered))
 
     @contextlib.contextmanager
@@ -125,11 +144,11 @@ class ChildKernel:
                 ):
                     saved[number] = os.dup(number)
                     os.dup2(pipe, number)
-        kept, self._kept = self._kept, [*self._kept, *saved.values()]
+        displaced, self._displaced = self._displaced, self._displaced | saved
         try:
             yield
         finally:
-            self._kept = kept
+            self._displaced = displaced
             for number, original in saved.items():
                 with contextlib.suppress(OSError):
                     if os.path.sameopenfile(number, self._pipes[number]):

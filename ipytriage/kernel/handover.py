@@ -30,7 +30,7 @@ from ..isolation.launch import openmp
 from ..isolation.launch.fork import end_with_parent
 from ..state import cuda_fork_hazard
 from . import child, references
-from .child import ChildKernel, kernel_threads
+from .child import ChildKernel, Ties, kernel_threads
 from .monitor_line import MonitorLine
 from .signals import HeldSignals
 from .succession import adopt_orphans
@@ -94,10 +94,10 @@ class _Handover:
         self._shell, self._parts, self._history = shell, parts, history
         self._proxy, self._timers = os.getpid(), cpython.read_timers()
         self._link, self._proxys_link = PacketLink.pair()
-        to_proxy, self._to_monitor = PacketLink.pair()
-        for link in (self._link, self._proxys_link, to_proxy, self._to_monitor):
+        self._to_proxy, self._to_monitor = PacketLink.pair()
+        for link in (self._link, self._proxys_link, self._to_proxy, self._to_monitor):
             undo.callback(link.close)
-        self._line = MonitorLine(monitor, to_proxy)
+        self._line = MonitorLine(monitor, self._to_proxy)
         undo.callback(monitor.close)
         self._pipes = {
             number: terminal_like(2) if not parts and os.isatty(2) else os.pipe()
@@ -150,44 +150,20 @@ class _Handover:
         return 0
 
     def become_child_kernel(self) -> ChildKernel:
-        parts = self._parts
         end_with_parent(self._proxy)
         for link in (self._proxys_link, self._to_monitor):
             link.close()
         for number in (self._lifeline[1], *(outlet for outlet, _ in self._pipes.values())):
             os.close(number)
         inlets = {number: inlet for number, (_, inlet) in self._pipes.items()}
-        front: child.FrontEnd = child.Terminal()
-        kept = [self._lifeline[0]]
-        if parts:
-            from ..compat.ipykernel_child import JupyterChild
-
+        ties = Ties(self._proxy, self._link.fileno(), self._to_proxy.fileno(), self._lifeline[0], inlets)
+        if self._parts:
             self._lead_own_group()
-            theirs = parts.transport_descriptors() | self._zeromqs
-            watched = [number for number, name in _STREAMS.items() if name in parts.logs]
-            table = descriptors.read_table(os.getpid())
-            for (
-                number
-            ) in watched:  # Each still leads to a thread of the proxy's, unless the user has moved it.
-                reader = table.get(parts.streams[_STREAMS[number]]._fid)
-                ends = [n for n, found in table.items() if reader and found.identity == reader.identity]
-                if number in ends:
-                    os.dup2(inlets[number], number)
-                for end in set(ends) - theirs - {number}:
-                    os.dup2(inlets[number], end, inheritable=False)
-                    kept.append(end)
-            front = JupyterChild(parts, self._link.send, theirs)
         pools.adopt_finalizers(self._proxy)
-        os.register_at_fork(before=dataloader.watch)
         for timer, left in self._timers.items():
             signal.setitimer(timer, *left)
-        history = [
-            n
-            for n, found in descriptors.read_table(os.getpid()).items()
-            if found.target == self._history.path
-        ]
-        kernel = ChildKernel(self._proxy, self._link, self._line, front, inlets, [*kept, *history])
-        self._history.send_to(kernel.tell, kernel.ask)
+        kernel = join_proxy(self._parts, ties, self._link, self._line, self._history, self._zeromqs)
+        kernel.listen()
         return kernel
 
     def _lead_own_group(self) -> None:
@@ -244,6 +220,39 @@ class _Handover:
                 ):  # ZeroMQ may have closed it since, and used the number again.
                     if os.fstat(number).st_ino == found.identity[1]:
                         put_dead_descriptor(call, number)
+
+
+def join_proxy(
+    parts: KernelParts | None,
+    ties: Ties,
+    link: PacketLink,
+    line: MonitorLine,
+    history: HistoryFile,
+    zeromqs: Collection[int],
+) -> ChildKernel:
+    """In a fork of a whole kernel: put the ties in the place of its sockets, its streams and its history file."""
+    front: child.FrontEnd = child.Terminal()
+    kept = []
+    if parts:
+        from ..compat.ipykernel_child import JupyterChild
+
+        theirs = parts.transport_descriptors() | set(zeromqs)
+        watched = [number for number, name in _STREAMS.items() if name in parts.logs]
+        table = descriptors.read_table(os.getpid())
+        for number in watched:  # Each still leads to a thread that is not here, unless the user has moved it.
+            reader = table.get(parts.streams[_STREAMS[number]]._fid)
+            ends = [n for n, found in table.items() if reader and found.identity == reader.identity]
+            if number in ends:
+                os.dup2(ties.pipes[number], number)
+            for end in set(ends) - theirs - {number}:
+                os.dup2(ties.pipes[number], end, inheritable=False)
+                kept.append(end)
+        front = JupyterChild(parts, link.send, theirs)
+    os.register_at_fork(before=dataloader.watch)
+    kept += [n for n, found in descriptors.read_table(os.getpid()).items() if found.target == history.path]
+    kernel = ChildKernel(ties, link, line, front, kept)
+    history.send_to(kernel.tell, kernel.ask)
+    return kernel
 
 
 def _moving_threads() -> frozenset[int]:

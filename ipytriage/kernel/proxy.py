@@ -51,6 +51,7 @@ class FrontEnd(Protocol):
     def flush(self, only: str | None = None) -> None: ...
     def handle(self, message: Any) -> None: ...
     def greet(self, hello: protocol.Hello, taken_care_of: Collection[str]) -> None: ...
+    def start_over(self, restarted: protocol.Restarted) -> str | None: ...
     def close(self) -> None: ...
 
 
@@ -77,7 +78,7 @@ class Terminal:
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    write = flush = handle = greet = close = _nothing
+    write = flush = handle = greet = start_over = close = _nothing
 
 
 class _Attempt:
@@ -302,6 +303,10 @@ class Proxy:
             except OSError as error:
                 answer(error)
             os.close(control)
+        elif isinstance(question, protocol.Restarted):
+            self._summarise()
+            self._renew()
+            answer(self._front.start_over(question))
         else:
             answer(self._summarise())
 

@@ -1,0 +1,142 @@
+"""What an IPython shell remembers of its session, taken from one shell and given to another."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_LAST_INPUTS = ("_i00", "_i", "_ii", "_iii")
+_LAST_RESULTS = ("_", "__", "___")
+_RELOAD_MAGIC = re.compile(r"run_line_magic\('(autoreload|aimport)', '([^'\\]+)'\)")
+
+
+@dataclass(frozen=True)
+class RunningCell:
+    raw: str
+    source: str  # With its magics made calls.
+    file: str
+    number: int
+    is_stored: bool  # Whether it is in the history.
+
+    @classmethod
+    def of(cls, shell: Any) -> RunningCell | None:
+        """The outermost one on this thread's stack."""
+        for frame in reversed(list(frames_of(shell, "run_cell_async"))):
+            if "cell_name" in (known := frame.f_locals):
+                number = known["result"].execution_count or shell.execution_count
+                return cls(
+                    known["raw_cell"], known["cell"], known["cell_name"], number, known["store_history"]
+                )
+        return None
+
+    def take_back(self, shell: Any) -> None:
+        """Leave the shell as it was just before this cell, which is about to be given to it again."""
+        history = shell.history_manager
+        if self.is_stored:
+            shell.execution_count = self.number
+            del history.input_hist_parsed[-1], history.input_hist_raw[-1]
+            history._i00, history._i, history._ii = history._i, history._ii, history._iii
+
+
+def frames_of(shell: Any, method: str) -> Iterator[types.FrameType]:
+    """The calls of one of the shell's methods on this thread's stack, innermost first."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == method and frame.f_locals.get("self") is shell:
+            yield frame
+        frame = frame.f_back
+
+
+@dataclass(frozen=True)
+class ShellMemory:
+    """The part that is plain data. The results of cells travel with the variables, as `results` gives them."""
+
+    session: int
+    parsed: list[str]
+    raw: list[str]
+    folders: list[Any]
+    last_inputs: list[str]
+    sources: dict[str, Any]  # linecache's entries for the cells.
+    extensions: list[str]
+    traits: dict[str, dict[str, Any]]  # What `%config` sets, by the class's name.
+    gui: str | None  # As `%gui` takes it.
+
+    @classmethod
+    def of(cls, shell: Any) -> ShellMemory:
+        history = shell.history_manager
+        cached = linecache.cache.copy().items()
+        loaded = shell.extension_manager.loaded
+        return cls(
+            history.session_number,
+            list(history.input_hist_parsed),
+            list(history.input_hist_raw),
+            list(history.dir_hist),
+            [getattr(history, name) for name in _LAST_INPUTS],
+            {file: entry for file, entry in cached if len(entry) == 4 and entry[1] is None},
+            [name for name in sys.modules.copy() if name in loaded],
+            {type(owner).__name__: _plain_traits(owner) for owner in shell.configurables},
+            getattr(shell, "active_eventloop", None),
+        )
+
+    def give_history(self, shell: Any) -> None:
+        history = shell.history_manager
+        history.session_number = self.session
+        history.input_hist_parsed[:], history.input_hist_raw[:] = self.parsed, self.raw
+        history.dir_hist[:] = self.folders
+        for name, text in zip(_LAST_INPUTS, self.last_inputs, strict=True):
+            setattr(history, name, text)
+        linecache.cache.update(self.sources)
+        getattr(linecache, "_ipython_cache", {}).update(
+            self.sources
+        )  # IPython 7 restores the cache from this.
+
+    def give_traits(self, shell: Any) -> None:
+        """Only to the magics and to the completer. The rest describe the process, or have been set already."""
+        for owner in (*shell.magics_manager.registry.values(), shell.Completer):
+            for name, value in self.traits.get(type(owner).__name__, {}).items():
+                if getattr(owner, name, value) != value:
+                    setattr(owner, name, value)
+
+    def give_reloading(self, shell: Any) -> None:
+        """autoreload keeps its mode where no setting shows it, so its magics are run again."""
+        for name, line in _RELOAD_MAGIC.findall("\n".join(self.parsed)):
+            if magic := shell.find_line_magic(name):
+                with contextlib.suppress(Exception):  # The cell that had this line met the same error.
+                    magic(line)
+
+
+def own_containers(shell: Any) -> dict[str, object]:
+    """Variables lead to these, and each shell keeps its own."""
+    history = shell.history_manager
+    return {"In": history.input_hist_parsed, "Out": history.output_hist, "folders": history.dir_hist}
+
+
+def results(shell: Any) -> list[Any]:
+    history = shell.history_manager
+    last = [getattr(shell.displayhook, name) for name in _LAST_RESULTS]
+    return [dict(history.output_hist), dict(history.output_hist_reprs), last]
+
+
+def give_results(shell: Any, given: list[Any]) -> None:
+    outputs, texts, last = given
+    shell.history_manager.output_hist.update(outputs)
+    shell.history_manager.output_hist_reprs.update(texts)
+    for name, value in zip(_LAST_RESULTS, last, strict=True):
+        setattr(shell.displayhook, name, value)
+
+
+def _plain_traits(owner: Any) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        if type(value) in (list, tuple, dict):
+            return all(map(is_plain, value.items() if type(value) is dict else value))
+        return value is None or type(value) in (bool, int, float, str)
+
+    values = vars(owner).get("_trait_values", {})
+    names = owner.trait_names(config=True) if values else ()
+    return {name: values[name] for name in names if name in values and is_plain(values[name])}

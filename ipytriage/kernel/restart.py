@@ -1,0 +1,325 @@
+"""A restart: the variables move to a new interpreter, which becomes the child kernel behind the same proxy.
+
+    this process                              the new one (`restart_main`)
+    start it ───────────── Plan ────────────> builds the same kind of shell, and joins the proxy
+    pack the variables ─── Load ────────────> makes them
+    wait <──────────────── Ready ──────────── it holds them all
+    agree ──────────────── Go ──────────────> ends this process and its helpers, and runs the continuation
+
+Until Go, nothing here has changed, and any failure or Stop ends the new process instead.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from .. import views
+from ..capture import Ceiling
+from ..capture.link import python_command
+from ..capture.system.tree import send_signal
+from ..common.debugger import not_followed
+from ..compat import pools, shell_memory
+from ..compat.applications import Application, application_of
+from ..compat.shell_memory import RunningCell, ShellMemory
+from ..isolation.channel import Channel
+from ..isolation.child.streams import flush_native_streams
+from ..isolation.registrations import registrations
+from ..isolation.room import room_for_descriptors
+from ..isolation.scope import scope_of
+from ..isolation.settings import Settings
+from ..report import Latest, Notice
+from ..state import Scope
+from ..state.kinds import widgets
+from ..state.moving import Manifest, Move
+from .child import ChildKernel, Ties
+from .signals import HeldSignals
+
+_GOES_ON = "The kernel goes on as it was."
+_NOT_A_STATEMENT = (
+    "`%triage restart` must be a line of its own at the top level of a cell, and not inside a function, a block, "
+    "another magic or a script. Run it in a cell by itself."
+)
+
+
+class RestartError(RuntimeError):
+    """The variables were not moved, and this process is still the kernel."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"RestartError: {self}"]
+
+
+@dataclass
+class Arrival:
+    """What a continuation is given in the new process."""
+
+    shell: Any
+    desk: Any
+    notices: tuple[Notice, ...]  # They have not been shown.
+    kept: Any
+    statements: Callable[[int], Awaitable[object]] | None = None
+
+    @property
+    def in_cell(self) -> bool:
+        """Whether the continuation runs in the place of a cell's statements. What it raises then fails the cell."""
+        return self.statements is not None
+
+    async def run_cell(self, start: int = 0) -> None:
+        """Run that cell, from this one of its statements, as any cell is run. Its failure fails the request."""
+        assert self.statements
+        await self.statements(start)
+
+
+Continuation = Callable[[Arrival], Awaitable[None] | None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    application: Application
+    ties: Ties
+    trackers: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Load:
+    parcel: bytes
+    manifest: Manifest
+    memory: ShellMemory
+    settings: Settings
+    latest: dict[str, Any]  # The attributes of `Latest`.
+    then: bytes
+    cell: RunningCell | None
+    black_box: bool
+    late: bool
+    replay: bool
+
+
+@dataclass(frozen=True)
+class Ready:
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Go:
+    ending: list[int] = field(default_factory=list)  # The monitor, and the old process.
+    typed_ahead: str = ""
+
+
+def command(shell: Any) -> None:
+    """`%triage restart`. The rest of its cell runs in the new process."""
+    from . import gpu
+
+    _check(shell)
+    then = functools.partial(_finish_cell, _next_statement(shell))
+    with _explained(), gpu.sending(shell) as late:
+        restart(shell, then, late=late)
+
+
+def restart(
+    shell: Any, then: Continuation, *, keep: object = None, late: bool = False, replay: bool = True
+) -> NoReturn:
+    """Move the variables, and `keep`, to a new child kernel, and call `then` there. It must be picklable.
+
+    If that fails or is stopped, this raises RestartError or KeyboardInterrupt. It needs no other thread.
+
+    With `late` the variables are only tried out while this process lives, and are made once it has freed its
+    devices. With `replay` an unfinished cell is finished by `then`, and other unfinished requests fail. Without
+    it `then` runs outside any request, and has to end them itself.
+    """
+    kernel = _check(shell)
+    with _explained(), room_for_descriptors(), contextlib.ExitStack() as undo:
+        channel, process = _start(shell, kernel, undo)
+        move = Move(whole_scope(shell), _extras(shell, keep), outlives_sender=late)
+        undo.callback(move.rollback)
+        _check_room(*move.sizes(), late)
+        parcel = undo.enter_context(contextlib.closing(move.pack()))
+        latest = {name: value for name, value in vars(Latest).items() if not name.startswith("__")}
+        memory, settings = ShellMemory.of(shell), Settings.of(shell)
+        load = Load(
+            parcel.data,
+            move.manifest(),
+            memory,
+            settings,
+            latest,
+            pickle.dumps(then),
+            RunningCell.of(shell),
+            magics_of(shell).black_box,
+            late,
+            replay,
+        )
+        undo.callback(send_signal, _receive(channel, "as it started").pid, signal.SIGKILL)
+        process.wait()  # It has left a fork of itself, which the proxy has now adopted.
+        channel.send(load, parcel.fds)
+        _receive(channel, "while it loaded the variables")
+        _flush()
+        signals = HeldSignals()
+        signals.hold()
+        undo.callback(signals.release)
+        channel.send(Go([*filter(None, [kernel.monitor.pid]), os.getpid()], _typed_ahead(shell)))
+        _receive(channel, "as it took over")
+    raise AssertionError("The new process sends nothing after Ready.")
+
+
+def magics_of(shell: Any) -> Any:
+    return shell.magics_manager.registry["TriageMagics"]
+
+
+def whole_scope(shell: Any) -> Scope:
+    """The buttons of a report that is on the screen lead to the desk, and work with the new one afterwards."""
+    scope = scope_of(shell)
+    anchors = {**scope.anchors, **shell_memory.own_containers(shell), "desk": magics_of(shell).desk}
+    return Scope(scope.module, scope.namespace, anchors, scope.ignored, scope.history)
+
+
+def _check(shell: Any) -> ChildKernel:
+    kernel = ChildKernel.here()
+    if kernel is None or application_of(shell) is None:
+        raise UsageError(
+            "`%triage restart` works only in Jupyter and in terminal IPython, and this shell is part of another "
+            "program. Save your work and start that program again instead."
+        )
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("`%triage restart` cannot run on a subshell or in a thread. Run it in the notebook.")
+    return kernel
+
+
+def _next_statement(shell: Any) -> int:
+    """The index of the cell's statement after the magic. Nothing else of the old stack can go on."""
+    cell, call = RunningCell.of(shell), next(shell_memory.frames_of(shell, "run_line_magic"), None)
+    caller = call and call.f_back
+    is_scripted = not hasattr(shell, "kernel") and not any(shell_memory.frames_of(shell, "interact"))
+    if cell and caller and caller.f_code.co_filename == cell.file:
+        statements = ast.parse(cell.source).body
+        on_line = [one for one in statements if one.lineno <= caller.f_lineno <= (one.end_lineno or 0)]
+        match on_line:
+            case [ast.Expr(ast.Call(ast.Attribute(_, "run_line_magic"))) as found] if not is_scripted:
+                return statements.index(found) + 1
+    raise UsageError(_NOT_A_STATEMENT)
+
+
+async def _finish_cell(start: int, arrival: Arrival) -> None:
+    views.show_notices(arrival.notices)
+    if arrival.in_cell:
+        await arrival.run_cell(start)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise _Stopped from None
+    except (RestartError, UsageError):
+        raise
+    except Exception as error:  # Taking the variables apart runs their own code, which can raise anything.
+        raise RestartError(f"The variables could not be moved ({describe(error)}). {_GOES_ON}") from None
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".: ")
+
+
+class _Stopped(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        return [f"KeyboardInterrupt: the restart was stopped. {_GOES_ON}"]
+
+
+_Stopped.__name__ = "KeyboardInterrupt"
+
+
+def _start(
+    shell: Any, kernel: ChildKernel, undo: contextlib.ExitStack
+) -> tuple[Channel, subprocess.Popen[bytes]]:
+    plan = Plan(Application.of(shell), kernel.ties, pools.trackers())
+    channel, theirs = Channel.pair()
+    undo.callback(channel.close)
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Stop is this process's to answer.
+    try:
+        with not_followed(), contextlib.closing(theirs):
+            process = subprocess.Popen(
+                python_command("kernel.restart_main", theirs.fileno(), *options),
+                stdout=kernel.first_stream(1),
+                stderr=kernel.first_stream(2),
+                pass_fds=[theirs.fileno(), *plan.ties.descriptors, *plan.trackers.values()],
+            )
+        undo.callback(process.wait)
+        undo.callback(process.kill)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    channel.send([os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))])
+    channel.send(plan)
+    return channel, process
+
+
+def _receive(channel: Channel, when: str) -> Any:
+    try:
+        message, _ = channel.receive()
+    except EOFError:
+        raise RestartError(
+            f"The new process died {when}. {_GOES_ON} If a variable is damaged, delete it and try again."
+        ) from None
+    if isinstance(message, Ready) and message.failure:
+        raise RestartError(f"The new process failed {when} ({message.failure}). {_GOES_ON}")
+    return message
+
+
+def _extras(shell: Any, keep: object) -> dict[str, Any]:
+    """Each is a list, which arrives even if something in it does not."""
+    kernel = getattr(shell, "kernel", None)
+    return registrations(shell) | {
+        "kept": [keep],
+        "results": shell_memory.results(shell),
+        "desk": magics_of(shell).desk.keepsakes(),
+        # A widget that is shown lives on without a variable.
+        "widgets": list(widgets.registry().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
+        "comms": list(kernel.comm_manager.comms.values()) if kernel else [],
+    }
+
+
+def _check_room(on_host: int, on_devices: int, late: bool) -> None:
+    ceiling = Ceiling.find()
+    needed, room = 2 * on_host + on_devices if late else on_host, ceiling.room()
+    if room is not None and needed > max(room - ceiling.margin, 0):
+        raise RestartError(
+            f"Moving the variables needs {needed >> 20:,} MiB more memory for a moment, and {room >> 20:,} MiB are "
+            f"free. {_GOES_ON} Delete what you no longer need, and try again."
+        )
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+    flush_native_streams()
+
+
+def _typed_ahead(shell: Any) -> str:
+    """Where IPython reads its cells from a pipe or a file, the next ones may be in this process's buffer."""
+    if hasattr(shell, "kernel") or os.isatty(0):
+        return ""
+    source = os.dup(0)
+    try:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        return sys.stdin.read()
+    finally:
+        os.dup2(source, 0)
+        os.close(source)

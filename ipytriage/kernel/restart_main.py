@@ -1,0 +1,287 @@
+"""The new process of a restart. `restart` describes the steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import io
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..capture import Monitor
+from ..capture.system.procfs import ProcTable, read_text
+from ..capture.system.tree import is_janitor, send_signal
+from ..common import protocol
+from ..common.packets import PacketLink
+from ..compat import cpython, pools, shell_memory
+from ..compat.history import HistoryFile
+from ..compat.ipykernel_parts import KernelParts
+from ..fencing import processes
+from ..isolation.channel import Channel
+from ..isolation.commit import as_notices
+from ..isolation.launch.fork import end_with_parent
+from ..isolation.registrations import register
+from ..report import Latest, Notice
+from ..state import Parcel
+from ..state.kinds import widgets
+from ..state.moving import import_all, settle
+from ..state.origins import silence
+from .child import ChildKernel
+from .handover import join_proxy
+from .monitor_line import MonitorLine
+from .program import finish_now, replaced
+from .restart import Arrival, Go, Load, Plan, Ready, Started, describe, magics_of, whole_scope
+
+_PACKAGE = __name__.partition(".")[0]
+_PATIENCE = 60.0  # Seconds. A process that is stuck in a driver may never end.
+_RESTARTED = (
+    "Your variables were copied to a new process. Libraries' own state started afresh, and the old process's "
+    "threads, tasks and workers have ended."
+)
+
+
+def main(handle: int) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    channel = Channel.adopt(handle)
+    with _reported(channel):
+        path, _ = channel.receive()
+        sys.path += [entry for entry in path if entry and entry not in sys.path]
+        plan: Plan = channel.receive()[0]
+    successor = _Successor(channel, plan, path)
+    try:
+        plan.application.run(successor.start)
+    except Exception:
+        if successor.has_taken_over:
+            raise
+        with _reported(channel):
+            raise
+
+
+@contextlib.contextmanager
+def _reported(channel: Channel) -> Iterator[None]:
+    """No finaliser may run in a process that gives up, since the objects' originals live on."""
+    try:
+        yield
+    except BaseException as error:
+        channel.send(Ready(describe(error)))
+        os._exit(1)
+
+
+class _Successor:
+    def __init__(self, channel: Channel, plan: Plan, path: list[str]) -> None:
+        self.has_taken_over = False
+        self._channel, self._plan, self._path = channel, plan, path
+        self._notices = [Notice("restarted", (), _RESTARTED)]
+        self._extras: dict[str, Any] = {}
+
+    def start(self, shell: Any) -> None:
+        self._shell = shell
+        with _reported(self._channel):
+            kernel = self._join_proxy()
+            self._channel.send(Started(os.getpid()))
+            load, descriptors = self._channel.receive()
+            end_with_parent(kernel.proxy)
+            parcel, then = Parcel(load.parcel, descriptors), pickle.loads(load.then)
+            self._prepare(load)
+            self._rehearse(load, parcel) if load.late else self._load(load, parcel)
+            self._channel.send(Ready())
+            go: Go = self._channel.receive()[0]
+        self.has_taken_over = True
+        _replace(kernel, go.ending)
+        self._channel.close()
+        if load.late:
+            with self._attempting("The variables"):
+                self._load(load, parcel)
+        parcel.close()
+        kernel.listen()
+        pending = kernel.ask(protocol.Restarted(os.getpid(), load.replay))
+        self._finish(load, kernel)
+        kept = self._extras.pop("kept", [None])[0]
+        self._extras.clear()
+        arrival = Arrival(shell, magics_of(shell).desk, tuple(self._notices), kept)
+        if hasattr(shell, "kernel"):
+            _go_on_in_jupyter(load, then, arrival, pending)
+        else:
+            _go_on_in_terminal(load, then, arrival, go.typed_ahead)
+
+    def _join_proxy(self) -> ChildKernel:
+        """A fork leaves the kernel's own threads behind, as at the handover, and makes the proxy its parent."""
+        shell, ties = self._shell, self._plan.ties
+        parts = KernelParts.of(shell.kernel) if hasattr(shell, "kernel") else None
+        zeromqs = parts.waited_on_by_zeromq() if parts else set()
+        history = HistoryFile(shell.history_manager)
+        history.stop_saving()
+        if cpython.fork_as_is():
+            os._exit(0)
+        for number in (*ties.descriptors, *self._plan.trackers.values()):
+            os.set_inheritable(number, False)
+        line = MonitorLine(Monitor(), PacketLink.adopt(ties.monitors_link))
+        kernel = join_proxy(parts, ties, PacketLink.adopt(ties.link), line, history, zeromqs)
+        self._plan.application.take_identity(shell)
+        sys.path[:] = self._path
+        pools.adopt_trackers(self._plan.trackers)
+        return kernel
+
+    def _prepare(self, load: Load) -> None:
+        """All that comes before the variables."""
+        shell, memory = self._shell, load.memory
+        memory.give_history(shell)
+        shell.config["TriageMagics"].black_box = False  # The record is still the old process's.
+        shell.extension_manager.load_extension(_PACKAGE)
+        import_all(load.manifest.libraries)
+        with silence():
+            for name in memory.extensions:
+                with self._attempting(f"The extension `{name}`"):
+                    shell.extension_manager.load_extension(name)
+            if load.settings.figure_formats is not None:
+                with self._attempting("Inline plotting"):
+                    shell.enable_matplotlib("inline")
+            load.settings.apply(shell)
+            with self._attempting("The settings of `%config`"):
+                memory.give_traits(shell)
+        for name, value in load.latest.items():
+            setattr(Latest, name, value)
+
+    def _rehearse(self, load: Load, parcel: Parcel) -> None:
+        """Make the variables in a fork that sees no GPU, to learn whether that kills a process."""
+        if not (pid := cpython.fork_as_is()):
+            with _reported(self._channel):
+                end_with_parent(os.getppid())
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""
+                self._load(load, parcel)
+            os._exit(0)
+        if os.waitpid(pid, 0)[1]:
+            os._exit(1)
+
+    def _load(self, load: Load, parcel: Parcel) -> None:
+        shell = self._shell
+        self._extras, notices = settle(whole_scope(shell), parcel, load.manifest)
+        self._notices += as_notices(notices)
+        register(shell, self._extras)
+        shell_memory.give_results(shell, self._extras["results"])
+        magics_of(shell).desk.take_keepsakes(self._extras["desk"])
+        if self._extras["widgets"]:
+            import_all(["ipywidgets"])
+            widgets.registry().update(self._extras["widgets"])
+        shell.user_ns_hidden.update(
+            {name: shell.user_ns[name] for name in load.settings.hidden if name in shell.user_ns}
+        )
+        with silence():
+            load.memory.give_reloading(shell)
+
+    def _finish(self, load: Load, kernel: ChildKernel) -> None:
+        """All that only the one true child kernel may do."""
+        shell, magics = self._shell, magics_of(self._shell)
+        kernel.line.connect()
+        kernel.line.ask("has_standby")  # The wait for a new monitor must not count as the cost of a standby.
+        magics.black_box = shell.config["TriageMagics"].black_box = load.black_box
+        magics.start_black_box()
+        if load.memory.gui and load.memory.gui != getattr(shell, "active_eventloop", None):
+            with silence(), self._attempting(f"The event loop of `%gui {load.memory.gui}`"):
+                shell.enable_gui(load.memory.gui)
+
+    @contextlib.contextmanager
+    def _attempting(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            text = f"{subject} could not be carried over to the new process ({describe(error)})."
+            self._notices.append(Notice("setting-lost", (), text))
+
+
+def _replace(kernel: ChildKernel, ending: list[int]) -> None:
+    """Become the child kernel. It returns once the old one, its standbys and its workers have freed all they held."""
+    table, own = ProcTable(), {os.getpid(), *processes.descendants(os.getpid())}
+    kernel.tell(protocol.Succeeded(os.getpid()))
+    doomed, deadline = dict.fromkeys(ending), time.monotonic() + _PATIENCE
+    while doomed and time.monotonic() < deadline:
+        # A standby, and a worker whose parent has died, are the proxy's children and stay in the kernel's group.
+        entries = {pid: table.entry(pid) for pid in processes.descendants(kernel.proxy) if pid not in own}
+        for pid, entry in entries.items():
+            if entry and (entry.group == os.getpgrp() or entry.parent in doomed):
+                doomed.setdefault(pid) if not is_janitor(table.command(pid)) else None
+        for pid in doomed:
+            send_signal(pid, signal.SIGKILL)
+        time.sleep(0.002)
+        doomed = {pid: None for pid in doomed if table.entry(pid)}
+    kernel.tell(protocol.Heirs(()))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write(read_text(f"/proc/{kernel.proxy}/oom_score_adj"))  # A running cell's was inherited.
+
+
+def _go_on_in_jupyter(load: Load, then: Any, arrival: Arrival, pending: str | None) -> None:
+    """`pending` is the id of a request that the proxy sends again."""
+    shell = arrival.shell
+    if pending is None:
+        _TASKS.append(asyncio.ensure_future(_call(then, arrival)))
+        return
+    if load.cell and load.settings.request and load.settings.request.get("msg_id") == pending:
+        load.cell.take_back(shell)
+    _run_instead_of_cell(then, arrival, lambda: shell.get_parent()["header"]["msg_id"] == pending)
+
+
+_TASKS: list[asyncio.Future[Any]] = []  # A loop holds its tasks only weakly.
+
+
+def _go_on_in_terminal(load: Load, then: Any, arrival: Arrival, typed_ahead: str) -> None:
+    shell = arrival.shell
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if typed_ahead:
+        raw = _Prefixed(typed_ahead.encode(sys.stdin.encoding, sys.stdin.errors or "strict"))
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(raw), sys.stdin.encoding, sys.stdin.errors)
+    if load.cell and load.replay:
+        load.cell.take_back(shell)
+        _run_instead_of_cell(then, arrival, lambda: True)
+        shell.run_cell(load.cell.raw, store_history=load.cell.is_stored)
+    else:
+        finish_now(_call(then, arrival))
+
+
+def _run_instead_of_cell(then: Any, arrival: Arrival, is_pending: Callable[[], bool]) -> None:
+    """For the next cell only. A standby from before it may take over, and then the next cell is another."""
+    shell, hook = arrival.shell, contextlib.ExitStack()
+
+    async def run(nodes: list[Any], file: str, *rest: Any, result: Any = None, **named: Any) -> Any:
+        hook.close()
+        if not is_pending():
+            return await shell.run_ast_nodes(nodes, file, *rest, result=result, **named)
+        arrival.statements = lambda start: shell.run_ast_nodes(
+            nodes[start:], file, *rest, result=result, **named
+        )
+        if error := await _call(then, arrival):
+            result.error_in_exec = error
+        return not result.success
+
+    hook.enter_context(replaced(shell, "run_ast_nodes", run))
+
+
+async def _call(then: Any, arrival: Arrival) -> BaseException | None:
+    """Returns what the continuation raised, which has been shown."""
+    try:
+        if inspect.isawaitable(work := then(arrival)):
+            await work
+    except BaseException as error:
+        arrival.shell.showtraceback()
+        return error
+    return None
+
+
+class _Prefixed(io.FileIO):
+    """The standard input, after what the old process had read from it and not used."""
+
+    def __init__(self, first: bytes) -> None:
+        super().__init__(0, closefd=False)
+        self._first = io.BytesIO(first)
+
+    def readinto(self, buffer: Any) -> int | None:
+        return self._first.readinto(buffer) or super().readinto(buffer)
+
+    def readall(self) -> bytes:
+        return self._first.read() + super().readall()

@@ -1,0 +1,217 @@
+"""Moves all the variables to a process that is to take this one's place. Nothing comes back."""
+
+import ast
+import contextlib
+import importlib
+import re
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import bindings, mentions
+from .blame import name_problems
+from .decode import Decoder
+from .departure import Departure
+from .graph import Graph, Table
+from .kinds.base import CannotTravelError
+from .kinds.foreign import dangling_pointers
+from .kinds.opaque import Placeholder, absence_of
+from .memory import Block, OtherMemory
+from .notices import Notice
+from .origins import Origins, is_users, silence
+from .parcel import Parcel, unpack
+from .payloads import Payload, pieces_of
+from .scope import Scope, collection_paused
+
+_LONGEST_QUOTE = 60
+_ENDINGS = {
+    "not-moved": "It could not be moved.",
+    "graph-cut": "Its value was moved, but backward() cannot go through it.",
+    "not-updated": "That transaction was rolled back.",
+    "raw-pointer": "It points into the old process, so do not use it.",
+}
+Problem = tuple[CannotTravelError, list[str]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What the new process is told besides the parcel."""
+
+    libraries: list[str]  # The modules that the cells imported, in order.
+    own_modules: list[str]  # Those among them that the user wrote.
+    cautions: dict[int, CannotTravelError]  # By number, for objects that arrive with something missing.
+    addresses: list[Problem]
+
+
+class Move(Departure):
+    """The old process's side. It changes nothing, and `rollback` must follow if the process goes on."""
+
+    def __init__(self, scope: Scope, extras: Mapping[str, Any], outlives_sender: bool) -> None:
+        """With `outlives_sender` the parcel holds every byte. Otherwise large blocks are read from here."""
+        self._outlives_sender = outlives_sender
+        cells = [source for source, tree in _cells(scope.history) if "__future__" not in source]
+        # All the cells together name every library whose settings count, and `globals` reaches every variable.
+        with collection_paused():
+            super().__init__(scope, "get_ipython; globals", extras, None)
+            for source in cells:
+                self._reach.mentions.add(mentions.in_source(source))
+            self._reach.explore([])
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the arrays and tensors that belong on the host, and of those that belong on a device."""
+        sizes = [0, 0]
+        for kind, obj in self._graph.members("block"):
+            if (block := kind.block(obj)) and not block.external and not block.borrowed:
+                sizes[str(getattr(obj, "device", "cpu")) != "cpu"] += block.size
+        return sizes[0], sizes[1]
+
+    def manifest(self) -> Manifest:
+        """After `pack`."""
+        graph, named = self._graph, self._reach.mentions.imports
+        modules = {name: module for name, module in sys.modules.copy().items() if name in named}
+        found = ((graph.table.numbers[id(obj)], kind.caution(obj)) for kind, obj in graph.members("caution"))
+        return Manifest(
+            [name for name, module in modules.items() if not is_users(module)],
+            [name for name, module in modules.items() if is_users(module)],
+            {number: caution for number, caution in found if caution},
+            dangling_pointers(self._scope.variables()) if self.uses_native_library else [],
+        )
+
+    def _carry(self, block: Block) -> Payload:
+        return pieces_of(block) if self._outlives_sender else super()._carry(block)
+
+
+def import_all(names: Iterable[str]) -> None:
+    """If a variable needs a module that fails here, that variable's notice tells of the error."""
+    with silence(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The old process has shown them.
+        for name in names:
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+
+
+def settle(scope: Scope, parcel: Parcel, manifest: Manifest) -> tuple[dict[str, Any], list[Notice]]:
+    """In the new process: make the variables. Returns the extras, and notices of what did not come."""
+    import_all(manifest.own_modules)
+    with collection_paused(), silence():
+        (message, _, _, sender), cargo, meter = unpack(parcel)
+        memory = OtherMemory(sender[0], sender[1].fd) if sender else None
+        decoder = Decoder(message, Graph(scope, Table(scope.fixed_objects()), Origins(scope)), memory, meter)
+        with contextlib.closing(cargo):
+            decoder.run()
+        objects = decoder.objects
+        extras, lost = bindings.bind(scope, message.bindings.column(objects).rows())
+        failures = {number: error for number, error in decoder.failures.items() if error.what}
+        problems = {**manifest.cautions, **failures}
+        named = name_problems(problems, message, objects, (), scope.variables(), {})
+    makers = _Makers(scope.history)
+    for number, (error, names) in zip(problems, named, strict=True):
+        if type(objects[number]) is Placeholder:
+            absence = absence_of(objects[number])
+            absence.names = tuple(names)
+            absence.reason = CannotTravelError(error.what, makers.remedy(names), "not-moved")
+    settings = (Notice(one.code, one.names, one.text.rpartition(" Make it")[0] or one.text) for one in lost)
+    return extras, [*_describe([*named, *manifest.addresses], makers), *settings]
+
+
+def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[Notice]:
+    """One notice for each variable. IPython's own, such as `_`, get none."""
+    told = set()
+    for error, names in sorted(problems, key=lambda problem: problem[0].code in _ENDINGS):
+        code = error.code if error.code in _ENDINGS else "not-moved"
+        for name in names:
+            if name not in told and not re.fullmatch(r"_+\d*|Out|_oh", name):
+                told.add(name)
+                text = f"`{name}` held {error.what}. {_ENDINGS[code]} {makers.remedy([name])}"
+                yield Notice("not-moved", (name,), text)
+
+
+class _Makers:
+    """Finds the cells that made a variable: the last to bind it, and the later ones that put something in it."""
+
+    def __init__(self, history: Sequence[str]) -> None:
+        self._history = history
+        self._found: dict[str, dict[int, str]] | None = None
+
+    def remedy(self, names: Sequence[str]) -> str:
+        if self._found is None:
+            self._found = self._read()
+        cells = self._found.get(names[0]) if names else None
+        if not cells:
+            return "Run the code that made it again."
+        listed = " and ".join(f"cell [{number}] (`{line}`)" for number, line in list(cells.items())[:3])
+        return f"It was made by {listed}. Run that again."
+
+    def _read(self) -> dict[str, dict[int, str]]:
+        found: dict[str, dict[int, str]] = defaultdict(dict)
+        for number, cell in enumerate(self._history):
+            for source, tree in _cells([cell]):
+                lines = source.splitlines()
+                for node in _outside_functions(tree):
+                    name, binds = _target(node)
+                    if name and binds:
+                        found[name].clear()
+                    if name:
+                        found[name].setdefault(number, _shortened(lines[getattr(node, "lineno", 1) - 1]))
+        return found
+
+
+def _cells(history: Iterable[str]) -> Iterator[tuple[str, ast.Module]]:
+    """Those that are Python, along with the code that they give to magics such as `%%isolate` and `%time`."""
+    for source in history:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            continue
+        yield source, tree
+        for node in tree.body:
+            match node:
+                case ast.Expr(
+                    ast.Call(
+                        ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(code))]
+                    )
+                ):
+                    yield from _cells([re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", code)])
+
+
+def _outside_functions(tree: ast.AST) -> Iterator[ast.AST]:
+    pending = [tree]
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(
+            node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
+        ):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _target(node: ast.AST) -> tuple[str | None, bool]:
+    """The variable that a node binds or fills, and whether it binds it."""
+    match node:
+        case (
+            ast.Name(name, ast.Store())
+            | ast.FunctionDef(name)
+            | ast.AsyncFunctionDef(name)
+            | ast.ClassDef(name)
+        ):
+            return name, True
+        case ast.alias(name, other):
+            return other or name.partition(".")[0], True
+        case (
+            ast.Attribute(inner, _, ast.Store())
+            | ast.Subscript(inner, _, ast.Store())
+            | ast.Call(ast.Attribute(inner, "append" | "add" | "extend" | "update"))
+        ):
+            while isinstance(inner, (ast.Attribute, ast.Subscript)):
+                inner = inner.value
+            return getattr(inner, "id", None), False
+    return None, False
+
+
+def _shortened(line: str) -> str:
+    line = line.strip().replace("`", "'")
+    return line if len(line) <= _LONGEST_QUOTE else f"{line[: _LONGEST_QUOTE - 1]}…"
