@@ -8,6 +8,8 @@ import secrets
 import shutil
 import sys
 import tempfile
+import threading
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,6 +89,7 @@ class Isolator:
             with room as limit, Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
                 return _Attempt(self, request, choice, limit, interrupts, cleanup).run()
         except StateError as error:
+            traceback.clear_frames(error.__traceback__)  # IPython keeps the error, and they hold tensors.
             raise IsolationError(str(error)) from None
         except OSError as error:
             raise IsolationError(
@@ -140,7 +143,10 @@ class _Attempt:
         report, died = self._finish(watch, streams)
         if self.ending.failure:
             relay.restore_widgets()
-            raise IsolationError(f"{self.ending.failure} No variable was changed. Run it without %%isolate.")
+            crowded = f" {departure.crowded}" if departure and departure.crowded else ""
+            raise IsolationError(
+                f"{self.ending.failure}{crowded} No variable was changed. Run it without %%isolate."
+            )
         report = dataclasses.replace(
             report, notices=report.notices + notices + _native_notices(report, departure)
         )
@@ -175,8 +181,11 @@ class _Attempt:
         if departure is None:
             return job, ()
         with self.interrupts.raising():
+            thread = foreign_thread()
+            # The driver's and autograd's native threads touch no tensor while the kernel waits.
+            departure.make_way(thread if any(one.name == thread for one in threading.enumerate()) else None)
             parcel = self.cleanup.enter_context(
-                contextlib.closing(departure.pack(undisturbed=foreign_thread() is None))
+                contextlib.closing(departure.pack(undisturbed=thread is None))
             )
         settings, last = Settings.of(self.isolator.shell), Latest.report
         return dataclasses.replace(job, parcel=parcel.data, settings=settings, last_report=last), parcel.fds
@@ -215,15 +224,15 @@ class _Attempt:
         return decide(report, facts)
 
     def _commit(self, report: Report, departure: Departure | None, relay: Relay) -> Run:
-        """For a cell that came to its end. Under `--discard` there is nothing to bring back."""
+        """For a cell that came to its end. It may have sent nothing back, as under `--discard`."""
         shell, ending, ended = self.isolator.shell, self.ending, self.ending.ended
         assert ended
         if departure and ending.parcel:
             returned = commit.commit(shell, departure, ending.parcel, ended)
             notices, extras = commit.as_notices(returned.notices), returned.extras
         else:
-            notices, extras = commit.as_notices(departure.rollback() if departure else ()), {}
-            relay.restore_widgets()
+            report = dataclasses.replace(report, state="checkpoint" if ending.checkpoint else "rolled-back")
+            report, notices, extras = self._roll_back(report, departure, relay).report, (), {}
         # A notice that names the variable says more than one that only saw a thread running.
         notices += tuple(
             notice for notice in ended.notices if not (notices and notice.code == "left-running")
@@ -259,8 +268,8 @@ class _Attempt:
         self.ending.close()
         if self.unfinished:
             self.unfinished.abandon()
-        if self.unsettled:
-            self.unsettled.rollback()
+        if self.unsettled and (notices := self.unsettled.rollback()):
+            raise IsolationError(" ".join(["The cell did not finish.", *(notice.text for notice in notices)]))
 
 
 def _python_source(shell: Any, body: str) -> str | None:

@@ -1,9 +1,12 @@
-"""Makes sure of the file descriptors that isolating a cell needs."""
+"""Makes sure of the file descriptors and the memory that isolating a cell needs."""
 
 import contextlib
 import errno
 import os
 from collections.abc import Iterator
+
+from ..capture.memory.ceiling import Ceiling
+from ..state.memory import Host
 
 DESCRIPTORS_NEEDED = 24
 
@@ -13,6 +16,15 @@ class IsolationError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         return [f"IsolationError: {self}"]
+
+
+def _spare_memory() -> int | None:
+    ceiling = Ceiling.find()
+    room = ceiling.room()
+    return None if room is None else room - ceiling.margin
+
+
+Host.room = _spare_memory
 
 
 @contextlib.contextmanager

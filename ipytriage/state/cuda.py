@@ -5,16 +5,21 @@ import ctypes
 import os
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .memory import Block, window
-from .scope import StateError
+
+if TYPE_CHECKING:
+    from .graph import Graph
 
 NOT_INITIALISED = 3
-CONTEXT = 600 * 2**20  # What a child's own CUDA context takes.
+IS_MANAGED = 8  # An attribute of a pointer.
+PATIENCE = 10.0  # The seconds for which the kernel waits for a full device.
+_RETRY_INTERVAL = 0.1
+_SIZE = r"(\d+(?:\.\d+)?) ([bKMG])(?:ytes|iB)"
 # After one of these, only a new process can use the GPU.
 _STICKY = re.compile(
     r"illegal memory access|launch timed out and was terminated|device-side assert triggered|hardware stack error"
@@ -81,6 +86,7 @@ class Saved(Protocol):
 
     generator_states: dict[int, bytes]  # Of the default generators, by device.
     current_device: int
+    is_fork: bool  # Whether the process is a fork, in which no library can read a device.
 
     def block(self, storage: Any) -> Block | None:
         """The storage's bytes on the host, or None for ordinary memory. It may raise CannotTravelError."""
@@ -137,59 +143,53 @@ def _bytes_of(tensor: Any) -> memoryview:
     return memoryview(window(tensor, tensor.data_ptr(), tensor.numel())).cast("B")
 
 
-def _free_memory(device: Any) -> int | None:
-    if device.type != "cuda":
-        return None
+def device_storages(graph: "Graph") -> list[Any]:
+    blocks = (kind.block(obj) for kind, obj in graph.members("block")) if "torch" in sys.modules else ()
+    return [block.storage for block in blocks if isinstance(block, DeviceBlock)]
+
+
+def free_memory(device: Any) -> int:
     cuda = sys.modules["torch"].cuda
-    cuda.empty_cache()  # What the kernel has only reserved would be of no use to the child.
+    cuda.empty_cache()  # What this process has only reserved would be of no use to another.
     return int(cuda.mem_get_info(device)[0])
 
 
-class Parking:
-    """Keeps the kernel's copies on the host while a cell runs, where two copies would crowd the device."""
+def is_managed(address: int) -> bool:
+    """Whether the driver moves this memory between the host and a device. torch takes it for the host's."""
+    driver, answer = _started_driver(), ctypes.c_uint()
+    ask = getattr(driver, "cuPointerGetAttribute", None)
+    return bool(ask and not ask(ctypes.byref(answer), IS_MANAGED, ctypes.c_uint64(address)) and answer.value)
 
-    def __init__(self, free_memory: Callable[[Any], int | None] = _free_memory) -> None:
-        self._free_memory = free_memory
-        self._parked: list[tuple[Any, Any]] = []
 
-    def make_room(self, storages: Sequence[Any]) -> None:
-        by_device = defaultdict(list)
-        for storage in storages:
-            by_device[storage.device].append(storage)
-        for device, members in by_device.items():
-            needed, free = sum(storage.nbytes() for storage in members), self._free_memory(device)
-            # Gradients, an optimiser's state and activations take several times the weights.
-            if free is None or needed * 4 + CONTEXT <= free:
-                continue
-            for storage in members:
-                if storage.resizable():
-                    host = sys.modules["torch"].UntypedStorage(storage.nbytes(), device="cpu")
-                    self._parked.append((storage, host.copy_(storage)))
-                    storage.resize_(0)
-            if needed + CONTEXT > (free := self._free_memory(device) or 0):
-                self.restore()
-                raise StateError(
-                    f"The cell needs {(needed + CONTEXT) >> 20:,} MiB on {device} to start, and {free >> 20:,} MiB "
-                    "are free. Delete tensors that you no longer need, or run it without %%isolate."
-                )
+def shortfall(error: BaseException | None) -> int | None:
+    """For a device's out-of-memory error, the bytes that were lacking, or 0 if it does not say."""
+    text = " ".join(part for part in error.args if isinstance(part, str)) if error is not None else ""
+    if not re.search(r"(CUDA|HIP|MPS).{0,20} out of memory", text):
+        return None
+    sizes = (re.search(pattern, text) for pattern in (f"Tried to allocate {_SIZE}", f"{_SIZE} (is )?free"))
+    wanted, free = (float(size[1]) * 1024 ** "bKMG".index(size[2]) if size else 0 for size in sizes)
+    return max(int(wanted - free), 0)
 
-    def restore(self) -> None:
-        while self._parked:
-            storage, host = self._parked.pop()
+
+def brief(error: BaseException) -> str:
+    """Without the advice that torch appends."""
+    return re.split(r"\n|\. ", str(error).strip())[0][:120]
+
+
+class Patience:
+    """A killed process and its workers hold their device memory until the last of them has ended."""
+
+    def __init__(self, seconds: float, progress: Callable[[str], None] | None = None) -> None:
+        self._left, self._progress = seconds, progress
+
+    def allocate(self, device: Any, call: Callable[..., Any], *arguments: Any) -> Any:
+        while True:
             try:
-                storage.resize_(host.nbytes()).copy_(host)
+                return call(*arguments)
             except RuntimeError as error:
-                self._parked.append((storage, host))
-                UNRESTORED.append(self)
-                raise StateError(
-                    f"The notebook's tensors could not be put back on {storage.device} ({error}). They are safe on "
-                    "the host: free that device's memory and run an empty %%isolate cell before you use them."
-                ) from error
-
-
-UNRESTORED: list[Parking] = []
-
-
-def restore_parked() -> None:
-    while UNRESTORED:
-        UNRESTORED.pop().restore()
+                if self._left <= 0 or shortfall(error) is None:
+                    raise
+            if self._progress:
+                self._progress(f"Waiting for memory on {device}")
+            self._left -= _RETRY_INTERVAL
+            time.sleep(_RETRY_INTERVAL)

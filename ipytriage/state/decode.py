@@ -2,9 +2,12 @@
 
 Most objects are made empty and filled later, which copes with any cycle. They are done first, a whole batch
 at a time where that is possible. Those that look inside their parts, or hash them, follow depth first.
-Nothing here recurses, and an object that fails costs only itself.
+Nothing here recurses, and an object that fails costs only itself: a patch that fails is undone. Tensors' memory
+is the exception. All of it is taken before anything is patched, and if some is lacking, nothing is.
 """
 
+import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,16 +15,19 @@ from itertools import chain, compress, count, repeat
 from operator import not_
 from typing import Any
 
+from . import cuda
 from .graph import Graph
-from .kinds.base import CannotTravelError, Column, Kind
+from .kinds.base import CannotTravelError, Column, Kind, Parts
 from .kinds.containers import Container, Tuple
 from .kinds.instances import Bare, Instance
 from .kinds.opaque import REMEDY, Placeholder, absence_of
+from .kinds.storages import Storage
 from .memory import OtherMemory, window
 from .message import Batch, Message, Packed
 from .origins import resolve
 from .parcel import Meter
 from .payloads import Inside, Payload, load
+from .scope import StateError
 
 
 @dataclass(slots=True)
@@ -57,6 +63,36 @@ class Decoder:
         self._kinds = {graph.table.numbers[id(obj)]: kind for kind, obj in graph.members("block")}
         self._waiting: dict[int, list[_Node]] = defaultdict(list)
         self._retries: list[_Node] = []
+        self._graph = graph
+        self._reserved: set[int] = set()
+        self._touched: set[int] = set()  # The known objects that a patch has begun on.
+
+    def reserve(self, patience: cuda.Patience) -> None:
+        """Before `run`: make the new storages and grow the known ones, or raise StateError and change nothing."""
+        batches = (batch for batch in self._message.batches if type(batch.kind) is Storage)
+        grown, device = [], "cpu"
+        try:
+            for node in (node for batch in batches for node in _nodes_of(batch, None)):
+                if node.number < self._known:
+                    storage, size = self.objects[node.number], node.contents.atoms[0]
+                    if size > (old := storage.nbytes()):
+                        device = str(storage.device)
+                        grown.append((patience.allocate(device, storage.resize_, size), old))
+                elif not isinstance(node.payload, Inside):
+                    device = node.recipe.atoms[1]
+                    patience.allocate(device, self._make, node)
+                    self._fill(node)
+                    self._reserved.add(node.number)
+        except Exception as error:
+            cause = cuda.brief(error)
+        else:
+            self._unmade -= self._reserved
+            return
+        del self.objects[self._known :]
+        for storage, size in grown:
+            with contextlib.suppress(RuntimeError):  # One that is too large does no harm.
+                storage.resize_(size)
+        raise StateError(f"its tensors could not be put on {device} ({cause})")
 
     def run(self) -> None:
         for batch in self._message.batches:
@@ -69,6 +105,8 @@ class Decoder:
             self._nodes.update(
                 (node.number, node) for node in _nodes_of(batch, self._fill_all(batch) if is_made else None)
             )
+        for number in self._reserved:
+            self._nodes[number].filled = True
         for node in self._nodes.values():
             self._advance(node)
         self._release_in_order()
@@ -217,6 +255,8 @@ class Decoder:
 
     def _fill(self, node: _Node) -> None:
         obj = self.objects[node.number]
+        if node.number < self._known:
+            self._touched.add(node.number)
         node.kind.fill(obj, node.contents.parts(self.objects))
         if node.payload and (block := node.kind.block(obj)):
             load(block, node.payload, self._kernel, self._meter)
@@ -235,11 +275,30 @@ class Decoder:
 
     def _fail(self, node: _Node, error: CannotTravelError) -> None:
         if node.number < self._known:
-            error = CannotTravelError(error.what, error.remedy, "not-updated")
+            intact = node.number not in self._touched or self._undo(node)
+            error = CannotTravelError(error.what, error.remedy, "not-updated" if intact else "half-updated")
         else:
             self.objects[node.number] = Placeholder(error)
         self.failures[node.number] = error
         self._unmade.discard(node.number)
+
+    def _undo(self, node: _Node) -> bool:
+        """Give an object the contents that it had when it was sent. Raw bytes and pickled state are not kept."""
+        obj = self.objects[node.number]
+        if node.payload or id(obj) not in self._before:
+            return False
+        kind, contents = self._before[id(obj)]
+        try:
+            kind.fill(obj, contents)
+            kind.complete(obj, contents)
+        except Exception:
+            return False
+        return True
+
+    @functools.cached_property
+    def _before(self) -> dict[int, tuple[Kind, Parts]]:
+        groups = (group for kind, group in self._graph.groups.items() if not kind.sealed)
+        return {id(obj): (group.kind, contents) for group in groups for obj, contents in group.rows()}
 
 
 def _nodes_of(batch: Batch, rows: Sequence[int] | None) -> Iterator[_Node]:

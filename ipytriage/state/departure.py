@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import bindings, cuda, process, surfaces
+from . import bindings, cuda, parking, process, surfaces
 from .assigned import ASSIGNED
 from .blame import name_problems
 from .decode import Decoder
@@ -18,6 +18,7 @@ from .history import HISTORY
 from .imported import Imported
 from .kinds.base import CannotTravelError
 from .kinds.opaque import Placeholder, absence_of
+from .kinds.storages import MANAGED
 from .memory import Block, OtherMemory
 from .message import Message, Packed
 from .notices import Notice, describe
@@ -25,11 +26,12 @@ from .origins import Origins, silence
 from .parcel import Parcel, Progress, pack, unpack
 from .payloads import InKernel, Payload, pieces_of
 from .reach import Reach
-from .scope import Scope, collection_paused
+from .scope import Scope, StateError, collection_paused
 from .tokens import Descriptor
 from .visit import Outline
 
 READ_IN_PLACE = 4 * 2**20  # A fresh child reads blocks of this size straight from the kernel.
+_DEAD = "An earlier error has left CUDA unusable in this kernel. `%triage restart` gives it a working GPU."
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ def depart(
     scope: Scope, source: str, extras: Mapping[str, Any], progress: Progress | None = None
 ) -> "Departure":
     """Number what the cell can reach. Exactly one of `commit` and `rollback` must follow."""
-    cuda.restore_parked()
     with collection_paused():
         return Departure(scope, source, extras, progress)
 
@@ -64,7 +65,23 @@ class Departure:
         self.names = frozenset(reach.names)
         self.uses_native_library = any(kind.native for kind in graph.groups)
         self._memory: OtherMemory | None = None
-        self._parking = cuda.Parking()
+        self._undisturbed = False
+        self._parking = parking.Parking()
+        self.crowded = ""  # Why a child may find too little room on a device.
+
+    def make_way(self, thread: str | None) -> None:
+        """Before `pack`, for a child that shares the GPU with this process. A running `thread` may use any tensor."""
+        if MANAGED in self._graph.groups:
+            raise StateError(f"The cell can reach {MANAGED.what}, which cannot be copied. {MANAGED.remedy}")
+        if cuda.device_storages(self._graph) and cuda.cuda_context_is_dead():
+            raise StateError(f"The cell was not run, because it uses tensors on the GPU. {_DEAD}")
+        storages = parking.crowding(self._graph)
+        if storages and thread:
+            self.crowded = (
+                f"The notebook's own copies stay on the GPU while the thread {thread!r} is running."
+            )
+        else:
+            self._parking.copy(storages)
 
     def pack(self, undisturbed: bool = True) -> Parcel:
         """The child's copy. `undisturbed` says that no thread will write to the kernel's arrays meanwhile."""
@@ -84,7 +101,7 @@ class Departure:
             column = bindings.column(variables, changes, settings, self._extras)
             graph.walk(column.parts)
             graph.finish()
-            self._memory = OtherMemory.open() if undisturbed else None
+            self._memory, self._undisturbed = OtherMemory.open(), undisturbed
             numbers = graph.table.numbers
             message = Message(
                 len(graph.table.objects), new_batches(graph, carry=self._carry), Packed.of(column, numbers)
@@ -94,7 +111,7 @@ class Departure:
             owned = [numbers[key] for key in reach.owners]
             parcel = pack((message, self._outline(), owned, memory), self._progress)
         try:
-            self._parking.make_room([obj for kind, obj in graph.members("block") if kind.on_device(obj)])
+            self._parking.free()
         except BaseException:
             parcel.close()
             raise
@@ -103,7 +120,8 @@ class Departure:
     def commit(self, parcel: Parcel) -> Returned:
         """Read the whole message, and only then patch the kernel's objects."""
         try:
-            self._parking.restore()
+            if stranded := self._parking.restore(self._progress):
+                raise StateError(f"The cell's changes were not brought back. {stranded.text}")
             message, cargo, meter = unpack(parcel, self._progress)
             with contextlib.closing(cargo), collection_paused():
                 extras, notices, replaced = self._apply(message, Decoder(message, self._graph, None, meter))
@@ -114,10 +132,10 @@ class Departure:
 
     def rollback(self) -> tuple[Notice, ...]:
         try:
-            self._parking.restore()
+            stranded = self._parking.restore(self._progress)
         finally:
             self._let_go()
-        return ()
+        return (stranded,) if stranded else ()
 
     def _outline(self) -> Outline:
         said = self._reach.mentions
@@ -125,7 +143,10 @@ class Departure:
         return Outline(said, Imported.now().names, registrars)
 
     def _carry(self, block: Block) -> Payload:
-        if self._memory and block.on_host and not block.shared and block.size >= READ_IN_PLACE:
+        if copy := self._parking.copy_of(block):
+            return InKernel(copy.address, copy.size) if self._memory else pieces_of(copy)
+        in_place = self._memory and self._undisturbed and block.on_host and not block.shared
+        if in_place and block.size >= READ_IN_PLACE:
             return InKernel(block.address, block.size)
         return pieces_of(block)
 
@@ -136,6 +157,13 @@ class Departure:
         # The child has shown what the imports print.
         with silence():
             _import(message.imports)
+            try:
+                decoder.reserve(cuda.Patience(cuda.PATIENCE, self._progress))
+            except StateError as error:
+                advice = (
+                    _DEAD if cuda.cuda_context_is_dead() else "Free some memory, or run it without %%isolate."
+                )
+                raise StateError(f"The cell ran, but {error}. No variable was changed. {advice}") from None
             decoder.run()
         successors = {id(old): decoder.objects[number] for number, old in decoder.replaced.items()}
         variables = self._scope.variables() if successors else {}

@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,18 @@ def _libc() -> ctypes.CDLL:
     libc = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None, use_errno=True)
     libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     return libc
+
+
+class Host:
+    """Linux grants more memory than it has and then kills a process, so a large copy asks first."""
+
+    # The bytes that can still be taken. The package that knows the system's limits puts its own function here.
+    room: Callable[[], int | None] = staticmethod(lambda: None)
+
+    @classmethod
+    def require(cls, size: int) -> None:
+        if size > CHUNK and (room := cls.room()) is not None and size > room:
+            raise OSError(errno.ENOMEM, f"the host has {max(room, 0) >> 20:,} MiB to spare")
 
 
 def view(address: int, size: int) -> memoryview:

@@ -10,6 +10,7 @@ _MOST_NAMES = 5
 _ENDINGS = {
     "left-behind": "It stayed behind in the child.",
     "not-updated": "The notebook still has it as it was before the cell.",
+    "half-updated": "The notebook has it with only some of the cell's changes.",
     "not-sent": "It could not be sent to the child.",
     "graph-cut": "The value came back, but backward() cannot go through it.",
     "raw-pointer": "It points into the child, which has ended.",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .memory import OtherMemory, address_of, prefer_huge_pages
+from .memory import Host, OtherMemory, address_of, prefer_huge_pages
 from .scope import StateError
 from .tokens import Descriptor, Outgoing, Stored
 
@@ -49,6 +49,7 @@ class Parcel:
         if not envelope.to_fetch:
             return
         total = envelope.to_fetch[-1][0] + envelope.to_fetch[-1][2]
+        Host.require(total)
         staged = memoryview(mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE))
         prefer_huge_pages(address_of(staged), total)
         sender, meter = OtherMemory(envelope.sender, self.fds[0]), Meter(progress, "Copying", total)
@@ -79,6 +80,14 @@ class Meter:
             self._progress(f"{self._verb} {self._done >> 20:,} of {self._total >> 20:,} MiB")
 
 
+def no_room(size: int, error: BaseException) -> StateError:
+    return StateError(
+        f"There is no room for a copy of the cell's data ({size >> 20:,} MiB): "
+        f"{getattr(error, 'strerror', None) or error}. "
+        "Delete the variables that you no longer need, or run the cell without %%isolate."
+    )
+
+
 def pack(message: object, progress: Progress | None = None, sender: OtherMemory | None = None) -> Parcel:
     """Pickle a message of plain data, with the buffers and descriptors in it carried out of band.
 
@@ -94,15 +103,13 @@ def pack(message: object, progress: Progress | None = None, sender: OtherMemory 
         if pickler.size <= INLINE_LIMIT:
             inline = b"".join(bytes(chunk) for chunk in chunks)
         else:
+            Host.require(pickler.size)
             fds.append(_anonymous_file())
             _write(fds[-1], chunks, Meter(progress, "Copying", pickler.size))
     except BaseException as error:
         Parcel(b"", tuple(fds)).close()
         if isinstance(error, OSError | MemoryError):
-            raise StateError(
-                f"There is no room for a copy of the cell's data ({pickler.size >> 20:,} MiB): {error}. "
-                "Delete the variables that you no longer need, or run the cell without %%isolate."
-            ) from error
+            raise no_room(pickler.size, error) from error
         raise
     envelope = _Envelope(stream.getvalue(), inline, pickler.size, len(fds), os.getpid(), pickler.to_fetch)
     return Parcel(pickle.dumps(envelope), tuple(fds))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import bindings, process, surfaces
+from . import bindings, cuda, process, surfaces
 from .baseline import Baseline, Originals
 from .blame import name_problems
 from .decode import Decoder
@@ -25,6 +25,8 @@ from .origins import Origins, is_users, module_vars
 from .parcel import Parcel, pack, unpack
 from .payloads import Comparer, Inside, Pieces
 from .scope import Scope, age_objects, collection_paused
+
+_PATIENCE = 2.0  # The seconds for which a child waits for a full device.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,34 @@ class Visit:
         """Write out what the known files have buffered, since the child ends without closing them."""
         for kind, obj in self._graph.members("flush"):
             kind.flush(obj)
+
+    def forget(self) -> None:
+        """For a cell whose changes are not wanted: let it free the device memory of the tensors that it drops."""
+        graph = self._graph
+        if cuda.device_storages(graph):
+            files = {kind: group for kind, group in graph.groups.items() if kind.defines("flush")}
+            graph.clear()
+            graph.groups = files
+            self._baseline = Baseline(Graph(graph.scope, graph.table, graph.origins), {}, Comparer(None))
+            self._variables, self._surfaces = {}, []
+
+    def blame_for(self, error: BaseException | None) -> Notice | None:
+        """A notice, if the cell ran out of device memory that only the record of its start was holding."""
+        lacking, scope = cuda.shortfall(error), self._graph.scope
+        if lacking is None or not (known := cuda.device_storages(self._graph)):
+            return None
+        now = Graph(scope, Table(scope.fixed_objects()), Origins(scope))
+        with collection_paused():
+            now.walk([*scope.variables().values(), *self.extras.values()])
+        held = sum(storage.nbytes() for storage in known if storage not in now.table)
+        if held == 0 or held < lacking:
+            return None
+        text = (
+            f"The cell ran out of GPU memory while {held / 2**20:,.0f} MiB of tensors that it had replaced or "
+            "deleted were still held, as the fresh back end holds them until a cell ends. So its changes were not "
+            "kept. Delete them in an earlier cell, or run this one without %%isolate."
+        )
+        return Notice("held-on-device", (), text)
 
     def has_changed_objects(self) -> bool:
         return bool(self._baseline.patches())
@@ -148,6 +178,7 @@ def arrive(scope: Scope, parcel: Parcel) -> Visit:
         (message, outline, owned, kernel), _, meter = unpack(parcel)
         memory = OtherMemory(kernel[0], os.dup(kernel[1].fd)) if kernel else None
         decoder = Decoder(message, Graph(scope, Table(scope.fixed_objects()), Origins(scope)), memory, meter)
+        decoder.reserve(cuda.Patience(_PATIENCE))
         decoder.run()
         extras, lost = bindings.bind(scope, message.bindings.column(decoder.objects).rows())
         objects, failures = decoder.objects, decoder.failures

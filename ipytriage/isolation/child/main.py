@@ -8,7 +8,7 @@ from typing import Any
 
 from ...capture import arm, describe_exception
 from ...report import Latest, Notice
-from ...state import Parcel, Visit, arrive, is_sticky_cuda_error, pending_cuda_error
+from ...state import Parcel, StateError, Visit, arrive, is_sticky_cuda_error, pending_cuda_error
 from ..channel import Channel
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
 from ..registrations import register, registrations
@@ -72,6 +72,14 @@ def _serve(
     leftovers.keep_temporary_files_in(job.scratch)
     try:
         visit = take_state(job, descriptors)
+    except StateError as error:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        seen = f" It has CUDA_VISIBLE_DEVICES={hidden}, and numbers the GPUs that it sees from 0."
+        is_hidden = hidden is not None and "out of memory" not in str(error) and "on cuda" in str(error)
+        link.send(
+            Failed(f"The cell was not run in the child: {str(error).rstrip('.')}.{seen if is_hidden else ''}")
+        )
+        return
     except Exception as error:
         link.send(
             Failed(f"The variables could not be loaded in the child ({type(error).__name__}: {error}).")
@@ -92,6 +100,8 @@ def _run(
     registered = registrations(shell)
     magics = adapt_magics(shell)
     checkpoints = Checkpoints(shell, link, visit, job) if visit else None
+    if visit and job.discard:
+        visit.forget()
     error = _run_interruptibly(shell, link, job)
     if link.in_worker:  # The cell called os.fork(), and this copy ran on to its end.
         os._exit(0)
@@ -107,12 +117,14 @@ def _run(
     try:
         if visit:
             visit.flush()
-        parcel = None if not visit or job.discard or fatal else visit.changes(extras)
+        blame = visit.blame_for(error) if visit and not fatal else None
+        parcel = None if not visit or job.discard or fatal or blame else visit.changes(extras)
     except Exception as failure:
         link.send(
             Failed(f"The cell ran, but its changes could not be sent ({type(failure).__name__}: {failure}).")
         )
         return
+    notices = checkpoints.notices + leftovers.unfinished_work() if checkpoints else lacks if error else ()
     ended = Ended(
         parcel=parcel.data if parcel else None,
         raised=raised,
@@ -122,7 +134,7 @@ def _run(
         payloads=plain(shell.payload_manager.read_payload()) if is_notebook(shell) else [],
         compiler_flags=shell.compile.flags,
         inline_plots=plots_inline(shell),
-        notices=checkpoints.notices + leftovers.unfinished_work() if checkpoints else lacks if error else (),
+        notices=(*notices, Notice(blame.code, blame.names, blame.text)) if blame else notices,
     )
     link.send(ended, parcel.fds if parcel else ())
 

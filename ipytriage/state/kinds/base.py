@@ -138,10 +138,6 @@ class Kind:
         """The raw memory that belongs to the object. It is written just after `fill`."""
         return None
 
-    def on_device(self, obj: Any) -> bool:
-        block = self.block(obj)
-        return block is not None and not block.on_host
-
     def lodge(self, memory: Any, *recipe: Any) -> Any:
         """Like `make`, for an object whose block lies inside another's. `memory` is a buffer over it."""
         raise NotImplementedError

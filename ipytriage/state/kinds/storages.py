@@ -1,19 +1,25 @@
 """torch's storages: the memory that tensors are views of."""
 
+import contextlib
 import os
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..cuda import DeviceBlock, saved
+from ..cuda import DeviceBlock, is_managed, saved
 from ..memory import Block
 from .base import CannotTravelError, Kind, Parts
+from .opaque import Opaque
 
 if TYPE_CHECKING:
     from ..graph import Graph
 
 # Older versions of torch wrap one storage in a new object each time that it is asked for.
 _WRAPPERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+MANAGED = Opaque(
+    "a tensor in CUDA's managed memory, such as a paged optimiser's state",
+    "Use an optimiser that is not paged, or run the cell without %%isolate.",
+)
 
 
 def load_torch() -> Any:
@@ -33,6 +39,8 @@ class Storage(Kind):
         block = self.block(obj)
         if block and block.borrowed and not block.is_readable():
             raise CannotTravelError("a tensor whose memory is no longer mapped")
+        if block and block.borrowed and not saved() and is_managed(block.address):
+            raise CannotTravelError(MANAGED.what, MANAGED.remedy)
         return obj.nbytes(), str(obj.device)
 
     def make(self, *recipe: Any) -> Any:
@@ -52,7 +60,8 @@ class Storage(Kind):
         if obj.nbytes() != size:
             obj.resize_(size)
         if shared and size and _has_descriptors_to_spare():
-            obj.share_memory_()
+            with contextlib.suppress(RuntimeError):  # The values matter more than a place in /dev/shm.
+                obj.share_memory_()
 
     def block(self, obj: Any) -> Block | None:
         if obj.device.type == "meta":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .. import cuda
 from . import autograd
 from .base import CannotTravelError, Column, Kind, Parts, Varied, flatten, pairs
-from .opaque import Opaque, Placeholder
+from .opaque import Opaque, Placeholder, absence_of
 from .storages import load_torch, storage_of
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ COMPRESSED = {"csr": ("crow", "col"), "bsr": ("crow", "col"), "csc": ("ccol", "r
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[Any]:
+def undisturbed() -> Iterator[Any]:
     """No subclass, mode or warning of the user's takes part in what we do with a tensor."""
     torch = load_torch()
     with torch._C.DisableTorchFunction(), torch.no_grad(), warnings.catch_warnings():
@@ -52,7 +52,7 @@ def _dense(parts: Iterator[Any]) -> Any:
 @dataclass(frozen=True)
 class Tensor(Varied):
     def divide(self, objects: list[Any], graph: "Graph") -> Any:
-        with _undisturbed():
+        with undisturbed():
             return super().divide(objects, graph)
 
     def choose(self, obj: Any, graph: "Graph") -> Kind:
@@ -66,7 +66,7 @@ class Tensor(Varied):
         return QuantizedTensor() if obj.is_quantized else self
 
     def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
-        with _undisturbed():
+        with undisturbed():
             return super().take_apart(objects, graph)
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
@@ -77,11 +77,11 @@ class Tensor(Varied):
         return (storage_of(obj),)
 
     def make(self, *recipe: Any) -> Any:
-        with _undisturbed() as torch, torch.inference_mode(recipe[1]):
+        with undisturbed() as torch, torch.inference_mode(recipe[1]):
             return torch.Tensor._make_subclass(recipe[0], torch.empty(0, device="cpu"))
 
     def read(self, objects: list[Any]) -> Column:
-        with _undisturbed():
+        with undisturbed():
             return super().read(objects)
 
     def contents(self, obj: Any) -> Parts:
@@ -110,11 +110,10 @@ class Tensor(Varied):
 
     def fill(self, obj: Any, contents: Parts) -> None:
         cls, attributes, history, _, hooks, later_hooks, version = contents[:HEAD]
-        if any(type(part) is Placeholder for part in contents[HEAD:]):
-            raise CannotTravelError(
-                "a tensor whose memory could not be copied", "Check the device's free memory."
-            )
-        with _undisturbed() as torch, torch.inference_mode(obj.is_inference()), torch.no_grad():
+        for part in contents[HEAD:]:
+            if type(part) is Placeholder:
+                raise absence_of(part).reason
+        with undisturbed() as torch, torch.inference_mode(obj.is_inference()), torch.no_grad():
             if obj.grad_fn is None or obj.retains_grad:
                 obj.grad = None
             cut_already = obj.grad_fn is not None and type(obj.grad_fn).__name__ == history
@@ -146,7 +145,7 @@ class Tensor(Varied):
     def complete(self, obj: Any, contents: Parts) -> None:
         # A gradient is checked against its tensor, so both must have their shapes first.
         if contents[3] is not None and type(contents[3]) is not Placeholder:
-            with _undisturbed():
+            with undisturbed():
                 if obj.grad_fn is not None:
                     obj.retain_grad()
                 obj.grad = contents[3]
@@ -155,7 +154,7 @@ class Tensor(Varied):
         return autograd.leaves(objects)
 
     def caution(self, obj: Any) -> CannotTravelError | None:
-        with _undisturbed():
+        with undisturbed():
             if obj.grad_fn is None or not autograd.is_live(obj):
                 return None
         remedy = (
@@ -254,12 +253,12 @@ class ScriptedModule(Kind):
         if cuda.saved() and any(tensor.is_cuda for tensor in (*obj.parameters(), *obj.buffers())):
             raise CannotTravelError("a TorchScript module on the GPU", "Script or load it again.")
         saved = io.BytesIO()
-        with _undisturbed() as torch:
+        with undisturbed() as torch:
             torch.jit.save(obj, saved)
         return (saved.getvalue(),)
 
     def make(self, *recipe: Any) -> Any:
-        with _undisturbed() as torch:
+        with undisturbed() as torch:
             return torch.jit.load(io.BytesIO(recipe[0]))
 
     def contents(self, obj: Any) -> Parts:

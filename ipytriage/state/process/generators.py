@@ -1,5 +1,6 @@
 """The global random generators."""
 
+import inspect
 import pickle
 import random
 import sys
@@ -10,8 +11,9 @@ from ..cuda import saved
 from ..kinds.generators import bytes_tensor, tensor_bytes
 from .setting import Setting, Values
 
-# CUDA states that were set before CUDA was initialised, with the seed that torch had then.
-_pending: dict[int, tuple[int, bytes]] = {}
+SEED = "cuda seed"  # For all devices. A device's own seed or state goes by its index, and comes after this.
+# What CUDA's generators are to be given once CUDA is initialised, and the states of devices that are not visible.
+_pending: Values = {}
 
 
 def _read_torch(_: Collection[str]) -> Values:
@@ -19,29 +21,54 @@ def _read_torch(_: Collection[str]) -> Values:
     states: Values = {"cpu": tensor_bytes(torch.get_rng_state())}
     if (source := saved()) and source.generator_states:
         return states | source.generator_states
-    if torch.cuda.is_initialized():
-        return states | {
-            index: tensor_bytes(g.get_state()) for index, g in enumerate(torch.cuda.default_generators)
-        }
-    if getattr(getattr(torch.cuda, "_lazy_seed_tracker", None), "manual_seed_all_cb", None):
-        states["cuda seed"] = torch.initial_seed()
-    return states | {
-        index: state for index, (seed, state) in _pending.items() if seed == torch.initial_seed()
-    }
+    if not torch.cuda.is_initialized():
+        return states | _waiting(torch.cuda)
+    generators = enumerate(torch.cuda.default_generators)
+    return states | _pending | {index: tensor_bytes(generator.get_state()) for index, generator in generators}
+
+
+def _waiting(cuda: Any) -> Values:
+    """`_pending`, and then the seeds that torch itself has put off, which it applies after all else."""
+    waiting, tracker = dict(_pending), cuda._lazy_seed_tracker
+    for call in filter(None, tracker.get_calls()):
+        seed = inspect.getclosurevars(call[0]).nonlocals["seed"]
+        waiting = {SEED: seed} if call is tracker.manual_seed_all_cb else waiting | {0: seed}
+    return waiting
 
 
 def _write_torch(key: Any, value: Any) -> None:
-    """torch queues what it is told about CUDA's generators until CUDA is initialised."""
     torch = sys.modules["torch"]
-    if value is None:
-        return
+    cuda = torch.cuda
     if key == "cpu":
-        torch.set_rng_state(bytes_tensor(value))
-    elif key == "cuda seed":
-        torch.cuda.manual_seed_all(value)
-    else:
-        _pending[key] = torch.initial_seed(), value
-        torch.cuda.set_rng_state(bytes_tensor(value), key)
+        if value is not None:
+            torch.set_rng_state(bytes_tensor(value))
+        return
+    if not cuda.is_initialized():
+        # torch's own seeds are taken over, or they would wipe a state that is newer than they are.
+        waiting = _waiting(cuda)
+        _pending.clear()
+        _pending.update(waiting)
+        cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
+    if value is not None:
+        if key == SEED:
+            _pending.clear()
+        _pending[key] = value
+    elif (
+        key != SEED
+    ):  # The seed goes when CUDA is initialised, and still holds for a device that was not seen.
+        _pending.pop(key, None)
+    if cuda.is_initialized() or all(call is not _apply_pending for call, _ in cuda._queued_calls):
+        cuda._lazy_call(_apply_pending)
+
+
+def _apply_pending() -> None:
+    seed = _pending.pop(SEED, None)
+    for index, generator in enumerate(sys.modules["torch"].cuda.default_generators):
+        value = _pending.pop(index, seed)
+        if isinstance(value, bytes):
+            generator.set_state(bytes_tensor(value))
+        elif value is not None:
+            generator.manual_seed(value)
 
 
 TABLES = [

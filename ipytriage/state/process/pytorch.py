@@ -16,6 +16,9 @@ _GROUP_WORDS = frozenset(
     {"init_process_group", "destroy_process_group", "get_rank", "get_world_size", "barrier", "all_reduce"}
     | {"all_gather", "reduce_scatter", "DistributedDataParallel", "DistributedSampler", "DDP", "FSDP"}
 )
+_PRECISION_PLACES = [("generic", "all")] + [
+    (backend, operation) for backend in ("cuda", "mkldnn") for operation in ("all", "matmul", "conv", "rnn")
+]
 _SMALLEST_FLOAT = sys.float_info.min * sys.float_info.epsilon
 _ENTERED: list[Any] = []
 
@@ -56,17 +59,43 @@ def _torch() -> dict[str, tuple[Any, Any]]:
             for name in ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")
         },
     }
-    for name in ("flash", "mem_efficient", "math"):
-        backend = torch.backends.cuda
-        pairs[f"{name} attention"] = (
-            getattr(backend, f"{name}_sdp_enabled"),
-            getattr(backend, f"enable_{name}_sdp"),
-        )
-    precisions = {
-        "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        "cudnn tf32": attribute(torch.backends.cudnn, "allow_tf32"),
+    backend = torch.backends.cuda
+    for name in ("flash", "mem_efficient", "math", "cudnn"):
+        if hasattr(backend, f"enable_{name}_sdp"):
+            pairs[f"{name} attention"] = (
+                getattr(backend, f"{name}_sdp_enabled"),
+                getattr(backend, f"enable_{name}_sdp"),
+            )
+    return pairs | {"float32 precision": (_precisions, _set_precisions)}
+
+
+def _precision_switches() -> dict[str, tuple[Any, Any]]:
+    """In the order in which they must be set: each may overwrite those after it."""
+    torch = sys.modules["torch"]
+    pairs = {
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "cudnn": attribute(torch.backends.cudnn, "allow_tf32"),
     }
-    return pairs | {name: pair for name, pair in precisions.items() if _answers(pair[0])}
+    if hasattr(torch._C, "_get_fp32_precision_getter"):
+        for place in _PRECISION_PLACES:
+            pairs[" ".join(place)] = (
+                partial(torch._C._get_fp32_precision_getter, *place),
+                partial(torch._C._set_fp32_precision_setter, *place),
+            )
+    return pairs
+
+
+def _precisions() -> tuple[tuple[str, Any], ...]:
+    """As one value, since the older switches and the newer ones set each other."""
+    return tuple((name, getter()) for name, (getter, _) in _precision_switches().items() if _answers(getter))
+
+
+def _set_precisions(values: tuple[tuple[str, Any], ...]) -> None:
+    pairs = _precision_switches()
+    for name, value in values:
+        getter, setter = pairs[name]
+        if not _answers(getter) or getter() != value:
+            setter(value)
 
 
 def _enter_inference_mode(enabled: bool) -> None:
@@ -99,6 +128,26 @@ def _read_cuda_device(_: Collection[str]) -> Values:
     return {"current": index} if index else {}
 
 
+def _write_cuda_device(_: str, index: int | None) -> None:
+    cuda = sys.modules["torch"].cuda
+    if (index or 0) < cuda.device_count():  # CUDA_VISIBLE_DEVICES may hide it from a child.
+        cuda.set_device(index or 0)
+
+
+def _read_memory_fractions(_: Collection[str]) -> Values:
+    cuda = sys.modules["torch"].cuda
+    if saved() or not (cuda.is_initialized() and hasattr(cuda, "get_per_process_memory_fraction")):
+        return {}
+    fractions = {index: cuda.get_per_process_memory_fraction(index) for index in range(cuda.device_count())}
+    return {index: fraction for index, fraction in fractions.items() if fraction < 1}
+
+
+def _write_memory_fraction(index: int, fraction: float | None) -> None:
+    cuda = sys.modules["torch"].cuda
+    if index < cuda.device_count():
+        cuda.set_per_process_memory_fraction(1.0 if fraction is None else fraction, index)
+
+
 def _rarer() -> dict[str, tuple[Any, Any]]:
     """Those that this version of torch has."""
     torch = sys.modules["torch"]
@@ -112,6 +161,16 @@ def _rarer() -> dict[str, tuple[Any, Any]]:
             getattr(torch.utils, "deterministic", None), "fill_uninitialized_memory"
         ),
     }
+    backend = torch.backends.cuda
+    pairs["fp16 accumulation"] = attribute(backend.matmul, "allow_fp16_accumulation")
+    if hasattr(backend, "allow_fp16_bf16_reduction_math_sdp"):
+        pairs["reduced attention"] = (
+            backend.fp16_bf16_reduction_math_sdp_allowed,
+            backend.allow_fp16_bf16_reduction_math_sdp,
+        )
+    for name in ("preferred_blas_library", "preferred_linalg_library"):
+        if choose := getattr(backend, name, None):
+            pairs[name] = partial(_name_of_choice, choose), choose
     for kind in ("fp16", "bf16"):
         name = f"allow_{kind}_reduced_precision_reduction"
         pairs[name] = attribute(torch.backends.cuda.matmul, name)
@@ -130,6 +189,10 @@ def _rarer() -> dict[str, tuple[Any, Any]]:
     if hasattr(saving, "get_safe_globals"):
         pairs["safe globals"] = lambda: _users_safe_globals(saving), saving.add_safe_globals
     return {name: pair for name, pair in pairs.items() if _answers(pair[0])}
+
+
+def _name_of_choice(choose: Any) -> str:
+    return str(choose().name.lower())
 
 
 def _users_safe_globals(saving: Any) -> frozenset[Any]:
@@ -165,12 +228,8 @@ def _write_group(*_: object) -> None:
 
 TABLES = [
     switches("torch", "torch", _torch),
-    Setting(
-        "CUDA device",
-        "torch",
-        _read_cuda_device,
-        lambda _, index: sys.modules["torch"].cuda.set_device(index or 0),
-    ),
+    Setting("CUDA device", "torch", _read_cuda_device, _write_cuda_device),
+    Setting("CUDA memory fraction", "torch", _read_memory_fractions, _write_memory_fraction),
     switches("torch's rarer switches", "torch", _rarer),
     *map(_config, _CONFIG_MODULES),
     Setting("process group", "torch.distributed", _read_group, _write_group),

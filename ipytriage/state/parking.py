@@ -1,0 +1,106 @@
+"""Keeps the kernel's device memory on the host while a cell runs, where two copies would crowd the device."""
+
+import gc
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from . import cuda
+from .graph import Graph
+from .kinds.storages import load_torch, storage_of
+from .kinds.tensors import CompoundTensor, Tensor, undisturbed
+from .memory import Block, Host
+from .notices import Notice
+from .parcel import Progress, no_room
+
+CONTEXT = 600 * 2**20  # What a child's own CUDA context takes.
+
+
+def crowding(graph: Graph) -> list[Any]:
+    """The storages that would leave a child too little of their device, and that can be parked."""
+    by_device = defaultdict(list)
+    for storage in cuda.device_storages(graph):
+        if storage.device.type == "cuda":
+            by_device[storage.device].append(storage)
+    # Gradients, an optimiser's state and activations take several times the weights.
+    crowded = [
+        storage
+        for device, members in by_device.items()
+        if sum(member.nbytes() for member in members) * 4 + CONTEXT > cuda.free_memory(device)
+        for storage in members
+    ]
+    if not crowded:
+        return []
+    # Only a dense tensor can be pointed at the host's copy, should the device not take it back.
+    dense, other = set[int](), set[int]()
+    for kind, group in graph.groups.items():
+        if isinstance(kind, Tensor):
+            (other if isinstance(kind, CompoundTensor) else dense).update(map(id, group.recipes.parts))
+    return [one for one in crowded if one.resizable() and id(one) in dense and id(one) not in other]
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {}  # Each storage and its copy on the host, by its id.
+
+    def copy(self, storages: Sequence[Any]) -> None:
+        size = sum(storage.nbytes() for storage in storages)
+        try:
+            Host.require(size)
+            for storage in storages:
+                host = load_torch().UntypedStorage(storage.nbytes(), device="cpu")
+                self._copies[id(storage)] = storage, host.copy_(storage)
+        except (OSError, RuntimeError) as error:
+            raise no_room(size, error) from None
+
+    def copy_of(self, block: Block) -> Block | None:
+        """The child is given this, so that the host holds the bytes only once."""
+        found = self._copies.get(id(block.storage)) if isinstance(block, cuda.DeviceBlock) else None
+        return Block(found[1].data_ptr(), block.size) if found else None
+
+    def free(self) -> None:
+        for storage, _ in self._copies.values():
+            storage.resize_(0)
+        if self._copies:
+            load_torch().cuda.empty_cache()
+
+    def restore(self, progress: Progress | None) -> Notice | None:
+        """Put everything back. What the device will not take goes on as CPU tensors, and the notice says so."""
+        copies, self._copies = self._copies, {}
+        patience, stranded, cause = cuda.Patience(cuda.PATIENCE, progress), {}, ""
+        for storage, host in copies.values():
+            if storage.nbytes() != host.nbytes():
+                try:
+                    patience.allocate(storage.device, storage.resize_, host.nbytes()).copy_(host)
+                except RuntimeError as error:
+                    stranded[id(storage)], cause = host, cuda.brief(error)
+        if not stranded:
+            return None
+        _move_to_host(stranded)
+        return Notice(
+            "moved-to-cpu",
+            (),
+            f"{sum(host.nbytes() for host in stranded.values()) / 2**20:,.0f} MiB of the notebook's tensors could "
+            f"not be put back on the GPU ({cause}). They are now on the CPU, with their values. Free the GPU's "
+            "memory, and move them back with `.cuda()`.",
+        )
+
+
+def _move_to_host(copies: dict[int, Any]) -> None:
+    """Every tensor over these storages, whether or not the cell could reach it."""
+    with undisturbed() as torch:
+        found = [obj for obj in gc.get_objects() if issubclass(type(obj), torch.Tensor)]
+        gradients = [tensor.grad for tensor in found if tensor.is_leaf and tensor.grad is not None]
+        for tensor in itertools.chain(found, gradients):
+            try:
+                host = copies.get(id(storage_of(tensor))) if tensor.is_cuda else None
+            except RuntimeError:  # It has no storage.
+                continue
+            if host is not None:
+                with torch.inference_mode(tensor.is_inference()):
+                    moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                    moved.set_(host, tensor.storage_offset(), tensor.size(), tensor.stride())
+                    torch._C._set_conj(moved, tensor.is_conj())
+                    torch._C._set_neg(moved, tensor.is_neg())
+                    tensor.data = moved
