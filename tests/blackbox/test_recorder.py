@@ -1,4 +1,4 @@
-"""A kernel that dies in an ordinary cell leaves a record, which its successor shows once."""
+"""A kernel that dies with no standby leaves a record, which its successor shows once."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from ..support.processes import CRASH
 
 
 def die_and_restart(kernel, cell):
+    kernel.ok("%config TriageMagics.protect = False")
     with pytest.raises(ChildProcessError):
         kernel.run(cell)
     kernel.restart()

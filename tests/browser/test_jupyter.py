@@ -90,7 +90,7 @@ def test_the_toolbar_button_isolates_and_loads(open_notebook):
     ("death", "signal"), [(CRASH, "SIGSEGV"), ("import os; os.kill(os.getpid(), 9)", "SIGKILL")]
 )
 def test_the_black_box(open_notebook, death, signal):
-    book = open_notebook(["%load_ext ipytriage", f"x = 1\n{death}"])
+    book = open_notebook(["%load_ext ipytriage\n%config TriageMagics.protect = False", f"x = 1\n{death}"])
     book.command("notebook:run-all-cells")
     report = book.cells.nth(1).locator(".ipt-report")
     expect(report).to_contain_text(signal)

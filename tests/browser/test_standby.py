@@ -78,3 +78,18 @@ def test_the_variable_view_works_after_a_crash(open_notebook, mode):
     run(book, 3)
     expect(variables).to_contain_text("4102")
     expect(variables).to_contain_text("4101")
+
+
+def test_an_ordinary_cell_and_a_button_that_crash(open_notebook, tmp_path):
+    button = f"import ipywidgets\nbutton = ipywidgets.Button(description='Crash')\n@button.on_click\ndef crash(_):\n    {CRASH}\nbutton"
+    book = open_notebook(["%load_ext ipytriage\nx = 41", f"x = 0\n{CRASH}", button, "x + 1"])
+    run(book, 0)
+    crashed = run(book, 1)
+    expect(crashed.locator(".ipt-report:visible").first).to_contain_text("line 2 of this cell")
+    expect(crashed).to_contain_text("CellCrashed")
+    widgets = run(book, 2)
+    widgets.get_by_role("button", name="Crash").click()
+    expect(widgets).to_contain_text("in a widget callback")
+    expect(widgets).to_contain_text("as they were after cell [3]")
+    expect(run(book, 3)).to_contain_text("42")
+    book.page.screenshot(path=tmp_path / "protected.png")

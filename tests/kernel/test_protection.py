@@ -2,13 +2,16 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
 from ipytriage.capture.system.procfs import number_after, read_text
 
+from ..support.confinement import FORBID, SmallMachine, python_without_ptrace
 from ..support.frontend import EVERY_STACK, SEGFAULT, WAIT_FOR, Frontend, answers
 from ..support.kernel import Result
+from ..support.processes import has_ended
 
 PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection"
 # A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
@@ -18,6 +21,7 @@ lock, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
 x = 'changed'; libc.pthread_mutex_lock(lock); print('stuck', flush=True)
 libc.pthread_mutex_lock(lock)
 """
+OPENAT = ("257 ", "56 ")  # On x86-64, and on aarch64.
 BUTTONS = f"""
 import ipywidgets
 clicks = []
@@ -241,27 +245,21 @@ def test_a_second_stop_ends_native_code_that_does_not_answer(front):
 
 def test_native_code_that_ends_after_one_stop_keeps_its_work(front):
     os.mkfifo(front.folder / "door")
+    pid = front.pid()
     request = front.submit("""
         import ctypes, signal
         signal.siginterrupt(signal.SIGINT, False); signal.siginterrupt(signal.SIGURG, False)
         x = 'changed'; print('stuck', flush=True); ctypes.PyDLL(None).open(b'door', 0)
     """)
     front.printed("stuck")
-    front.until(
-        lambda: "wait_for_partner" in "".join(read_text(f"/proc/{pid}/wchan") for pid in children(front))
-    )
+    while not read_text(f"/proc/{pid}/syscall").startswith(OPENAT):
+        os.sched_yield()
     front.kernel.interrupt()
     shown(front, "A second Stop ends it")
     os.close(os.open(front.folder / "door", os.O_WRONLY))
     assert front.result(request).error == "KeyboardInterrupt"
     assert front.evaluate("x") == "changed"
     front.ok("signal.siginterrupt(signal.SIGURG, True)")
-
-
-def children(front):
-    import psutil
-
-    return [child.pid for child in psutil.Process(front.kernel.pid).children()]
 
 
 @pytest.mark.parametrize(
@@ -333,3 +331,67 @@ def test_its_workarounds_can_be_verified(front):
     front.ok("%triage minimize --yes")
     assert "unused" not in last(front)["minimal_cell"]
     assert front.run(SEGFAULT).error == "CellCrashed"
+
+
+def test_at_the_memory_ceiling(start_kernel, tmp_path):
+    machine = SmallMachine(tmp_path)
+    front = Frontend(start_kernel(load=False, python=machine.python), "loaded")
+    front.ok(f"{WAIT_FOR}\nblock = bytearray([1]) * 2**27")
+
+    def run_short(work):
+        machine.set_available(4 * 2**30)
+        front.received.clear()
+        request = front.submit(f"{work}\nprint('ready', flush=True)\nwait_for('go')")
+        front.printed("ready")
+        machine.set_available(2**20)
+        return request
+
+    grown = front.result(run_short("block[0] = 2; new = bytes([2]) * 2**27"))
+    assert "Stopped at the memory limit" in grown.traceback
+    # A cell that needs little still runs there.
+    assert front.evaluate("time.sleep(0.3), block[0], 'new' in dir()") == (None, 1, False)
+
+    # Here it is the standby that holds the memory, and without it there would have been room.
+    request = run_short(
+        "__import__('ctypes').memset((__import__('ctypes').c_char * 2**27).from_buffer(block), 3, 2**27)"
+    )
+    shown(front, "the standby was given up")
+    machine.set_available(4 * 2**30)
+    (front.folder / "go").touch()
+    assert (front.result(request).error, front.evaluate("block[0]")) == (None, 3)
+    assert front.run(SEGFAULT).error == "CellCrashed"
+
+
+def test_without_ptrace(start_kernel, tmp_path):
+    front = Frontend(start_kernel(load=False, python=python_without_ptrace(tmp_path)), "loaded")
+    front.ok("x = 'kept'")
+    assert front.run(f"x = 'changed'\n{SEGFAULT}").error == "CellCrashed"
+    assert front.run(f"%%isolate\nx = 'changed'\n{SEGFAULT}").error == "CellCrashed"
+    os.kill(pid := front.pid(), signal.SIGKILL)
+    shown(front, "Killed between cells")
+    assert (front.evaluate("x"), has_ended(pid)) == ("kept", True)
+    front.submit("import os; os._exit(4)")
+    assert front.exit_status() == 4
+
+
+def test_where_no_standby_can_be_taken_one_notice_says_so(own):
+    refused = own.ok(f"{FORBID}\nforbid('clone', 12)")
+    assert "No standby could be taken (Cannot allocate memory)" in refused.added_text
+    assert own.ok("x = 1").added == []
+
+
+def test_a_death_on_a_subshell(front):
+    subshell = front.ask("create_subshell", channel="control")["subshell_id"]
+    front.ok("x = 'kept'")
+    assert (
+        front.result(front.submit(f"x = 'changed'\n{SEGFAULT}", subshell_id=subshell)).error == "CellCrashed"
+    )
+    assert front.result(front.submit("print(x)", subshell_id=subshell)).stdout == "kept\n"
+
+
+def test_loaded_by_the_configuration(start_kernel, tmp_path):
+    (tmp_path / "ipython_config.py").write_text('c.InteractiveShellApp.extensions.append("ipytriage")')
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\nexec {sys.executable} "$@" --config={tmp_path}/ipython_config.py')
+    wrapper.chmod(0o755)
+    assert start_kernel(load=False, python=wrapper).run(SEGFAULT).error == "CellCrashed"

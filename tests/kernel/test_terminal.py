@@ -9,7 +9,7 @@ import pexpect
 import psutil
 import pytest
 
-from ..support.frontend import DEATHS, EVERY_STACK, SEGFAULT
+from ..support.frontend import DEATHS, EVERY_STACK, SEGFAULT, WAIT_FOR
 from ..support.kernel import ANSI
 from ..support.limits import cap_resources, user_environment
 from ..support.needs import program
@@ -190,7 +190,22 @@ def test_the_shell_sees_how_an_ordinary_cell_died(open_terminal, mode, death, st
     terminal.maybe_crash()
     if mode == "crashed":
         terminal.run("%isolate off")
+    if mode == "crashed" and death == "SIGSEGV":  # The other two are deliberate.
+        terminal.run("%config TriageMagics.protect = False")
     family = descendants(terminal.screen.pid)
     terminal.type(DEATHS[death])
     assert terminal.status() == status
     assert all(map(has_ended, family))
+
+
+@pytest.mark.parametrize("python", EVERY_STACK)
+def test_ordinary_cells_and_the_prompt_are_protected(open_terminal, python):
+    terminal = open_terminal(python, "loaded")
+    terminal.run(f"{WAIT_FOR}\nimport threading\nkept = 1")
+    assert "CellCrashed: Segmentation fault in line 2" in terminal.run(f"kept = 2\n{SEGFAULT}")
+    terminal.run(f"threading.Thread(target=lambda: (wait_for('go'), {SEGFAULT})).start()")
+    (terminal.folder / "go").touch()
+    assert "between cells" in " ".join(terminal.wait_for(READING).split())
+    assert terminal.show("kept") == "1"
+    terminal.screen.sendcontrol("d")
+    assert terminal.status() == 0

@@ -1,0 +1,63 @@
+"""What protecting ordinary cells costs. Run with `python -m benchmarks.protection`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tests.support.frontend import Frontend
+from tests.support.kernel import Kernel
+
+from .cells import BARE_FORK, TRAINING
+from .measure import kernel_seconds, medians, notebook, print_ratio, seconds
+
+CELLS = 200
+
+
+def run_all(kernel: Kernel, queued: bool, count: int = CELLS) -> float:
+    """The seconds for each cell. JupyterLab queues them all, and nbconvert sends each when the last has ended."""
+    front = Frontend(kernel, "plain")
+
+    def submit() -> Iterator[str]:
+        return (front.submit(f"x = {number}") for number in range(count))
+
+    def run() -> None:
+        for request in list(submit())[-1:] if queued else submit():
+            front.result(request)
+            front.received.clear()
+
+    return seconds(run) / count
+
+
+def trivial_cells() -> None:
+    with notebook("import os, torch") as loaded, notebook("import os, torch", load=False) as plain:
+        for title, queued in (("Run All", True), ("One cell after another", False)):
+            fork = lambda: medians(partial(kernel_seconds, plain, BARE_FORK))[0]  # noqa: E731
+            ours, own, bare = medians(
+                partial(run_all, loaded, queued), partial(run_all, plain, queued), fork, repeats=3
+            )
+            print_ratio(f"{title}, added to each of {CELLS} trivial cells / bare fork", ours - own, bare, 1.5)
+
+
+def dear_standbys() -> None:
+    """The threshold is lowered, so that a standby of 4 GiB counts as dear, as one of tens of GiB does."""
+    setup = (
+        "import ctypes, mmap, os\n"
+        "held = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE); held.madvise(mmap.MADV_NOHUGEPAGE)\n"
+        "ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(held)), 1, len(held))\n"
+        "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection.pace.cheap = 0.02"
+    )
+    with notebook(setup) as kernel:
+        bare = medians(partial(kernel_seconds, kernel, BARE_FORK))[0]
+        run_all(kernel, queued=True)
+        print_ratio("Run All with dear standbys, each cell / bare fork", run_all(kernel, queued=True), bare)
+
+
+def training() -> None:
+    with notebook(TRAINING) as loaded, notebook(TRAINING, load=False) as plain:
+        timers = (partial(seconds, partial(kernel.ok, "train(0, 4)")) for kernel in (loaded, plain))
+        print_ratio("A training cell, protected / plain", *medians(*timers))
+
+
+if __name__ == "__main__":
+    trivial_cells()
+    dear_standbys()
+    training()
