@@ -1,4 +1,4 @@
-"""Whole notebooks under `%isolate on`, against plain runs. Run with `python -m benchmarks.notebooks [FILE...]`.
+"""Whole notebooks, protected and isolated, against plain runs. Run with `python -m benchmarks.notebooks [FILE...]`.
 
 A file holds cells, each under a `# %% role` line. Without any, the tests' own notebooks are run.
 """
@@ -26,11 +26,12 @@ class Result(NamedTuple):
 
 
 def run(cells: list[str], mode: str) -> Result:
+    """The modes are those of `Frontend`, and in "loaded and crashed" an ordinary cell dies after each."""
     with tempfile.TemporaryDirectory(prefix="kernel") as folder:
         kernel, deaths = Kernel(folder), itertools.cycle(DEATHS.values())
         try:
             seen, lost, start = [], set(), time.perf_counter()
-            front = Frontend(kernel, mode)
+            front = Frontend(kernel, mode.split()[0])
             loaded = time.perf_counter()
             for source in cells:
                 result = front.run(source, timeout=600)
@@ -38,18 +39,21 @@ def run(cells: list[str], mode: str) -> Result:
                 seen.append((what_is_seen(front, source, result), noticed))
                 if mode == "crashed":
                     lost |= lost_names(front.crash(next(deaths)))
+                elif mode == "loaded and crashed":
+                    lost |= lost_names(front.crash(isolated=False))
             return Result(seen, lost, loaded - start, time.perf_counter() - loaded)
         finally:
             kernel.close()
 
 
 def main(paths: list[Path]) -> None:
-    totals, same = {"plain": 0.0, "isolated": 0.0}, {"isolated": 0, "crashed": 0}
+    totals = dict.fromkeys(("plain", "loaded", "isolated"), 0.0)
+    same = dict.fromkeys(("crashed", "loaded and crashed", "loaded", "isolated"), 0)
     loading = 0.0
     for path in paths:
         cells = [cell.source for cell in parse_case(path.read_text()).cells]
-        # This run comes first, and fills the caches on disk for the two that are timed.
-        runs = {mode: run(cells, mode) for mode in ("crashed", "plain", "isolated")}
+        # The first runs fill the caches on disk for those that are timed.
+        runs = {mode: run(cells, mode) for mode in dict.fromkeys(("crashed", "loaded and crashed", *totals))}
         expected = runs["plain"].seen
         loading += runs["isolated"].loading
         for mode in totals:
@@ -64,6 +68,7 @@ def main(paths: list[Path]) -> None:
                         f"{path.stem}, {mode}, cell {number}, with {lost or 'nothing'} lost: {ours} != {plain}"
                     )
     print(f"Of {len(paths)} notebooks, these many gave a plain run's outputs with no notice: {same}")
+    print_ratio("Ordinary cells with ipytriage loaded / plain, in all", totals["loaded"], totals["plain"])
     print_ratio("Under %isolate on / plain, in all", totals["isolated"], totals["plain"], 1.15)
     print_ratio("The same, with the time to load ipytriage", totals["isolated"] + loading, totals["plain"])
 

@@ -137,10 +137,12 @@ class Frontend:
         """The process that runs the cells."""
         return self.evaluate("__import__('os').getpid()")
 
-    def crash(self, code=SEGFAULT):
-        """Run an isolated cell that dies, check that a standby took over, and return the report's notices."""
+    def crash(self, code=SEGFAULT, isolated=True):
+        """Run a cell that dies, check that a standby took over, and return the report's notices."""
         before = self.pid()
-        result = self.run(("" if self.isolating else "%%isolate\n") + textwrap.dedent(code).strip("\n"))
+        result = self.run(
+            ("%%isolate\n" if isolated and not self.isolating else "") + textwrap.dedent(code).strip("\n")
+        )
         assert result.error == "CellCrashed", result.traceback + result.added_text
         notices = self.evaluate("__import__('ipytriage').last().to_dict()['notices']")
         assert self.pid() not in (before, self.kernel.pid)
