@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .compare import changed_rows
 from .graph import Graph, Group
 from .kinds.base import Column, Kind
-from .kinds.opaque import Opaque
+from .kinds.opaque import HandleHolder, Opaque
 from .kinds.reduced import Reduced
 from .payloads import Comparer, InKernel, Payload, Pieces
 from .tokens import Stored
@@ -56,7 +56,11 @@ class Baseline:
         self._spread_to_sealed_holders(rows)
         # The kernel may have to replace these, and must then refill whatever holds them.
         sealed = {id(groups[kind].objects[index]) for kind in rows if kind.sealed for index in rows[kind]}
-        found = []
+        # An object that has got a handle of this process stays as it was, with the parts that lead to that.
+        instances = (group.objects for kind, group in groups.items() if kind.copies_attributes)
+        holders = [holder for objects in instances for holder in self.graph.handles.holders(objects)]
+        withheld = {id(part) for obj, trail in holders for part in (obj, *trail)}
+        found = [Patch(Group(HandleHolder(), [obj for obj, _ in holders]))] if holders else []
         for kind, places in rows.items():
             group = groups[kind]
             if sealed and not kind.sealed and not sealed.isdisjoint(map(id, group.contents.parts)):
@@ -64,7 +68,7 @@ class Baseline:
                     i for i, row in enumerate(group.contents.rows()) if not sealed.isdisjoint(map(id, row))
                 )
             written = dict(self._written(group)) if kind.defines("block") else {}
-            if chosen := sorted(places | written.keys()):
+            if chosen := sorted(i for i in places | written.keys() if id(group.objects[i]) not in withheld):
                 changed = Group(kind.once_changed(), [group.objects[index] for index in chosen])
                 found.append(Patch(changed, [written.get(index) for index in chosen] if written else None))
         return found

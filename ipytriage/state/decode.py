@@ -256,6 +256,7 @@ class Decoder:
     def _fill(self, node: _Node) -> None:
         obj = self.objects[node.number]
         if node.number < self._known:
+            node.kind.check_memory(obj)
             self._touched.add(node.number)
         node.kind.fill(obj, node.contents.parts(self.objects))
         if node.payload and (block := node.kind.block(obj)):

@@ -11,8 +11,9 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
 
+from .handles import Handles
 from .kinds.base import ATOMS, Column, Kind, Parts
-from .kinds.opaque import Opaque
+from .kinds.opaque import HandleHolder, Opaque
 from .kinds.table import kind_of
 from .origins import Origins
 from .scope import Scope
@@ -66,6 +67,7 @@ class Group:
 class Graph:
     def __init__(self, scope: Scope, table: Table, origins: Origins) -> None:
         self.scope, self.table, self.origins = scope, table, origins
+        self.handles = Handles(origins)
         self.groups: dict[Kind, Group] = {}
         # Objects that lead on to variables or to modules' attributes, for `reach` to follow.
         self.leads: list[Any] = []
@@ -118,11 +120,14 @@ class Graph:
     def record(self, kind: Kind, objects: list[Any]) -> list[Any]:
         """Take objects apart, and return the parts."""
         try:
+            if kind.defines("block"):
+                for obj in objects:
+                    kind.check_memory(obj)
             recipes, contents = kind.take_apart(objects, self)
             reached = [*recipes.parts, *kind.reaches(objects)]
         except Exception as error:
-            if len(objects) > 1:
-                return [part for obj in objects for part in self.record(kind, [obj])]
+            if half := len(objects) // 2:
+                return self.record(kind, objects[:half]) + self.record(kind, objects[half:])
             if isinstance(kind, Opaque):
                 raise
             return self.record(Opaque.because(error), objects)
@@ -138,7 +143,10 @@ class Graph:
         if kind.constant:
             self._postponed.append((kind, objects))
             return []
-        return self.record(kind, objects)
+        if kind.copies_attributes and (holders := {id(obj): obj for obj, _ in self.handles.holders(objects)}):
+            self.record(HandleHolder(), list(holders.values()))
+            objects = [obj for obj in objects if id(obj) not in holders]
+        return self.record(kind, objects) if objects else []
 
 
 def _by_type(objects: list[Any], types: set[type]) -> Iterable[tuple[type, list[Any]]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..memory import Block, address_of
-from .base import CannotTravelError, Kind, Parts, Varied
+from .base import Kind, Parts, Varied
 from .instances import attributes_of, layout_of, set_slots
 
 if TYPE_CHECKING:
@@ -102,9 +102,7 @@ class Array(Varied):
         return ObjectArray() if dtype.hasobject else self
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        plain, block = _plain(obj), self.block(obj)
-        if block and block.borrowed and not block.is_readable():
-            raise CannotTravelError("an array whose memory is no longer mapped")
+        plain = _plain(obj)
         return (type(obj), plain.dtype, *_extent(plain), *plain.shape, *plain.strides)
 
     def make(self, *recipe: Any) -> Any:

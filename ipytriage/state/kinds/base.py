@@ -84,6 +84,8 @@ class Kind:
     sealed: ClassVar[bool] = False
     # It calls a native library, whose own state does not travel.
     native: ClassVar[bool] = False
+    # Its attributes are copied as they are, even a number that is an address.
+    copies_attributes: ClassVar[bool] = False
 
     def divide(self, objects: list[Any], graph: "Graph") -> Division:
         """Sort objects of one type by kind, where the type alone does not decide it."""
@@ -137,6 +139,15 @@ class Kind:
     def block(self, obj: Any) -> "Block | None":
         """The raw memory that belongs to the object. It is written just after `fill`."""
         return None
+
+    def check_memory(self, obj: Any) -> None:
+        """Raise if reading or writing the block would crash, as it does past the end of a mapped file."""
+        block = self.block(obj)
+        if block and block.on_host and (block.borrowed or block.shared) and not block.is_readable():
+            raise CannotTravelError(
+                "memory that is no longer there, as when a mapped file has been shortened or overwritten",
+                "Load it again, and copy it before you write to its file.",
+            )
 
     def lodge(self, memory: Any, *recipe: Any) -> Any:
         """Like `make`, for an object whose block lies inside another's. `memory` is a buffer over it."""

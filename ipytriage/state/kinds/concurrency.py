@@ -1,12 +1,14 @@
 """Locks, threads, pools and processes. What runs stays in its process, and what is at rest travels."""
 
+import collections
 import contextlib
 import threading
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from .base import Kind, Parts, Varied
-from .instances import Attributes, Instance
+from .instances import Attributes, Instance, native_base
 from .opaque import External
 
 if TYPE_CHECKING:
@@ -31,24 +33,20 @@ class SimpleQueue(Kind):
         return recipe[0].__new__(recipe[0])
 
     def contents(self, obj: Any) -> Parts:
-        items = _drain(obj)
-        self.fill(obj, items)
+        items: list[Any] = []
+        _exchange(obj, items, items)
         return items
 
     def fill(self, obj: Any, contents: Parts) -> None:
-        _drain(obj)
-        for item in contents:
-            obj.put(item)
+        _exchange(obj, [], contents)
 
 
-def _drain(items: Any) -> list[Any]:
-    import queue
-
-    drained = []
-    with contextlib.suppress(queue.Empty):
-        while True:
-            drained.append(items.get_nowait())
-    return drained
+def _exchange(live: Any, taken: list[Any], given: Parts) -> None:
+    """Empty a queue into `taken` and put `given` in, in one call into C, so that no thread acts in between."""
+    base: Any = native_base(type(live))
+    once_an_item = chain.from_iterable(map(repeat, [live], map(base.qsize, [live])))
+    steps = chain(map(taken.append, map(base.get_nowait, once_an_item)), map(base.put, repeat(live), given))
+    collections.deque(steps, maxlen=0)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,7 @@ class Instance(Kind):
     """Contents: the class, the `__dict__` itself, each slot, and then the contents of the native base."""
 
     base: Kind = Bare()
+    copies_attributes = True
 
     @property
     def eager(self) -> bool:  # type: ignore[override]

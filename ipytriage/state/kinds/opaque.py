@@ -163,6 +163,20 @@ class External(Opaque):
 
 
 @dataclass(frozen=True)
+class HandleHolder(External):
+    """An object that would use or free a handle of its own process. See `handles`."""
+
+    what: str = "an object that keeps a native address or a file descriptor as a number"
+    remedy: str = "Open it, use it and close it within one cell, or run that cell without %%isolate."
+
+    def is_spent(self, obj: Any) -> bool:
+        return False
+
+    def error(self) -> CannotTravelError:
+        return CannotTravelError(self.what, self.remedy)
+
+
+@dataclass(frozen=True)
 class Disposable(External):
     """The interpreter's own machinery, such as a traceback. It stays behind without a notice."""
 

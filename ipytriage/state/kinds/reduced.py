@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..origins import resolve
 from .base import ATOMS, CannotTravelError, Column, Kind, Parts
 from .instances import attributes_of, native_base, set_slots
+from .opaque import HandleHolder
 
 if TYPE_CHECKING:
     from ..graph import Graph
@@ -60,6 +61,8 @@ class Reduced(Kind):
                 raise CannotTravelError
             return (resolve, *address), ()
         maker, arguments, state, items, entries, setter = reduction
+        if not self.constant and graph.handles.are_among((arguments, state), obj):
+            raise HandleHolder().error()
         if state is None and items is None and entries is None:
             return (maker, *arguments), ()
         return (maker, *arguments), (state, items and list(items), entries and list(entries), setter)

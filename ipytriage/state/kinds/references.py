@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .base import Kind, Parts
+from .opaque import HandleHolder
 
 if TYPE_CHECKING:
     from ..graph import Graph
@@ -35,6 +36,11 @@ class WeakProxy(Kind):
 @dataclass(frozen=True)
 class Finalizer(Kind):
     """It moves with its object, so that a TemporaryDirectory made in a cell is still removed in the end."""
+
+    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+        if (pending := obj.peek()) and graph.handles.are_among(pending[1:], pending[0]):
+            raise HandleHolder().error()
+        return super().recipe(obj, graph)
 
     def make(self, *recipe: Any) -> Any:
         return object.__new__(*recipe)

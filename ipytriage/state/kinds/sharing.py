@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..memory import Block
 from .base import CannotTravelError, Division, Kind, Parts, Varied
 from .foreign import Data
+from .instances import Attributes
 from .opaque import Disposable, External
 from .reduced import Reduced
 
@@ -53,6 +54,14 @@ class Synchronized(Varied):
         from multiprocessing import get_context, sharedctypes
 
         return sharedctypes.synchronized(recipe[0], ctx=get_context("fork"))
+
+
+@dataclass(frozen=True)
+class NamedMemory(Attributes):
+    """A `SharedMemory`, without the descriptor that it would close. Its mapping has one of its own."""
+
+    def attributes(self, obj: Any) -> dict[str, Any]:
+        return {name: value for name, value in vars(obj).items() if name != "_fd"}
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,6 @@ def storage_of(tensor: Any) -> Any:
 class Storage(Kind):
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
         block = self.block(obj)
-        if block and block.borrowed and not block.is_readable():
-            raise CannotTravelError("a tensor whose memory is no longer mapped")
         if block and block.borrowed and not saved() and is_managed(block.address):
             raise CannotTravelError(MANAGED.what, MANAGED.remedy)
         return obj.nbytes(), str(obj.device)

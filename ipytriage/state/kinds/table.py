@@ -30,7 +30,7 @@ from . import (
     tensors,
     widgets,
 )
-from .base import Kind, Varied
+from .base import Division, Kind, Varied
 from .caches import LRU_CACHE, Cached
 from .classes import Class
 from .datasets import PlainDict, PlainList
@@ -127,6 +127,7 @@ NAMED: dict[str, Kind] = {
         sharing.SHARED,
     ),
     "multiprocessing.SynchronizedBase": sharing.Synchronized(),
+    "multiprocessing.SharedMemory": sharing.NamedMemory(),
     "multiprocessing.BaseManager": sharing.Manager(),
     "multiprocessing.BaseProxy": sharing.Proxy(),
     "builtins.ImagingCore": Pixels(),
@@ -222,6 +223,12 @@ class SelfPickling(Varied):
         if any(_is_handle(value, graph) for value in (*(dictionary or {}).values(), *slots)):
             return Managed()
         return Instance(Bare())
+
+    def divide(self, objects: list[Any], graph: "Graph") -> Division:
+        holders = {id(obj): obj for obj, _ in graph.handles.holders(objects)}
+        if holders:
+            yield Managed(), list(holders.values())
+        yield from super().divide([obj for obj in objects if id(obj) not in holders], graph)
 
 
 def _is_handle(value: Any, graph: "Graph") -> bool:
