@@ -44,7 +44,10 @@ def used_devices() -> list[int]:
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded, which waiting for the device would ruin."""
-    return bool(used_devices() and initialised().cuda.is_current_stream_capturing())
+    try:
+        return bool(used_devices() and initialised().cuda.is_current_stream_capturing())
+    except RuntimeError:  # The context is dead.
+        return False
 
 
 def synchronise() -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import os
 import re
 from collections.abc import Collection
 
 from ..capture.native.maps import Maps, read_maps
 from ..common.syscalls import Syscalls, put_dead_descriptor
-from . import descriptors
+from . import descriptors, processes
 
 # NVIDIA's, AMD's, and the one that WSL has for both.
 DRIVER_FILES = re.compile(r"/dev/(nvidia[^/]*|nvidia-caps[^/]*/[^/]+|kfd|dri/[^/]+|dxg)$")
@@ -37,3 +39,15 @@ def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collect
     # A takeover opens again whatever differs from the table.
     table.update({n: found for n, found in descriptors.read_table(call.pid).items() if n in numbers})
     return [range(one.start, one.end) for one in (*excluded, *inherited)]
+
+
+def holders(proxy: int) -> set[int]:
+    """The kernel's other processes that have a device open or mapped, such as the workers that it has forked."""
+    found = set()
+    for pid in processes.descendants(proxy):
+        with contextlib.suppress(OSError):  # It has ended.
+            paths = [one.target for one in descriptors.read_table(pid).values()]
+            paths += [one.path for one in read_maps(pid).of_devices()]
+            if os.getpgid(pid) == os.getpgrp() and any(map(DRIVER_FILES.search, paths)):
+                found.add(pid)
+    return found

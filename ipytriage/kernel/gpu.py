@@ -11,30 +11,37 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
+import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..common.syscalls import Syscalls
-from ..compat import torch_cuda
+from ..compat import cpython, torch_cuda
 from ..fencing import devices, fence
 from ..isolation.child.dice import held_objects
 from ..state import StateError, cuda
 from ..state.kinds.base import CannotTravelError
 from ..state.memory import Block
 from .gpu_memory import Copies
+from .recovery import threads_in_users_code
 
 _RUN_AGAIN = "Run the cell that made it again."
-_OVER_LIMIT = f"{_RUN_AGAIN} Under %%isolate, or with a larger TriageMagics.gpu_copy_limit, it would be kept."
+_UNSAVED = "{} of which no copy was saved"
+_OVER_LIMIT = f"{_UNSAVED} (outside `%%isolate`, `TriageMagics.gpu_copy_limit` bounds the copies)"
 _NO_ROOM = "saving them needs {:,} MiB of host memory, and {:,} MiB are free"
 _NO_RESTART = (
     "The GPU's tensors would be lost, because {}. Delete those that you can do without, and try again."
 )
+DEAD_CONTEXT = "an earlier error has left CUDA unusable, which `%triage restart` cures"
+_TOKENIZERS = "TOKENIZERS_PARALLELISM"
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
-class DeadContextError(Exception):
-    """An earlier error has left CUDA unusable in this process, so nothing can be saved."""
+class DeadContextError(OSError):
+    """An earlier error, its cause, has left CUDA unusable in this process. So nothing can be saved."""
 
 
 class _Saved:
@@ -45,7 +52,7 @@ class _Saved:
         self.generator_states: dict[int, bytes] = {}
         self.current_device = 0
         self.own_generators: dict[int, tuple[Any, bytes]] = {}  # By id. Holding one keeps its id its own.
-        self.remedy = _RUN_AGAIN
+        self.why_unsaved = _UNSAVED
         self.is_fork = False
         self.unreadable: list[range] = []
 
@@ -55,7 +62,7 @@ class _Saved:
             return None
         if (copy := self.copies.find(address, size) if size else 0) is None:
             what = "a tensor in the GPU driver's memory" if kind == "cpu" else "a GPU tensor"
-            raise CannotTravelError(f"{what} of which no copy was saved", self.remedy)
+            raise CannotTravelError(self.why_unsaved.format(what), _RUN_AGAIN)
         return Block(copy, size)
 
     def generator_state(self, generator: Any) -> bytes:
@@ -86,6 +93,11 @@ def is_started() -> bool:
     return _saved.is_fork or cuda.cuda_fork_hazard() is not None
 
 
+def is_out_of_reach() -> bool:
+    """Whether this process is such a copy."""
+    return _saved.is_fork
+
+
 def may_start() -> bool:
     """Whether this machine has a GPU for a cell to initialise."""
     if is_started() or any(map(os.path.exists, _DRIVER_NODES)):
@@ -96,31 +108,58 @@ def may_start() -> bool:
         return False
 
 
-def save(variables: Mapping[str, Any], limit: int | None, has_busy_threads: bool) -> str | None:
+def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
     """Just before a standby is taken. With no limit it saves everything. Returns why it could not."""
     if not (torch := torch_cuda.initialised()):  # In a fork, nothing can have changed since the last time.
         return None
-    _saved.remedy = _RUN_AGAIN if limit is None else _OVER_LIMIT
+    _saved.why_unsaved = _UNSAVED if limit is None else _OVER_LIMIT
     try:
+        if torch_cuda.is_capturing():
+            raise RuntimeError("a CUDA graph is being captured")
         torch_cuda.synchronise()
         _saved.current_device = torch.cuda.current_device()
         with torch_cuda.undisturbed():
             _saved.read_generators(variables)
-            shortage = _saved.copies.update(limit, has_busy_threads) if torch_cuda.used_devices() else None
+            shortage = (
+                _saved.copies.update(limit, bool(threads_in_users_code()))
+                if torch_cuda.used_devices()
+                else None
+            )
     except (RuntimeError, OSError, MemoryError) as error:
         _saved.copies.clear()
-        _saved.generator_states, _saved.own_generators, _saved.remedy = {}, {}, _RUN_AGAIN
+        _saved.generator_states, _saved.own_generators, _saved.why_unsaved = {}, {}, _UNSAVED
         if cuda.cuda_context_is_dead():
-            raise DeadContextError(_first_line(error)) from error
+            raise DeadContextError(DEAD_CONTEXT) from error
         return f"they could not be saved ({_first_line(error)})"
     if shortage is None:
         return None
-    _saved.remedy = _RUN_AGAIN
+    _saved.why_unsaved = _UNSAVED
     return _NO_ROOM.format(-(-shortage.needed // 2**20), shortage.room // 2**20)
 
 
 def pinned_addresses() -> set[int]:
     return {span.address for span in _saved.copies.pinned}
+
+
+def fork() -> int:
+    """It happens for every cell, so libraries are kept from warning of it.
+
+    The fork collects no garbage, since freeing a tensor may call the driver, and torch aborts if that fails.
+    """
+    hush = "tokenizers" in sys.modules and _TOKENIZERS not in os.environ
+    collects, parent = gc.isenabled(), os.getpid()
+    gc.disable()
+    if hush:
+        os.putenv(_TOKENIZERS, "true")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return cpython.fork_as_is()
+    finally:
+        if hush:
+            os.unsetenv(_TOKENIZERS)
+        if collects and os.getpid() == parent:
+            gc.enable()
 
 
 def let_go(call: Syscalls, record: fence.Record) -> None:
@@ -136,7 +175,7 @@ def sending(shell: Any) -> Iterator[bool]:
         yield False
         return
     with contextlib.suppress(DeadContextError):
-        if failure := save(shell.user_ns, None, has_busy_threads=False):
+        if failure := save(shell.user_ns, None):
             raise StateError(_NO_RESTART.format(failure))
     with cuda.sending_from(_saved):
         yield not _saved.is_fork

@@ -2,7 +2,8 @@
 
 take a standby ──> run the cell ──> it ends: drop the standby
       │                 └── checkpoint: take another, and go on
-      └── in the standby, after a death: recover, then retry from here or unwind the cell
+      └── in the standby, after a death: recover, then retry from here or unwind the cell;
+          with CUDA, leave either to a new child kernel
 """
 
 from __future__ import annotations
@@ -24,9 +25,9 @@ from .. import blackbox
 from ..capture import describe_exception
 from ..capture.findings import Raised
 from ..common import protocol
-from ..compat import dataloader
+from ..compat import dataloader, torch_cuda
 from ..compat.pools import Pools
-from ..isolation import Cell, Run
+from ..isolation import Cell, Run, reraise
 from ..isolation.child.main import synchronise_cuda
 from ..isolation.child.shell import timed_sources
 from ..isolation.child.streams import unbuffer_native_stdout
@@ -34,17 +35,22 @@ from ..isolation.relay import tells_only_of_dead_worker
 from ..isolation.room import IsolationError, room_for_descriptors
 from ..outcome import Facts, Retries, decide
 from ..report import Notice, Report
-from ..state import cuda_fork_hazard, is_sticky_cuda_error
+from ..state import cuda_context_is_dead, is_sticky_cuda_error
+from ..views import show_notices
+from . import gpu, gpu_retry, gpu_takeover
 from .child import ChildKernel, Terminal
 from .evidence import gather
+from .gpu_retry import Follower, Place, Sequel
 from .program import Program, replaced
 from .proxy import as_cache_entries
 from .recovery import Recovery
+from .restart import Arrival
 from .signals import HeldSignals, handled_by
 from .standby import Standbys
 
 _NOTICES = {
     "checkpoint-skipped": "A checkpoint was skipped, because {}. After a death the cell goes back further.",
+    "gpu-not-saved": "The GPU's tensors will not be rolled back if this cell dies, because {}.",
     "death-caught": (
         "The cell went back to its last checkpoint, and was to stop there. A bare `except:` let it run on, so "
         "your variables are from later. Write `except Exception:`."
@@ -66,24 +72,35 @@ class _Died(BaseException):
 
 class InPlace:
     current: ClassVar[InPlace | None] = None
+    sequel: ClassVar[Sequel | None] = None  # For the next cell, which has died in an earlier process.
 
     def __init__(
         self, shell: Any, kernel: ChildKernel, cell: Cell, program: Program, spares: Collection[int]
     ) -> None:
         self._shell, self._kernel, self._line = shell, kernel, kernel.line
-        self._options, self._program, self._spares = cell.options, program, spares
+        self._cell, self._options, self._program, self._spares = cell, cell.options, program, spares
         linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
         self._standbys = Standbys(shell, kernel, lambda: spares)
         self._retries = Retries(cell.options.retry, inherits_damage=True)
         self._signals, self.thread = HeldSignals(), threading.get_ident()
         self._checkpoints = 0  # Of this attempt.
         self._at_checkpoint = self._unwound = self._interrupted = False
-        self._had_cuda = bool(cuda_fork_hazard())
+        self._lacks_gpu_copy = False  # Of the newest standby.
+        self._follower: Follower | None = None
+        self._put_modes_back = gpu_retry.torch_modes()
         self._death: Report | None = None
         self._notices: list[Notice] = []
         self._held_traceback: Callable[[], object] | None = None
 
     async def run(self) -> Run:
+        sequel, InPlace.sequel = InPlace.sequel, None
+        if sequel:
+            self._retries, self._notices = sequel.retries, list(sequel.notices)
+            self._death, self._interrupted = sequel.death, sequel.interrupted
+        if self._death:
+            return self._dead()
+        if not torch_cuda.is_capturing() and cuda_context_is_dead():
+            raise IsolationError(f"The cell has not run, because {gpu.DEAD_CONTEXT}.")
         InPlace.current = self
         self._signals.hold()
         try:
@@ -92,7 +109,15 @@ class InPlace:
                     with room_for_descriptors():
                         watching.enter_context(self._kernel.capturing())
                         watching.enter_context(self._watching())
+                        if self._options.retry and gpu.may_start():
+                            place, file = sequel.place if sequel else Place(), self._program.file
+                            self._follower = Follower(
+                                self._shell, self._cell.body, file, place, self.checkpoint
+                            )
+                            watching.enter_context(self._follower.following())
                         self._begin()
+                        if sequel:
+                            self._kernel.tell(protocol.Status(self._retries.status))
                         self._protect(first=True)
                 except _Died:
                     return self._dead()
@@ -113,8 +138,6 @@ class InPlace:
             raise _Died
         if threading.get_ident() != self.thread:
             self._note("checkpoint-skipped", "it was not taken in the cell's own thread")
-        elif not self._had_cuda and cuda_fork_hazard():
-            self._note("checkpoint-skipped", "a standby cannot use CUDA; with `--backend fresh` it is kept")
         else:
             self._signals.hold()
             before = self._checkpoints, self._at_checkpoint
@@ -122,6 +145,9 @@ class InPlace:
                 self._checkpoints, self._at_checkpoint = self._checkpoints + 1, True
                 with room_for_descriptors():
                     self._protect(first=False)
+            except gpu.DeadContextError as error:  # CUDA reports errors late, and this one is the cell's.
+                self._checkpoints, self._at_checkpoint = before
+                raise (error.__cause__ or error).with_traceback(None) from None
             except (OSError, IsolationError) as error:
                 self._checkpoints, self._at_checkpoint = before
                 self._note("checkpoint-skipped", f"no standby could be taken ({error})")
@@ -143,7 +169,13 @@ class InPlace:
         while recovery := self._take(first, after_death=starts and bool(self._retries.attempts)):
             death, is_final = self._after_death(recovery)
             checkpoints, self._checkpoints, starts = self._checkpoints, 0, True
-            if is_final or not self._retries.follow(death, checkpoints, self._interrupted):
+            is_retried = not is_final and self._retries.follow(death, checkpoints, self._interrupted)
+            if gpu.is_out_of_reach():
+                self._move(None if is_retried else self._retries.sum_up(death))
+                if is_retried:  # The move has failed, and the cell cannot go on without the GPU.
+                    self._retries.attempts.pop()
+                is_retried = False
+            if not is_retried:
                 self._death = death if is_final else self._retries.sum_up(death)
                 if not first:  # The cell's own clean-up is about to run, and may die as well.
                     self._begin()
@@ -158,6 +190,7 @@ class InPlace:
 
     def _take(self, first: bool, after_death: bool) -> Recovery | None:
         try:
+            self._save_gpu(first)
             return self._standbys.take(first, rewind=self._retries.are_left)
         except OSError:
             if not after_death:
@@ -165,6 +198,32 @@ class InPlace:
             # The standby that was just used is still there, but does not know of this attempt.
             self._retries.allowed = 0
             return None
+
+    def _save_gpu(self, first: bool) -> None:
+        problem = gpu.save(self._shell.user_ns, None)
+        if problem and first:
+            show_notices([Notice("gpu-not-saved", (), _NOTICES["gpu-not-saved"].format(problem))])
+        elif problem and not self._lacks_gpu_copy:  # The older standby has the GPU's tensors.
+            raise OSError(f"it would lack the GPU's tensors: {problem}")
+        self._lacks_gpu_copy = problem is not None
+
+    def _move(self, death: Report | None) -> None:
+        """A new child kernel shows the death, or with none, retries. This returns only if that fails."""
+        follower = self._follower
+        place, doubts = (follower.place, follower.after_death) if follower else (Place(), ())
+        if self._at_checkpoint:
+            doubts = doubts or gpu_retry.blocks_left_open(self._program.file)
+        if doubts:
+            self._put_modes_back()
+        sequel = Sequel(
+            self._retries, (*self._notices, *doubts), death, self._interrupted, Place(place.position)
+        )
+        then, extras = functools.partial(_go_on, self._cell, sequel), None if death else dict(place.extras)
+        self._signals.release(deliver=False)  # The move may take long, and Stop ends it.
+        try:
+            self._notices.append(gpu_takeover.move(self._shell, self._kernel, self._standbys, then, extras))
+        finally:
+            self._signals.hold()
 
     async def _run_program(self) -> BaseException | None:
         error: BaseException | None
@@ -192,13 +251,14 @@ class InPlace:
 
     def _finished(self, error: BaseException | None) -> Run:
         raised = None if error is None else describe_exception(error, self._shell.user_ns)
-        fatal = error is not None and is_sticky_cuda_error(error) and not self._had_cuda
+        fatal = error is not None and is_sticky_cuda_error(error)
         report, died = decide(*self._end(os.getpid(), completed=True, raised=raised, fatal=fatal)[:2])
         if died and self._line.ask("has_standby"):  # Only a standby has the state to go back to.
             self._kernel.tell(protocol.Testament(report))
             os.kill(os.getpid(), signal.SIGKILL)
         if error is not None:
             dataloader.forget_dead_workers()
+        self._notices += self._follower.notices if self._follower else ()
         report = self._retries.sum_up(replace(report, state="committed"))
         return self._as_run(report, exception=error, show_held=self._held_traceback)
 
@@ -213,6 +273,8 @@ class InPlace:
     def _after_death(self, recovery: Recovery) -> tuple[Report, bool]:
         """Returns the death's report, and whether it is that of a cell which is already being unwound."""
         self._notices += recovery.finish(own=self._spares)
+        if self._follower:
+            self._follower.took_over()
         if self._kernel.monitor.pid:
             self._line.connect()
         report, facts, summary = self._end(None)
@@ -308,3 +370,15 @@ class InPlace:
             sys.__stdout__.flush()  # type: ignore[union-attr]
         self._kernel.tell(protocol.Touch())
         return count
+
+
+async def _go_on(cell: Cell, sequel: Sequel, arrival: Arrival) -> None:
+    """In the new child kernel."""
+    shell, position = arrival.shell, sequel.place.position
+    if position:
+        position = replace(position, lost=position.lost.union(*(notice.names for notice in arrival.notices)))
+    place = Place(position, arrival.kept or {})
+    InPlace.sequel = replace(sequel, notices=(*sequel.notices, *arrival.notices), place=place)
+    error = await arrival.desk.isolate(cell, lambda: Program.of_body(shell, cell.body, may_wait=True))
+    if error is not None:
+        reraise(shell, error)

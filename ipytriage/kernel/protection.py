@@ -26,13 +26,14 @@ from ..capture import Limits
 from ..capture.system.procfs import read_text
 from ..common import protocol
 from ..common.protocol import Request
-from ..compat import cpython
+from ..compat import cpython, torch_cuda
 from ..compat.ipykernel_requests import Requests
 from ..isolation.room import IsolationError, room_for_descriptors
 from ..outcome import Facts, decide
 from ..report import Notice, Report
+from ..state import cuda_context_is_dead
 from ..views import headline, show_notices
-from . import deaths, leaving
+from . import deaths, gpu, gpu_takeover, leaving
 from .child import ChildKernel, kernel_threads
 from .deaths import Death, Moment
 from .evidence import gather
@@ -102,6 +103,7 @@ class Protection:
     def suspended(self) -> Iterator[None]:
         """For an isolated cell, which has standbys of its own."""
         with self._gate:
+            self._check_cuda(has_run=False)
             self._drop()
             self._suspended += 1
         try:
@@ -111,7 +113,10 @@ class Protection:
 
     def conclude(self, death: Death) -> None:
         """Show a death that a standby from between requests has survived, and end what was running."""
-        assert self._requests
+        if not self._requests:
+            print()
+            self._notebook.show_death(death.report, None, None)
+            return
         shell, cell, requests = self._shell, death.cell, self._requests
         deaths.catch_up(shell, death)
         self._ended |= death.finished | {request.id for request in death.unfinished}
@@ -233,6 +238,7 @@ class Protection:
             with self._gate:
                 is_behind = self._moment is None or self._lacks_cell or self._lacks_other
                 if number == self._number and is_behind and self._cell is None:
+                    self._check_cuda()
                     self._renew()
 
         if self._requests and self._is_ours():
@@ -284,6 +290,7 @@ class Protection:
             self._drop()
         if self._moment and is_first:
             self._kernel.tell(protocol.Compiled(code.co_filename))
+            self._check_cuda(has_run=False)
         elif (
             not self._moment
             and self._active <= 1
@@ -310,6 +317,7 @@ class Protection:
     def _end_cell(self, result: Any) -> None:
         in_main = threading.current_thread() is threading.main_thread()
         if in_main and self._is_ours() and not self._depth and not self._suspended:
+            self._check_cuda(getattr(result, "error_in_exec", None))
             self._cell, self._last_count = None, getattr(result, "execution_count", None)
             if self._is_inside:
                 self._drop()
@@ -327,8 +335,7 @@ class Protection:
             while death := self._take(Moment(self._number, self._words_for_now())):
                 if modes:
                     termios.tcsetattr(0, termios.TCSANOW, modes)
-                print()
-                self._notebook.show_death(death.report, None, None)
+                self.conclude(death)
         finally:
             signals.release(deliver=False)
         try:
@@ -345,14 +352,22 @@ class Protection:
         limits = Limits(trace=self._settings().trace, stall_note=None)
         line.tell("protect", os.getpid(), limits, self._spares(), request is not None)
 
+    def _check_cuda(self, error: BaseException | None = None, has_run: bool = True) -> None:
+        """A dead CUDA context counts as a death."""
+        if self._moment and self._may_take():
+            gpu_takeover.end_if_context_is_dead(self._shell, self._kernel, error, has_run)
+
     def _take(self, moment: Moment, inside: Request | None = None) -> Death | None:
         """Returns None now, and the death in the standby if it takes over. `inside` is the cell that is running."""
         began = time.monotonic()
+        if self._moment and not torch_cuda.is_capturing() and cuda_context_is_dead():
+            return None  # Only the older standby has the GPU's tensors.
         if self._standbys and self._standbys.are_forked:
             self._drop()
         try:
             if read_text("/proc/sys/vm/overcommit_memory").strip() == "2":
                 raise OSError(_STRICT)
+            gpu.save(self._shell.user_ns, self._settings().gpu_copy_limit)
             with room_for_descriptors():
                 if self._standbys is None:
                     self._kernel.line.connect()
@@ -369,7 +384,13 @@ class Protection:
             return None
         self._moment, self._is_inside, self._refusal_told = moment, inside is not None, False
         if recovery:
-            return self._recover(recovery, moment, inside)
+            death = self._recover(recovery, moment, inside)
+            if gpu.is_out_of_reach():
+                death = gpu_takeover.move_after(
+                    death, self._shell, self._kernel, self._standbys, bool(inside)
+                )
+                self._drop()
+            return death
         self._kernel.tell(protocol.Renewed())
         self._taken = time.monotonic()
         self.pace.spend(began, self._taken)

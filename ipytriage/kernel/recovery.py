@@ -70,7 +70,7 @@ class Recovery:
         self._shell, self._before, self._revival, self._is_copy = shell, before, revival, is_copy
         self._why = _IN_COPY if is_copy else _AFTER_DEATH
         self._labels: dict[int, str] = {}  # By the object that was lost.
-        self._busy = _threads_in_users_code()
+        self._busy = threads_in_users_code()
         self.logs: list[Any] = []
         self._executors: list[object] = []  # Those that start new processes by themselves.
         cpython.adopt_running_loops(before.pid)
@@ -201,7 +201,7 @@ def _has_children() -> bool:
     return True
 
 
-def _threads_in_users_code() -> set[int]:
+def threads_in_users_code() -> set[int]:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     stacks = {ident: traceback.walk_stack(top) for ident, top in frames.items()}

@@ -127,10 +127,9 @@ class Runner:
         self.hand_over()
         if self._refusal:
             return Choice("fresh", self._refusal)
-        hazard = cuda_fork_hazard()
-        if options.backend == "fork":
-            return Choice("fork", _ASKED, hazard)
-        return Choice("fresh", hazard) if hazard else Choice("fork", "it is the default")
+        if options.discard and (hazard := cuda_fork_hazard()):  # A throwaway copy is a fork.
+            return Choice("fork", _ASKED, hazard) if options.backend == "fork" else Choice("fresh", hazard)
+        return Choice("fork", _ASKED if options.backend == "fork" else "it is the default")
 
     async def run(self, cell: Cell, program: Callable[[], Program], observer: Observer | None) -> Run:
         """With no observer, the output of a cell that runs in another process is not shown."""

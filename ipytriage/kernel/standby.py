@@ -17,10 +17,11 @@ from ..common.debugger import stop_tracing
 from ..common.protocol import DropOrphans, Heirs, Revival
 from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
-from ..fencing import descriptors, fence, processes
+from ..fencing import descriptors, devices, fence, processes, shared_memory
 from ..isolation.launch import Child, fork_child, openmp
 from ..isolation.launch.fork import end_with_parent, run_as_child
 from ..report import Notice
+from . import gpu
 from .child import ChildKernel, kernel_threads
 from .recovery import Before, Recovery
 from .succession import PROMOTION
@@ -59,6 +60,11 @@ class Standbys:
         kept = frozenset({*self._kernel.descriptors, *blackbox.descriptors(), *pools.tracker_descriptors()})
         workers = before.pools.workers | set(self._spares())
         revival = None
+        if gpu.is_started():
+            first = True  # An older one would hold another copy of the GPU's memory.
+            if self._forked is None:
+                self._line.ask("drop_standbys")
+                self._forked = []
         if self._forked is None:
             facts = {"kept": kept, "left_out": before.pools.threads, "workers": workers, "rewind": rewind}
             facts |= {"most_saved": self._most_saved, "repeats": repeats}
@@ -99,10 +105,12 @@ class Standbys:
     def _fork(
         self, first: bool, kept: frozenset[int], workers: frozenset[int], rewind: bool
     ) -> Revival | None:
-        """Without ptrace, a standby is a plain fork. It has no other threads, and a descriptor table of its own."""
+        """Without ptrace or with CUDA, a standby is a plain fork: no other threads, and its own descriptor table."""
         assert self._forked is not None
         older = [] if first else self._forked[:1]
-        record, earlier = fence.Record.take(OwnSyscalls(), kept), processes.existing()
+        most_saved = shared_memory.MOST_SAVED if self._most_saved is None else self._most_saved
+        record = fence.Record.take(OwnSyscalls(), kept, None, most_saved, gpu.pinned_addresses())
+        earlier, has_cuda = processes.existing(), gpu.is_started()
         own = kernel_threads()
         others = {thread.ident or 0 for thread in cpython.all_threads() if thread.native_id not in own}
         openmp.pause(openmp.gnu_runtimes())
@@ -112,10 +120,10 @@ class Standbys:
             with open(outlet, "rb", buffering=0):
                 with open(inlet, "wb", buffering=0) as announce:
                     with blackbox.kept_in_forks():
-                        pid = cpython.fork_as_is()
+                        pid = gpu.fork() if has_cuda else cpython.fork_as_is()
                     if not pid:
                         self._forked, call, proxy = older, OwnSyscalls(), self._kernel.proxy
-                        self._wait_for_promotion(call, record, lambda: announce.write(b"!"))
+                        self._wait_for_promotion(call, record, has_cuda, lambda: announce.write(b"!"))
                 if pid:
                     # Until it is ready, the standby holds the ports and pipes that the cell may close.
                     poller = select.poll()
@@ -127,17 +135,21 @@ class Standbys:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         helpers = {os.getpid(), self._kernel.monitor.pid or 0, *older}
+        if has_cuda:  # The dead kernel's device memory is not freed before these have gone.
+            workers |= devices.holders(proxy)
         survivors = processes.clear_up(proxy, helpers, earlier, workers, lambda: time.sleep(0.002))
         losses = fence.after_death(call, record, survivors, (), rewind)
         return Revival(losses, forked_away=frozenset(others - {threading.get_ident()}))
 
     def _wait_for_promotion(
-        self, call: OwnSyscalls, record: fence.Record, announce: Callable[[], object]
+        self, call: OwnSyscalls, record: fence.Record, has_cuda: bool, announce: Callable[[], object]
     ) -> None:
         proxy = self._kernel.proxy
         try:
             for number in record.table.keys() - set(descriptors.open_numbers(call.pid)):
                 del record.table[number]  # A library has closed it at the fork.
+            if has_cuda:
+                gpu.let_go(call, record)
             fence.let_go(call, record)
             announce()
             while not (sent := signal.sigtimedwait([PROMOTION], 1)) or sent.si_pid != proxy:

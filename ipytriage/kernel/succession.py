@@ -40,6 +40,8 @@ class Succession:
         if isinstance(message, Succeeded):
             self.kernel, self.is_vacant = message.pid, False
         elif isinstance(message, Heirs):
+            if message.monitor and not message.pids and self._heirs.monitor is None:
+                return  # The monitor has dropped its own, and the child kernel has forked others since.
             if message.monitor != self._heirs.monitor and self._heirs.monitor is not None:
                 self.drop_all()  # Another takes standbys only once that monitor has died.
             self._heirs = message

@@ -18,7 +18,7 @@ def chosen(kernel, cell="pass"):
     return report["backend"], report["backend_reason"]
 
 
-def test_an_initialised_driver_rules_out_a_fork(kernel):
+def test_an_initialised_driver_rules_out_a_throwaway_copy(kernel):
     library = compile_library(kernel.folder, "libcuda.so.1", DRIVER, "-Wl,-soname,libcuda.so.1")
     kernel.ok(f"import ctypes\ndriver = ctypes.CDLL({str(library)!r})")
     assert chosen(kernel)[0] == "fork"
@@ -26,7 +26,9 @@ def test_an_initialised_driver_rules_out_a_fork(kernel):
         kernel.evaluate("driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))") == 3
     )  # The probe started nothing.
     kernel.ok("driver.cuInit(0)")
-    assert chosen(kernel) == ("fresh", "the CUDA driver is initialised, and a fork could not use it")
+    assert chosen(kernel)[0] == "fork"
+    kernel.ok("%%isolate --discard\npass")
+    assert kernel.report()["backend_reason"] == "the CUDA driver is initialised, and a fork could not use it"
 
 
 def test_a_sticky_cuda_error_rolls_back(kernel):

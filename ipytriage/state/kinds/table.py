@@ -14,6 +14,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..cuda import saved
 from ..origins import Origins
 from . import (
     arrays,
@@ -174,11 +175,22 @@ def kind_of(cls: type, origins: Origins) -> Kind:
         return EXACT[cls]
     if issubclass(cls, enum.Enum) and origins.address(cls):
         return standard.Member()
+    if (source := saved()) and source.is_fork and _is_other_gpu_array(cls):
+        return External("an array of a GPU library other than torch", "Run the cell that made it again.")
     kind = _kind_of(cls)
     has_no_singletons = isinstance(kind, (Class, Module, NativeFunction, standard.Logger)) or origins.is_own(
         cls
     )
     return kind if has_no_singletons else OrSingleton(kind)
+
+
+def _is_other_gpu_array(cls: type) -> bool:
+    """Such as JAX's, CuPy's or TensorFlow's. Pickling one reads the device, which may hang in a fork."""
+    if any(base.__module__ == "torch" for base in cls.__mro__):
+        return False
+    return cls.__name__ == "EagerTensor" or any(
+        "__cuda_array_interface__" in vars(base) for base in cls.__mro__
+    )
 
 
 def _kind_of(cls: type) -> Kind:

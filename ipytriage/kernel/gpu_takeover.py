@@ -1,0 +1,94 @@
+"""What a standby does after a death if it cannot use the GPU: it hands the variables on to a new child kernel."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import signal
+from dataclasses import replace
+from typing import Any
+
+from .. import CellCrashed
+from ..capture import describe_exception
+from ..common import protocol
+from ..compat import torch_cuda
+from ..outcome import Facts, decide
+from ..report import Notice, Report
+from ..state import StateError, cuda_context_is_dead, is_sticky_cuda_error, pending_cuda_error
+from . import deaths, gpu
+from .child import ChildKernel
+from .deaths import Death
+from .evidence import gather
+from .restart import Arrival, Continuation, RestartError, restart
+from .standby import Standbys
+
+_STRANDED = (
+    "Your variables could not be moved to a new process ({}). They are kept in this one, which cannot use the "
+    "GPU. Do not touch GPU tensors here. `%triage restart` tries again."
+)
+_DEAD_EARLIER = (
+    "CUDA had failed before this cell began, perhaps in a background thread, so the cell has not run."
+)
+
+
+def end_if_context_is_dead(
+    shell: Any, kernel: ChildKernel, error: BaseException | None = None, has_run: bool = True
+) -> None:
+    """Outside an isolated cell. The standby then takes over, as after any other death."""
+    if torch_cuda.is_capturing() or not (cuda_context_is_dead() or is_sticky_cuda_error(error)):
+        return
+    if not kernel.line.ask("has_standby"):
+        return
+    cause = error if isinstance(error, RuntimeError) else pending_cuda_error() or error
+    raised = describe_exception(cause, shell.user_ns) if cause else None
+    report, _ = decide(gather(kernel, os.getpid(), True, raised)[0], Facts(completed=True, fatal=True))
+    notices = () if has_run else (Notice("cuda-failed-earlier", (), _DEAD_EARLIER),)
+    kernel.tell(protocol.Testament(with_notices(report, notices)))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def move(
+    shell: Any,
+    kernel: ChildKernel,
+    standbys: Standbys,
+    then: Continuation,
+    keep: Any = None,
+    replay: bool = True,
+) -> Notice:
+    """As `restart`. It returns only if that has failed, and this process has to go on as the kernel."""
+    try:
+        # Sending runs libraries' code, which may call the driver and crash.
+        if recovery := standbys.take(first=True, rewind=False):
+            recovery.finish()
+            gather(kernel)
+            reason = "copying them crashed"
+        else:
+            with gpu.sending(shell):
+                restart(shell, then, keep=keep, replay=replay)
+    except KeyboardInterrupt:
+        reason = "that was stopped"
+    except (RestartError, StateError, OSError) as error:
+        reason = str(error).partition(". ")[0].rstrip(".")
+    standbys.drop()
+    gc.freeze()  # Only the garbage that comes from now on is safe to collect.
+    gc.enable()
+    return Notice("no-gpu", (), _STRANDED.format(reason))
+
+
+def move_after(death: Death, shell: Any, kernel: ChildKernel, standbys: Standbys, in_cell: bool) -> Death:
+    """For a death outside an isolated cell. `in_cell` says that the standby was taken within the cell."""
+    deaths.catch_up(shell, death)
+    failure = move(shell, kernel, standbys, functools.partial(_conclude, death), replay=in_cell)
+    return replace(death, report=with_notices(death.report, (failure,)))
+
+
+def _conclude(death: Death, arrival: Arrival) -> None:
+    death = replace(death, report=with_notices(death.report, arrival.notices))
+    if arrival.in_cell and (cell := death.cell):
+        raise CellCrashed(arrival.desk.show_death(death.report, cell.code, cell.file))
+    arrival.desk.runner.protection.conclude(death)
+
+
+def with_notices(report: Report, notices: tuple[Notice, ...]) -> Report:
+    return replace(report, notices=(*report.notices, *notices))
