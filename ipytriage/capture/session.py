@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import time
+from dataclasses import replace
 
 from ..report import StopReason
 from .findings import Event, Findings, Progress, Scene, Stalled
@@ -54,6 +55,12 @@ class Session:
 
     def touch(self) -> None:
         self._stall.reset()
+
+    def lift_limits(self) -> None:
+        """The cell's code has ended, so only a hang or the system's own memory limit still stops the child."""
+        self._limits = replace(self._limits, timeout=None)
+        self._recorder.enforces_option = False
+        self.touch()
 
     def expect_exit(self) -> None:
         """The cell has ended by itself."""

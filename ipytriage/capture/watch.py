@@ -182,6 +182,11 @@ class Watch:
         self._paused = paused
         self._tell("pause", paused)
 
+    def lift_limits(self) -> None:
+        """Returns once the session knows, since the child goes on to allocate at once."""
+        self._limits = replace(self._limits, timeout=None, memory=None)
+        self._ask("lift_limits")
+
     def expect_exit(self) -> None:
         self._tell("expect_exit")
 

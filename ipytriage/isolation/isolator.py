@@ -211,6 +211,8 @@ class _Attempt:
         report = watch.finish(
             returncode, ended is not None, ended.raised if ended else None, streams.last_errors()
         )
+        if ending.phase == "sending" and report.stopped_by == "memory-limit" and not ending.checkpoint:
+            ending.failure = "The cell finished, but there is no room for a copy of its changes."
         facts = Facts(
             completed=ended is not None,
             phase=ending.phase,

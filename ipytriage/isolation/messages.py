@@ -116,6 +116,11 @@ class Input:
 
 
 @dataclass(frozen=True)
+class ReadAnswer:
+    """Asks for the front end's next message on the stdin channel, if one has come."""
+
+
+@dataclass(frozen=True)
 class ShellCall:
     """A method of the shell that speaks to the front end."""
 
@@ -166,5 +171,5 @@ class Failed:
 @dataclass(frozen=True)
 class Reply:
     number: int
-    value: str | None = None
+    value: Any = None  # The text for an `Input`, or the message for a `ReadAnswer`.
     error: BaseException | None = None

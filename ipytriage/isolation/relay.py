@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ..compat.widgets import resend_widgets
-from .child.outputs import text_of
+from .child.outputs import plain, text_of
 from .messages import Clear, Display, Input, Published, Result, ShellCall, Traceback
 from .reraise import stand_in
 
@@ -19,15 +19,21 @@ def tells_only_of_dead_worker(kind: type, error: object) -> bool:
     return bool(_WORKER_GONE.search(f"{kind.__name__}: {text_of(error)}"))
 
 
+def _is_request(message: object) -> bool:
+    """Whether it asks something of the front end, as Colab's `userdata.get` does."""
+    return isinstance(message, Published) and message.kind.endswith("_request")
+
+
 class Relay:
     def __init__(self, shell: Any, muted: bool) -> None:
         self._shell, self._muted = shell, muted
         self._touched_comms: set[str] = set()
         self.traceback: Traceback | None = None
-        self._held = False
+        self._held = self._has_asked = False
 
     def show(self, message: object) -> None:
-        if self._muted:
+        # A request is no output, and the cell would wait for its answer for ever.
+        if self._muted and not _is_request(message):
             return
         match message:
             case Display(data, metadata, transient, update):
@@ -64,6 +70,14 @@ class Relay:
             raise EOFError("A re-run cannot ask for input.")
         return getpass.getpass(question.prompt) if question.password else builtins.input(question.prompt)
 
+    def read_answer(self) -> Any:
+        """The front end's next message on the stdin channel, or None if none has come."""
+        kernel = self._shell.kernel
+        try:
+            return plain(kernel.session.recv(kernel.stdin_socket)[1])
+        except (ValueError, TypeError):  # It was malformed or wrongly signed.
+            return None
+
     def restore_widgets(self) -> None:
         """After a rollback, make the front end's widgets agree with the kernel's again."""
         if self._touched_comms:
@@ -84,6 +98,9 @@ class Relay:
 
     def _publish(self, message: Published) -> None:
         kernel = self._shell.kernel
+        # Each child numbers its requests from the start, so a late answer to an older one would seem its own.
+        while _is_request(message) and not self._has_asked:
+            self._has_asked = self.read_answer() is None
         if message.kind == "comm_msg" and message.content["comm_id"] in kernel.comm_manager.comms:
             self._touched_comms.add(message.content["comm_id"])
         kernel.session.send(

@@ -110,12 +110,15 @@ class Supervisor:
                 self.watch.start()
             case messages.Input():
                 reply = self._ask(number, message)
+            case messages.ReadAnswer():
+                reply = messages.Reply(number, self.relay.read_answer())
             case messages.Checkpoint(data, position):
                 if parcel := self._fetch(Parcel(data, descriptors)):
                     self.ending.close()
                     self.ending.checkpoint, self.ending.position = parcel, position
                     self.ending.checkpoints += 1
             case messages.Sending():
+                self.watch.lift_limits()
                 self.ending.phase = "sending"
                 self._sending_since = time.monotonic()
             case messages.Ended():
@@ -141,6 +144,7 @@ class Supervisor:
 
     def _fetch(self, parcel: Parcel) -> Parcel | None:
         """None if the child died meanwhile, or there is no room."""
+        self.watch.pause(True)  # The child only waits meanwhile, which is no hang.
         try:
             parcel.fetch(self.observer.status if self.observer else None)
         except OSError as error:
@@ -149,6 +153,8 @@ class Supervisor:
                 self.ending.failure = "There is no room for a copy of the cell's data."
             self.child.kill()
             return None
+        finally:
+            self.watch.pause(False)
         return parcel
 
     def _ask(self, number: int, question: messages.Input) -> messages.Reply:

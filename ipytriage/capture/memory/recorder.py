@@ -28,6 +28,7 @@ class Recorder:
         self._tree = tree
         self._ceiling = ceiling
         self._option = limit
+        self.enforces_option = True
         self._out_of_room = False
         self.is_at_ceiling = False  # Whether or not the cell is to blame.
         self._host = HostMeter(tree)
@@ -61,13 +62,14 @@ class Recorder:
 
     def is_over_limit(self) -> bool:
         used = self.timeline.last.host if self.timeline.last else 0
-        if self._option is not None and used > self._option:
+        option = self._option if self.enforces_option else None
+        if option is not None and used > option:
             # The sample is an estimate, which can count shared memory twice.
             self._host.audit(self._tree.pids)
             used = sum(self._host.read(self._tree.pids).values())
-            if used > self._option:
+            if used > option:
                 return True
-        rooms = [] if self._option is None else [self._option - used]
+        rooms = [] if option is None else [option - used]
         if (room := self._ceiling.room()) is not None:
             rooms.append(room - self._ceiling.margin)
             self.is_at_ceiling = room < self._ceiling.margin

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from ..channel import Channel
 from ..messages import Job, Reply, Sync
@@ -29,7 +30,7 @@ class Link:
         self._channel.send((None, message))
         return self._channel.receive()
 
-    def send(self, message: object, descriptors: Sequence[int] = ()) -> str | None:
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> Any:
         """Hand a message over, and wait until the kernel has dealt with it. A worker's are dropped."""
         if self.in_worker:
             return None

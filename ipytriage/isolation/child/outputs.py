@@ -3,13 +3,17 @@
 import datetime
 import numbers
 import sys
+import time
 import tokenize
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..messages import Clear, Display, Input, Published, Result, ShellCall, Traceback
+from ..messages import Clear, Display, Input, Published, ReadAnswer, Result, ShellCall, Traceback
 from ..settings import is_notebook
 from .link import Link
+
+_NO_BLOCK = 1  # zmq.NOBLOCK
+_POLL_SECONDS = 0.02
 
 
 class Outputs:
@@ -29,6 +33,7 @@ class Outputs:
         shell.set_next_input = lambda text, replace=False: send(ShellCall("set_next_input", (text, replace)))
         if is_notebook(shell):
             shell.kernel.session.send = self._send_message
+            shell.kernel.session.recv = self._receive_message
             # `from getpass import getpass` in an earlier cell holds the kernel's own method, which ends here.
             shell.kernel._input_request = lambda prompt, *_, password=False: send(Input(prompt, password))
         else:
@@ -51,6 +56,12 @@ class Outputs:
             kind, content, parts = kind["header"]["msg_type"], kind["content"], dict(kind)
         buffers = [bytes(buffer) for buffer in parts.get("buffers") or ()]
         self._link.send(Published(kind, plain(content or {}), plain(parts.get("metadata") or {}), buffers))
+
+    def _receive_message(self, _socket: Any, mode: int = _NO_BLOCK, *_: Any, **__: Any) -> tuple[Any, Any]:
+        """A cell can only be reading the stdin channel. Returns the sender's identities and the message."""
+        while (message := self._link.send(ReadAnswer())) is None and not mode & _NO_BLOCK:
+            time.sleep(_POLL_SECONDS)
+        return None if message is None else [], message
 
 
 def plain(value: Any) -> Any:

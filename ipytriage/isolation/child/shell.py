@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from IPython.core import interactiveshell
-from traitlets.config import Config
+from traitlets.config import Config, Configurable
 
 from ..messages import Job, Source
 from .link import Link
@@ -41,6 +41,11 @@ def _notebook_shell(config: Config) -> Any:
     kernel = kernelbase.Kernel.instance(config=config, session=session)
     shell = kernel.shell = zmqshell.ZMQInteractiveShell.instance(config=config, kernel=kernel)
     shell.displayhook.session = shell.display_pub.session = session
+    # Colab's libraries reach the front end through the kernel's application.
+    kernel.parent = application = Configurable(config=config)
+    vars(application).update(
+        kernel=kernel, shell=shell, session=session, iopub_socket=None, stdin_socket=None
+    )
     comm = getattr(ipkernel, "comm", None)
     kernel.comm_manager = comm.get_comm_manager() if comm else ipkernel.CommManager(kernel=kernel)
     return shell

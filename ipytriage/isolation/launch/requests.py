@@ -13,6 +13,7 @@ class Prepare:
     directory: str | None
     modules: list[str]
     extensions: list[str]
+    own: frozenset[str]  # The packages among these that the user wrote.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Started:
-    pid: int  # The spare's own if it cannot fork safely, and becomes the child itself.
+    pid: int  # The spare's own if it becomes the child itself: it cannot fork safely, or holds too much to stay.
+    large: frozenset[str] = frozenset()  # The user's packages that took much memory to import.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.debugger import not_followed
+from ...state.origins import is_users
 from ..channel import Channel
 from ..interrupts import Interrupts
 from ..options import Options
@@ -54,9 +55,12 @@ class SpareChild(Child):
 
 
 class Spare:
-    def __init__(self, shell: Any, variables: dict[str, str], hash_seed: str, preload: bool) -> None:
+    def __init__(
+        self, shell: Any, variables: dict[str, str], hash_seed: str, preload: bool, large: set[str]
+    ) -> None:
+        """`large` are the user's packages that no spare imports. This one adds those that it finds."""
         self.variables = variables
-        self._shell, self._preload = shell, preload
+        self._shell, self._preload, self._large = shell, preload, large
         self._specs: dict[str, object] = {}
         self._times: dict[str, float] = {}
         self.channel, theirs = Channel.pair()
@@ -99,20 +103,29 @@ class Spare:
             return False
         return all(specs.get(name) is spec for name, spec in self._specs.items())
 
-    def prepare(self) -> None:
+    def prepare(self, idle: bool) -> None:
+        """The user's own modules may load a model, so they wait until a child is needed, which can take it."""
         specs = _module_specs() if self._preload else {}
-        modules = [name for name in specs if name not in self._specs]
-        self._specs, self._times = specs, _autoreload_times(self._shell)
-        extensions = sorted(self._shell.extension_manager.loaded - {"ipytriage"}) if self._preload else []
+        new = [name for name in specs if name not in self._specs]
+        loaded = sorted(self._shell.extension_manager.loaded - {"ipytriage"}) if self._preload else []
+        own = frozenset(_package(name) for name in new + loaded if is_users(sys.modules.get(name)))
+        left_out = self._large | own if idle else self._large
+        modules, extensions = (
+            [name for name in names if _package(name) not in left_out] for names in (new, loaded)
+        )
+        self._specs |= {name: specs[name] for name in modules}
+        self._times = _autoreload_times(self._shell)
         try:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = None
-        self.channel.send(Prepare({**os.environ, **self.variables}, _path(), directory, modules, extensions))
+        self.channel.send(
+            Prepare({**os.environ, **self.variables}, _path(), directory, modules, extensions, own)
+        )
 
     def start(self, ticket: object, descriptors: Sequence[int], interrupts: Interrupts) -> Child:
         """EOFError means that the spare died first."""
-        self.prepare()
+        self.prepare(idle=False)
         self.channel.send(Start(ticket), descriptors)
         poller = select.poll()
         poller.register(self.channel, select.POLLIN)
@@ -124,6 +137,7 @@ class Spare:
             poller.poll()
         if received[0].pid != self.pid:
             return SpareChild(received[0].pid, self.channel)
+        self._large |= received[0].large
         self._process.returncode = 0  # Its end is for the Child to collect.
         return Child(self.pid)
 
@@ -140,6 +154,7 @@ class Spares:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._spares: dict[bool, Spare] = {}  # By whether it has variables of its own.
+        self._large: set[str] = set()
         # The kernel's own seed cannot be passed on. With this one, at least all fresh children order sets alike.
         self._hash_seed = str(1 + secrets.randbelow(2**32 - 1))
 
@@ -158,7 +173,7 @@ class Spares:
             if special in self._spares and not self._spares[special].is_usable():
                 self._drop(special)
             if special not in self._spares:
-                self._spares[special] = Spare(self._shell, variables, self._hash_seed, preload)
+                self._spares[special] = Spare(self._shell, variables, self._hash_seed, preload, self._large)
             try:
                 return self._spares[special].start(ticket, fds, interrupts)
             except EOFError:
@@ -178,8 +193,8 @@ class Spares:
             return
         if not spare.is_usable():
             self._drop(False)
-            spare = self._spares[False] = Spare(self._shell, {}, self._hash_seed, preload=True)
-        spare.prepare()
+            spare = self._spares[False] = Spare(self._shell, {}, self._hash_seed, True, self._large)
+        spare.prepare(idle=True)
 
     def close(self) -> None:
         for special in list(self._spares):
@@ -187,6 +202,10 @@ class Spares:
 
     def _drop(self, special: bool) -> None:
         self._spares.pop(special).close()
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _path() -> list[str]:
@@ -203,7 +222,7 @@ def _module_specs() -> dict[str, object]:
     """The modules worth importing, in the kernel's order. Reloading one gives it a new spec."""
     specs = {}
     for name, module in sys.modules.copy().items():
-        top = name.partition(".")[0]
+        top = _package(name)
         if top in NOT_IMPORTED or top.startswith(("_pydev", "pydevd_")):
             continue
         if issubclass(type(module), types.ModuleType):

@@ -6,9 +6,11 @@ import importlib
 import os
 import select
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ...capture.system import process_table
 from ..channel import Channel
 from ..child import make_shell, serve_fresh
 from . import openmp
@@ -17,17 +19,20 @@ from .fork import end_with_parent, fork_child
 from .process import Child
 from .requests import Exited, Prepare, Start, Started
 
+LARGE = 64 * 2**20  # A package of the user's that takes more to import has loaded data, such as a model.
+
 
 def main() -> None:
     channel, kernel = Channel.adopt(int(sys.argv[1])), os.getppid()
     shell = make_shell(notebook=sys.argv[2] == "notebook")
+    large: set[str] = set()
     try:
         while True:
             request, descriptors = channel.receive()
             if isinstance(request, Prepare):
-                _prepare(shell, request)
-            elif idle_fork_hazard():
-                channel.send(Started(os.getpid()))
+                large |= _prepare(shell, request)
+            elif large or idle_fork_hazard():
+                channel.send(Started(os.getpid(), frozenset(large)))
                 channel.close()
                 end_with_parent(kernel)
                 serve_fresh(shell, request.ticket, descriptors)
@@ -38,7 +43,8 @@ def main() -> None:
         os._exit(0)  # The libraries' exit handlers have nothing to save, and may hang.
 
 
-def _prepare(shell: Any, request: Prepare) -> None:
+def _prepare(shell: Any, request: Prepare) -> set[str]:
+    """Returns the user's packages that turn out to be large."""
     for name in os.environ.keys() - request.environment.keys():
         del os.environ[name]
     os.environ.update(request.environment)
@@ -47,14 +53,27 @@ def _prepare(shell: Any, request: Prepare) -> None:
         with contextlib.suppress(OSError):
             os.chdir(request.directory)
     importlib.invalidate_caches()
-    # All this is only a head start. If the cell needs what fails here, the child meets the error and shows it.
-    for name in request.modules:
-        if name not in sys.modules:
-            with contextlib.suppress(Exception, SystemExit):
-                importlib.import_module(name)
-    for name in request.extensions:
+    steps = [(importlib.import_module, name) for name in request.modules if name not in sys.modules]
+    steps += [(shell.extension_manager.load_extension, name) for name in request.extensions]
+    growth: Counter[str] = Counter()
+    for load, name in steps:
+        package = name.partition(".")[0]
+        before = _memory_held() if package in request.own else None
+        # This is only a head start. If the cell needs what fails here, the child meets the error and shows it.
         with contextlib.suppress(Exception, SystemExit):
-            shell.extension_manager.load_extension(name)
+            load(name)
+        if before is not None:
+            growth[package] += _memory_held() - before
+    return {package for package, size in growth.items() if size > LARGE}
+
+
+def _memory_held() -> int:
+    """On the host and on GPUs."""
+    resident, cuda = process_table().resident(os.getpid()), sys.modules.get("torch.cuda")
+    on_host = resident.size if resident else 0
+    if cuda and cuda.is_initialized():
+        return on_host + int(sum(map(cuda.memory_reserved, range(cuda.device_count()))))
+    return on_host
 
 
 def _run_child(shell: Any, channel: Channel, request: Start, descriptors: Sequence[int]) -> None:
