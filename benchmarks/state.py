@@ -14,6 +14,12 @@ CONTAINERS = {
     "1,000,000 strings": "[f'token-{{i}}' for i in range(1_000_000 * {scale})]",
     "100,000 dicts": "[{{'id': i, 'name': f'n{{i}}', 'score': i / 3}} for i in range(100_000 * {scale})]",
 }
+# Each of these has to wait for another object before it can be made.
+SMALL_OBJECTS = {
+    "rows of one array": "list(np.ones(({count}, 8)))",
+    "tensors": "[torch.ones(8) for _ in range({count})]",
+    "instances": "[argparse.Namespace(step=i) for i in range({count})]",
+}
 
 
 def added(kernel: Kernel, cell: str, repeats: int = 5) -> float:
@@ -95,8 +101,19 @@ def containers() -> None:
             )
 
 
+def small_objects() -> None:
+    for name, maker in SMALL_OBJECTS.items():
+        with notebook(f"{SETUP}\nimport argparse") as kernel:
+            few, many = (maker.format(count=count) for count in (3_000, 30_000))
+            back = [added(kernel, f"made = {code}", 3) for code in (many, few)]
+            print_ratio(f"30,000 {name} / 3,000, returned", *back)
+            sent = [kernel.ok(f"data = {code}") and added(kernel, "len(data);", 3) for code in (many, few)]
+            print_ratio(f"30,000 {name} / 3,000, sent in", *sent)
+
+
 if __name__ == "__main__":
     unreachable()
     returning()
     reading()
     containers()
+    small_objects()
