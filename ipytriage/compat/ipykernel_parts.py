@@ -88,7 +88,7 @@ class KernelParts:
         return found
 
     def held_requests(self) -> list[list[bytes]]:
-        """The one that the main thread is handling, and then those that it has taken and not started.
+        """The requests that the main thread has taken, in order. The first few may have ended.
 
         ipykernel 6 keeps them in a queue, and ipykernel 7 in tasks that wait for a lock.
         """
@@ -96,12 +96,13 @@ class KernelParts:
 
         import zmq
 
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        frames = []
         for task in sorted(asyncio.all_tasks(self.loop), key=lambda one: one.get_name().zfill(30)):
             work: Any = task.get_coro()
             while frame := getattr(work, "cr_frame", None):
                 frames.append(frame)
                 work = work.cr_await
+        frames += [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         ours = (one for one in frames if str(one.f_globals.get("__name__")).startswith("ipykernel."))
         held = [value for frame in ours for value in frame.f_locals.values()]
         held += [item[2] for item in getattr(getattr(self.kernel, "msg_queue", None), "_queue", ())]

@@ -253,12 +253,11 @@ class JupyterFrontEnd:
 
     def _note_earlier_requests(self) -> None:
         """ipykernel had taken these before the handover. Only a restart has to send them again."""
-        for frames in self._parts.held_requests():
-            if name := (header := self._part(frames, 2)).get("msg_id"):
-                delivery = Delivery(self._pid, 0, "shell", frames)
-                self._requests.setdefault(
-                    name, _Request(delivery, header, name == self._current.get("msg_id"))
-                )
+        held = {str(self._part(frames, 2).get("msg_id")): frames for frames in self._parts.held_requests()}
+        current = self._current.get("msg_id")
+        for name in itertools.dropwhile(lambda name: current not in (None, name), held):
+            delivery = Delivery(self._pid, 0, "shell", held[name])
+            self._requests[name] = _Request(delivery, self._part(held[name], 2), started=name == current)
 
     def _take_subshell_requests(self) -> None:
         """ipykernel still makes, lists and checks subshells. Their requests all come to the main thread."""

@@ -71,6 +71,7 @@ class ShellMemory:
     def of(cls, shell: Any) -> ShellMemory:
         history = shell.history_manager
         cached = linecache.cache.copy().items()
+        cells = getattr(linecache, "_ipython_cache", {})  # IPython 7 restores the cache from this.
         loaded = shell.extension_manager.loaded
         return cls(
             history.session_number,
@@ -78,7 +79,7 @@ class ShellMemory:
             list(history.input_hist_raw),
             list(history.dir_hist),
             [getattr(history, name) for name in _LAST_INPUTS],
-            {file: entry for file, entry in cached if len(entry) == 4 and entry[1] is None},
+            {file: entry for file, entry in cached if len(entry) == 4 and entry[1] is None} | cells,
             [name for name in sys.modules.copy() if name in loaded],
             {type(owner).__name__: _plain_traits(owner) for owner in shell.configurables},
             getattr(shell, "active_eventloop", None),
@@ -92,9 +93,7 @@ class ShellMemory:
         for name, text in zip(_LAST_INPUTS, self.last_inputs, strict=True):
             setattr(history, name, text)
         linecache.cache.update(self.sources)
-        getattr(linecache, "_ipython_cache", {}).update(
-            self.sources
-        )  # IPython 7 restores the cache from this.
+        getattr(linecache, "_ipython_cache", {}).update(self.sources)
 
     def give_traits(self, shell: Any) -> None:
         """Only to the magics and to the completer. The rest describe the process, or have been set already."""
@@ -129,6 +128,13 @@ def give_results(shell: Any, given: list[Any]) -> None:
     shell.history_manager.output_hist_reprs.update(texts)
     for name, value in zip(_LAST_RESULTS, last, strict=True):
         setattr(shell.displayhook, name, value)
+
+
+def connect_comms(shell: Any) -> None:
+    """A comm learns its kernel when it first sends, and ipywidgets sends no change through one that has none."""
+    for comm in shell.kernel.comm_manager.comms.values() if hasattr(shell, "kernel") else ():
+        if getattr(comm, "kernel", True) is None:
+            comm.kernel = shell.kernel
 
 
 def _plain_traits(owner: Any) -> dict[str, Any]:

@@ -41,7 +41,7 @@ from ..isolation.room import room_for_descriptors
 from ..isolation.scope import scope_of
 from ..isolation.settings import Settings
 from ..report import Latest, Notice
-from ..state import Scope
+from ..state import Scope, StateError
 from ..state.kinds import widgets
 from ..state.moving import Manifest, Move
 from .child import ChildKernel, Ties
@@ -233,7 +233,8 @@ def _explained() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".rstrip(".: ")
+    text = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
+    return text.rstrip(".: ")
 
 
 class _Stopped(KeyboardInterrupt):

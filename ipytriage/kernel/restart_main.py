@@ -30,7 +30,7 @@ from ..isolation.registrations import register
 from ..report import Latest, Notice
 from ..state import Parcel
 from ..state.kinds import widgets
-from ..state.moving import import_all, settle
+from ..state.moving import IfFull, import_all, settle
 from ..state.origins import silence
 from .child import ChildKernel
 from .handover import join_proxy
@@ -90,7 +90,7 @@ class _Successor:
             end_with_parent(kernel.proxy)
             parcel, then = Parcel(load.parcel, descriptors), pickle.loads(load.then)
             self._prepare(load)
-            self._rehearse(load, parcel) if load.late else self._load(load, parcel)
+            self._rehearse(load, parcel) if load.late else self._load(load, parcel, "raise")
             self._channel.send(Ready())
             go: Go = self._channel.receive()[0]
         self.has_taken_over = True
@@ -98,7 +98,7 @@ class _Successor:
         self._channel.close()
         if load.late:
             with self._attempting("The variables"):
-                self._load(load, parcel)
+                self._load(load, parcel, "use the host")
         parcel.close()
         kernel.listen()
         pending = kernel.ask(protocol.Restarted(os.getpid(), load.replay))
@@ -155,18 +155,19 @@ class _Successor:
             with _reported(self._channel):
                 end_with_parent(os.getppid())
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-                self._load(load, parcel)
+                self._load(load, parcel, "leave out")
             os._exit(0)
         if os.waitpid(pid, 0)[1]:
             os._exit(1)
 
-    def _load(self, load: Load, parcel: Parcel) -> None:
+    def _load(self, load: Load, parcel: Parcel, if_full: IfFull) -> None:
         shell = self._shell
-        self._extras, notices = settle(whole_scope(shell), parcel, load.manifest)
+        self._extras, notices = settle(whole_scope(shell), parcel, load.manifest, if_full)
         self._notices += as_notices(notices)
         register(shell, self._extras)
         shell_memory.give_results(shell, self._extras["results"])
         magics_of(shell).desk.take_keepsakes(self._extras["desk"])
+        shell_memory.connect_comms(shell)
         if self._extras["widgets"]:
             import_all(["ipywidgets"])
             widgets.registry().update(self._extras["widgets"])

@@ -8,10 +8,10 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from . import bindings, mentions
+from . import bindings, cuda, mentions
 from .blame import name_problems
 from .decode import Decoder
 from .departure import Departure
@@ -19,20 +19,25 @@ from .graph import Graph, Table
 from .kinds.base import CannotTravelError
 from .kinds.foreign import dangling_pointers
 from .kinds.opaque import Placeholder, absence_of
+from .kinds.storages import Storage
 from .memory import Block, OtherMemory
+from .message import Message
 from .notices import Notice
 from .origins import Origins, is_users, silence
 from .parcel import Parcel, unpack
 from .payloads import Payload, pieces_of
-from .scope import Scope, collection_paused
+from .scope import Scope, StateError, collection_paused
 
 _LONGEST_QUOTE = 60
-_ENDINGS = {
-    "not-moved": "It could not be moved.",
+_PARTLY_MOVED = {
     "graph-cut": "Its value was moved, but backward() cannot go through it.",
     "not-updated": "That transaction was rolled back.",
     "raw-pointer": "It points into the old process, so do not use it.",
 }
+_ON_HOST = "The GPU's tensors are on the CPU now, because {}. Free that device's memory, and move them back with `.cuda()`."
+IfFull = Literal[
+    "raise", "use the host", "leave out"
+]  # What becomes of tensors for which a device has no room.
 Problem = tuple[CannotTravelError, list[str]]
 
 
@@ -52,7 +57,7 @@ class Move(Departure):
     def __init__(self, scope: Scope, extras: Mapping[str, Any], outlives_sender: bool) -> None:
         """With `outlives_sender` the parcel holds every byte. Otherwise large blocks are read from here."""
         self._outlives_sender = outlives_sender
-        cells = [source for source, tree in _cells(scope.history) if "__future__" not in source]
+        cells = [source for source, _ in _cells(scope.history)]
         # All the cells together name every library whose settings count, and `globals` reaches every variable.
         with collection_paused():
             super().__init__(scope, "get_ipython; globals", extras, None)
@@ -93,14 +98,24 @@ def import_all(names: Iterable[str]) -> None:
                 importlib.import_module(name)
 
 
-def settle(scope: Scope, parcel: Parcel, manifest: Manifest) -> tuple[dict[str, Any], list[Notice]]:
+def settle(
+    scope: Scope, parcel: Parcel, manifest: Manifest, if_full: IfFull
+) -> tuple[dict[str, Any], list[Notice]]:
     """In the new process: make the variables. Returns the extras, and notices of what did not come."""
     import_all(manifest.own_modules)
     with collection_paused(), silence():
         (message, _, _, sender), cargo, meter = unpack(parcel)
         memory = OtherMemory(sender[0], sender[1].fd) if sender else None
-        decoder = Decoder(message, Graph(scope, Table(scope.fixed_objects()), Origins(scope)), memory, meter)
+        graph, notices = Graph(scope, Table(scope.fixed_objects()), Origins(scope)), []
+        decoder = Decoder(message, graph, memory, meter)
         with contextlib.closing(cargo):
+            try:
+                decoder.reserve(cuda.Patience(cuda.PATIENCE)) if if_full != "leave out" else None
+            except StateError as shortage:
+                if if_full == "raise":
+                    raise
+                notices.append(Notice("moved-to-host", (), _ON_HOST.format(shortage)))
+                decoder = Decoder(_for_host(message), graph, memory, meter)
             decoder.run()
         objects = decoder.objects
         extras, lost = bindings.bind(scope, message.bindings.column(objects).rows())
@@ -113,20 +128,33 @@ def settle(scope: Scope, parcel: Parcel, manifest: Manifest) -> tuple[dict[str, 
             absence = absence_of(objects[number])
             absence.names = tuple(names)
             absence.reason = CannotTravelError(error.what, makers.remedy(names), "not-moved")
-    settings = (Notice(one.code, one.names, one.text.rpartition(" Make it")[0] or one.text) for one in lost)
-    return extras, [*_describe([*named, *manifest.addresses], makers), *settings]
+    notices += _describe([*named, *manifest.addresses], makers)
+    # Their own remedy is for an isolated cell.
+    notices += [replace(one, text=one.text.partition(" Make it in")[0]) for one in lost]
+    return extras, notices
+
+
+def _for_host(message: Message) -> Message:
+    for batch in message.batches:
+        if type(batch.kind) is Storage:
+            atoms = batch.recipes.atoms
+            atoms[:] = ["cpu" if type(atom) is str and atom != "meta" else atom for atom in atoms]
+    return message
 
 
 def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[Notice]:
-    """One notice for each variable. IPython's own, such as `_`, get none."""
+    """One notice for the variables that the same cells made and that have the same fault. IPython's own get none."""
+    groups: dict[tuple[str, str, tuple[int, ...]], list[str]] = defaultdict(list)
     told = set()
-    for error, names in sorted(problems, key=lambda problem: problem[0].code in _ENDINGS):
-        code = error.code if error.code in _ENDINGS else "not-moved"
+    for error, names in sorted(problems, key=lambda problem: problem[0].code in _PARTLY_MOVED):
         for name in names:
             if name not in told and not re.fullmatch(r"_+\d*|Out|_oh", name):
                 told.add(name)
-                text = f"`{name}` held {error.what}. {_ENDINGS[code]} {makers.remedy([name])}"
-                yield Notice("not-moved", (name,), text)
+                ending = _PARTLY_MOVED.get(error.code, "It could not be moved.")
+                groups[error.what, ending, tuple(makers.cells(name))].append(name)
+    for (what, ending, _), names in groups.items():
+        subject = ", ".join(f"`{name}`" for name in names) + (" each" if len(names) > 1 else "")
+        yield Notice("not-moved", tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
 
 
 class _Makers:
@@ -136,10 +164,14 @@ class _Makers:
         self._history = history
         self._found: dict[str, dict[int, str]] | None = None
 
-    def remedy(self, names: Sequence[str]) -> str:
+    def cells(self, name: str) -> dict[int, str]:
+        """The line that counts in each, by the cell's number."""
         if self._found is None:
             self._found = self._read()
-        cells = self._found.get(names[0]) if names else None
+        return self._found.get(name, {})
+
+    def remedy(self, names: Sequence[str]) -> str:
+        cells = self.cells(names[0]) if names else None
         if not cells:
             return "Run the code that made it again."
         listed = " and ".join(f"cell [{number}] (`{line}`)" for number, line in list(cells.items())[:3])
