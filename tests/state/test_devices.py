@@ -77,8 +77,10 @@ def refusal(result):
 
 
 def test_a_model_of_more_than_half_of_the_device_is_rolled_back_and_changed(kernel):
-    kernel.ok("model = build(70); view = model[0].detach()[:2]")
-    assert kernel.run(f"{FRESH}\nmodel[0].data.add_(1)\n{CRASH}").error == "CellCrashed"
+    kernel.ok("model = build(70); view = model[0].detach()[:2]; _cuda.PATIENCE = 120")
+    # The loader's workers are forks, which keep the dead child's memory until they have ended too.
+    crash = f"for batch in torch.utils.data.DataLoader(range(99), num_workers=2): {CRASH}"
+    assert kernel.run(f"{FRESH}\nmodel[0].data.add_(1)\n{crash}").error == "CellCrashed"
     assert kernel.evaluate("summary(model)") == {("cuda", "torch.float32", 5, 1)}
     kernel.ok(f"{FRESH}\nfor p in model: p.data.add_(2)")
     assert kernel.evaluate("summary(model), view.tolist()") == ({("cuda", "torch.float32", 5, 3)}, [3, 3])
@@ -104,6 +106,18 @@ def test_a_cell_that_fits_only_without_the_tensors_it_replaced_changes_nothing(k
     assert "tensors that it had replaced" in " ".join(result.added_text.split())
     assert kernel.evaluate(state) == before
     kernel.ok(f"{FRESH} --discard\n{cell}")  # Nothing is kept for the way back, so it fits.
+
+
+def test_training_on_a_crowded_device_equals_the_plain_run_through_a_retry(kernel):
+    setup = "torch.manual_seed(0); model = build(20); opt = torch.optim.Adam(model, foreach=False)"
+    step = "for p in model: p.grad = torch.randn(1, device='cuda').expand_as(p).clone(); opt.step(); p.grad = None"
+    state = "[(p[0].item(), opt.state[p]['exp_avg'][-1].item()) for p in model]"
+    kernel.ok(f"import ipytriage\n{setup}\nfor _ in range(4):\n    {step}")
+    expected = kernel.evaluate(state)
+    kernel.ok(f"del model, opt, p; gc.collect()\n{setup}\n{step}")
+    die = f"if turn == 1 and not os.path.exists('died'): open('died', 'x').close(); {ASSERT}"
+    kernel.ok(f"{FRESH} --retry 1\nfor turn in ipytriage.resumable(range(3)):\n    {die}\n    {step}")
+    assert (len(kernel.report()["attempts"]), kernel.evaluate(state)) == (1, expected)
 
 
 def test_a_cells_own_out_of_memory_error_is_an_ordinary_exception(kernel):
@@ -212,6 +226,13 @@ def test_switches_travel_both_ways(kernel):
     )
     assert kernel.evaluate(f"seen, left == ({state}), left == seen") == (before, True, False)
     assert kernel.report()["notices"] == []
+
+
+def test_the_older_precision_switches_stay_consistent_with_the_newer(kernel):
+    kernel.ok("torch.set_float32_matmul_precision('high'); matmul = torch.backends.cuda.matmul")
+    kernel.ok(f"{FRESH}\nseen = matmul.allow_tf32; torch.backends.cuda.matmul.allow_tf32 = False")
+    assert kernel.evaluate("seen, matmul.allow_tf32, matmul.fp32_precision") == (True, False, "ieee")
+    kernel.ok("torch.set_float32_matmul_precision('highest')")
 
 
 def test_a_child_that_sees_one_of_two_devices(kernel):

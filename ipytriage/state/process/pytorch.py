@@ -74,6 +74,7 @@ def _precision_switches() -> dict[str, tuple[Any, Any]]:
     torch = sys.modules["torch"]
     pairs = {
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "cublas": attribute(torch.backends.cuda.matmul, "allow_tf32"),
         "cudnn": attribute(torch.backends.cudnn, "allow_tf32"),
     }
     if hasattr(torch._C, "_get_fp32_precision_getter"):
