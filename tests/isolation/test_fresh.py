@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ..support.confinement import SmallMachine
-from ..support.frontend import EVERY_STACK, Frontend, answers
+from ..support.frontend import EVERY_STACK, Frontend, answers, widget_updates
 from ..support.processes import CRASH, helpers, when_printed
 
 FRESH = "%%isolate --backend fresh"
@@ -114,3 +114,10 @@ def test_a_spare_keeps_no_copy_of_a_modules_model(kernel):
     cell("pass"), cell("pass"), cell("pass")
     assert cell("print(json.patched())") == ("yes\n", [])
     assert cell("print(serving.predict())") == ("119\n", ["model"])
+
+
+def test_a_widget_that_has_travelled_tells_the_front_end_of_a_change(shared_kernel):
+    shared_kernel.ok(f"{FRESH}\nimport ipywidgets\nslider = ipywidgets.IntSlider()")
+    model = shared_kernel.evaluate("slider.model_id")
+    assert widget_updates(shared_kernel.ok(f"{FRESH}\nslider.max = 50"), model) == [{"max": 50}]
+    assert widget_updates(shared_kernel.ok("slider.max = 60"), model) == [{"max": 60}]

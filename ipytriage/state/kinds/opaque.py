@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..graph import Graph
 
 REMEDY = "Make it and use it within one cell, or run that cell without %%isolate."
+NOT_MOVED = "not-moved"  # The code of what `%triage restart` left behind.
 
 
 class LeftBehindError(RuntimeError):
@@ -28,7 +29,9 @@ class Placeholder:
         object.__setattr__(self, "_left_behind", Absence(reason))
 
     def __repr__(self) -> str:
-        return f"<left behind by %%isolate: {absence_of(self).reason.what or 'a closed object'}>"
+        reason = absence_of(self).reason
+        cause = "a restart" if reason.code == NOT_MOVED else "%%isolate"
+        return f"<left behind by {cause}: {reason.what or 'a closed object'}>"
 
     def __getattr__(self, name: str) -> Any:
         # Tools probe any object for private names, as IPython does for `_repr_html_`.
@@ -56,9 +59,12 @@ def _refuse(placeholder: Placeholder, *args: object, **keywords: object) -> NoRe
     absence = absence_of(placeholder)
     absence.used = True
     subject = f"`{absence.names[0]}` held" if absence.names else "This was"
+    way = (
+        "to this process" if absence.reason.code == NOT_MOVED else "between the notebook and an isolated cell"
+    )
     raise LeftBehindError(
-        f"{subject} {absence.reason.what or 'a closed object'}, and it could not be moved between the "
-        f"notebook and an isolated cell. {absence.reason.remedy or REMEDY}"
+        f"{subject} {absence.reason.what or 'a closed object'}, and it could not be moved {way}. "
+        f"{absence.reason.remedy or REMEDY}"
     )
 
 
@@ -190,11 +196,11 @@ class LeftBehind(Kind):
 
     def recipe(self, obj: Any, graph: "Graph") -> Parts:
         absence = absence_of(obj)
-        return (absence.reason.what, absence.reason.remedy, *absence.names)
+        return (absence.reason.what, absence.reason.remedy, absence.reason.code, *absence.names)
 
     def make(self, *recipe: Any) -> Any:
-        placeholder = Placeholder(CannotTravelError(*recipe[:2]))
-        absence_of(placeholder).names = recipe[2:]
+        placeholder = Placeholder(CannotTravelError(*recipe[:3]))
+        absence_of(placeholder).names = recipe[3:]
         return placeholder
 
 

@@ -23,7 +23,12 @@ class Comm(Kind):
 
     def make(self, *recipe: Any) -> Any:
         cls, comm_id, target = recipe
-        return cls(target_name=target, comm_id=comm_id, primary=False)  # A primary one would open itself.
+        made = cls(target_name=target, comm_id=comm_id, primary=False)  # A primary one would open itself.
+        # A comm finds its kernel when it first speaks, and ipywidgets sends no change until it has one.
+        kernels = getattr(sys.modules.get("ipykernel.kernelbase"), "Kernel", None)
+        if getattr(made, "kernel", True) is None and kernels and kernels.initialized():
+            made.kernel = kernels.instance()
+        return made
 
     def contents(self, obj: Any) -> Parts:
         return obj._closed, obj._msg_callback, obj._close_callback
