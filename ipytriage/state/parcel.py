@@ -69,7 +69,7 @@ class Meter:
     """Says how far a transfer has come, once it has lasted long enough to be noticed."""
 
     def __init__(self, progress: Progress | None, verb: str, total: int) -> None:
-        self._progress, self._verb, self._total = progress, verb, total
+        self._progress, self._verb, self._total = progress if total > INLINE_LIMIT else None, verb, total
         self._done = 0
         self._last = time.monotonic()
 
