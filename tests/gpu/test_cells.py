@@ -1,5 +1,7 @@
 """Cells in a kernel that uses CUDA. Each death costs a new interpreter, so a test checks all that one can show."""
 
+import os
+
 import pytest
 
 from ..support.standin import ASSERT, MIB
@@ -145,6 +147,39 @@ for epoch in ipytriage.resumable(range(2)):
     assert [attempt["checkpoints"] for attempt in report["attempts"]] == [5]
     assert (report["backend"], "resumed-inexactly" in codes(report)) == ("fork", False)
     assert kernel.evaluate(f"starts, losses, {STATE}") == expected
+
+
+def test_a_thread_that_kills_the_context_between_cells_costs_no_variable(kernel, tmp_path):
+    os.mkfifo(go := tmp_path / "go")
+    os.mkfifo(done := tmp_path / "done")
+    kernel.ok(f"""
+import threading
+x = torch.ones(2, device='cuda')
+def work():
+    open({str(go)!r}).close()
+    try:
+        {ASSERT}
+    except RuntimeError:
+        open({str(done)!r}, 'w').close()
+threading.Thread(target=work).start()
+""")
+    kernel.evaluate("0")
+    open(go, "w").close()
+    open(done).close()
+    result = kernel.run("%%isolate\nx += 1", timeout=280)
+    assert result.error == "CellCrashed" and "before this cell began" in result.added_text
+    assert kernel.evaluate("x.tolist()") == [1, 1]
+
+
+def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_back(kernel):
+    kernel.ok(
+        "import itertools\nclass Bomb(itertools.count):\n    def __reduce__(self): os.abort()\n"
+        "bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7"
+    )
+    assert "no-gpu" in codes(dies(kernel, f"x += 1; count = 8\n{ASSERT}"))
+    assert kernel.evaluate("count") == 7
+    kernel.ok("del bomb, Bomb\n%triage restart", timeout=280)
+    assert kernel.evaluate("x.tolist(), count") == ([1, 1], 7)
 
 
 def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
