@@ -6,6 +6,11 @@ import pytest
 from .support.kernel import Kernel
 
 
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):  # tests/gpu runs without pytest-timeout.
+        parser.addini("timeout", "Seconds for each test, where pytest-timeout is installed.")
+
+
 def _kernel_starter():
     """Starts real kernels, with ipytriage loaded unless `load=False`, and ends them with the test."""
     started = []

@@ -45,6 +45,7 @@ class Sequel:
     retries: Retries
     notices: tuple[Notice, ...]
     death: Report | None  # None if a retry follows.
+    file: str  # The name that the cell has in that report's frames.
     interrupted: bool
     place: Place = field(default_factory=Place)
 

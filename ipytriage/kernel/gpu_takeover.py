@@ -7,7 +7,9 @@ import gc
 import os
 import signal
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
 
 from .. import CellCrashed
 from ..capture import describe_exception
@@ -20,8 +22,10 @@ from . import deaths, gpu
 from .child import ChildKernel
 from .deaths import Death
 from .evidence import gather
-from .restart import Arrival, Continuation, RestartError, restart
 from .standby import Standbys
+
+if TYPE_CHECKING:
+    from .restart import Arrival, Continuation
 
 _STRANDED = (
     "Your variables could not be moved to a new process ({}). They are kept in this one, which cannot use the "
@@ -57,6 +61,8 @@ def move(
     replay: bool = True,
 ) -> Notice:
     """As `restart`. It returns only if that has failed, and this process has to go on as the kernel."""
+    from .restart import RestartError, restart  # It takes long to import, and most kernels never need it.
+
     try:
         # Sending runs libraries' code, which may call the driver and crash.
         if recovery := standbys.take(first=True, rewind=False):
@@ -68,7 +74,7 @@ def move(
                 restart(shell, then, keep=keep, replay=replay)
     except KeyboardInterrupt:
         reason = "that was stopped"
-    except (RestartError, StateError, OSError) as error:
+    except (RestartError, StateError, UsageError, OSError) as error:
         reason = str(error).partition(". ")[0].rstrip(".")
     standbys.drop()
     gc.freeze()  # Only the garbage that comes from now on is safe to collect.

@@ -19,7 +19,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import blackbox
 from ..capture import describe_exception
@@ -27,6 +27,7 @@ from ..capture.findings import Raised
 from ..common import protocol
 from ..compat import dataloader, torch_cuda
 from ..compat.pools import Pools
+from ..compat.shell_memory import frames_of
 from ..isolation import Cell, Run, reraise
 from ..isolation.child.main import synchronise_cuda
 from ..isolation.child.shell import timed_sources
@@ -44,13 +45,16 @@ from .gpu_retry import Follower, Place, Sequel
 from .program import Program, replaced
 from .proxy import as_cache_entries
 from .recovery import Recovery
-from .restart import Arrival
 from .signals import HeldSignals, handled_by
 from .standby import Standbys
+
+if TYPE_CHECKING:
+    from .restart import Arrival
 
 _NOTICES = {
     "checkpoint-skipped": "A checkpoint was skipped, because {}. After a death the cell goes back further.",
     "gpu-not-saved": "The GPU's tensors will not be rolled back if this cell dies, because {}.",
+    "caller-ended": "The retry ran in a new process, so the code that had called `%%isolate` did not go on after it.",
     "death-caught": (
         "The cell went back to its last checkpoint, and was to stop there. A bare `except:` let it run on, so "
         "your variables are from later. Write `except Exception:`."
@@ -86,6 +90,7 @@ class InPlace:
         self._checkpoints = 0  # Of this attempt.
         self._at_checkpoint = self._unwound = self._interrupted = False
         self._lacks_gpu_copy = False  # Of the newest standby.
+        self._is_called = any(frames_of(shell, "run_cell_magic"))  # By other code, and not typed as a cell.
         self._follower: Follower | None = None
         self._put_modes_back = gpu_retry.torch_modes()
         self._death: Report | None = None
@@ -97,7 +102,8 @@ class InPlace:
         if sequel:
             self._retries, self._notices = sequel.retries, list(sequel.notices)
             self._death, self._interrupted = sequel.death, sequel.interrupted
-        if self._death:
+        if sequel and self._death:
+            self._program.file = sequel.file
             return self._dead()
         if not torch_cuda.is_capturing() and cuda_context_is_dead():
             raise IsolationError(f"The cell has not run, because {gpu.DEAD_CONTEXT}.")
@@ -115,6 +121,7 @@ class InPlace:
                                 self._shell, self._cell.body, file, place, self.checkpoint
                             )
                             watching.enter_context(self._follower.following())
+                        self._save_gpu(first=True)  # It must not count towards the cell's limits.
                         self._begin()
                         if sequel:
                             self._kernel.tell(protocol.Status(self._retries.status))
@@ -144,6 +151,7 @@ class InPlace:
             try:
                 self._checkpoints, self._at_checkpoint = self._checkpoints + 1, True
                 with room_for_descriptors():
+                    self._save_gpu(first=False)
                     self._protect(first=False)
             except gpu.DeadContextError as error:  # CUDA reports errors late, and this one is the cell's.
                 self._checkpoints, self._at_checkpoint = before
@@ -190,7 +198,6 @@ class InPlace:
 
     def _take(self, first: bool, after_death: bool) -> Recovery | None:
         try:
-            self._save_gpu(first)
             return self._standbys.take(first, rewind=self._retries.are_left)
         except OSError:
             if not after_death:
@@ -215,9 +222,10 @@ class InPlace:
             doubts = doubts or gpu_retry.blocks_left_open(self._program.file)
         if doubts:
             self._put_modes_back()
-        sequel = Sequel(
-            self._retries, (*self._notices, *doubts), death, self._interrupted, Place(place.position)
-        )
+        if self._is_called and not death:
+            self._note("caller-ended")
+        notices, file = (*self._notices, *doubts), self._program.file
+        sequel = Sequel(self._retries, notices, death, file, self._interrupted, Place(place.position))
         then, extras = functools.partial(_go_on, self._cell, sequel), None if death else dict(place.extras)
         self._signals.release(deliver=False)  # The move may take long, and Stop ends it.
         try:

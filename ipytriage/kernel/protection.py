@@ -111,6 +111,11 @@ class Protection:
         finally:
             self._suspended -= 1
 
+    def protect_now(self, code: Any) -> BaseException | None:
+        """For `%triage restart`, which survives a death even where protection is off. Returns the cell's error."""
+        is_needed = not self._moment and not self._suspended and self._cell is not None
+        return self._protect_rest(code, self._cell, is_first=False) if is_needed else None
+
     def conclude(self, death: Death) -> None:
         """Show a death that a standby from between requests has survived, and end what was running."""
         if not self._requests:
@@ -307,7 +312,7 @@ class Protection:
         moment = Moment(self._number, f"before line {line} of this cell", is_before_cell=is_first)
         signals.hold()
         try:
-            death = self._take(moment, inside=Request("execute_request", code=raw))
+            death = self._take(moment, inside=Request("execute_request", code=raw, file=code.co_filename))
             if death is None:
                 return StoppedEarly() if signals.has_stop else None
             return CellCrashed(self._notebook.show_death(death.report, raw, code.co_filename))
@@ -370,7 +375,10 @@ class Protection:
             gpu.save(self._shell.user_ns, self._settings().gpu_copy_limit)
             with room_for_descriptors():
                 if self._standbys is None:
+                    waiting = time.monotonic()
                     self._kernel.line.connect()
+                    self._kernel.line.ask("has_standby")
+                    began += time.monotonic() - waiting  # A monitor's start is no part of a standby's cost.
                     self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
                     self._standbys = Standbys(self._shell, self._kernel, self._spares, _MOST_SHARED)
                 self._watch(inside)

@@ -76,6 +76,11 @@ class Runner:
         """That of the process which was started as the kernel."""
         return self._kernel.proxy if self._kernel else os.getpid()
 
+    @property
+    def refusal(self) -> str | None:
+        """Why there can be no child kernel, once that is known."""
+        return self._refusal
+
     def hand_over(self) -> None:
         """Go on in a child kernel, unless this is one already or there can be none."""
         if self._kernel is None and self._refusal is None:
@@ -127,7 +132,8 @@ class Runner:
         self.hand_over()
         if self._refusal:
             return Choice("fresh", self._refusal)
-        if options.discard and (hazard := cuda_fork_hazard()):  # A throwaway copy is a fork.
+        # A fork cannot use CUDA. So a throwaway copy is of no use, and a standby only if it can restart the kernel.
+        if (hazard := cuda_fork_hazard()) and (options.discard or not _can_restart(self._shell)):
             return Choice("fork", _ASKED, hazard) if options.backend == "fork" else Choice("fresh", hazard)
         return Choice("fork", _ASKED if options.backend == "fork" else "it is the default")
 
@@ -205,6 +211,12 @@ class Runner:
 
         assert self._kernel
         return throwaway_copy(self._shell, self._kernel, kept, serve)
+
+
+def _can_restart(shell: Any) -> bool:
+    from ..compat.applications import application_of
+
+    return application_of(shell) is not None
 
 
 def _hazard_notices(choice: Choice, report: Report) -> tuple[Notice, ...]:

@@ -15,7 +15,15 @@ import pytest
 from ..support import kernel as kernel_module
 from ..support.kernel import Kernel
 from ..support.limits import ROOT
-from ..support.standin import Device
+from ..support.standin import MIB, Device
+
+# It leaves the tests 6 GiB, so that filling most of the device takes as long on any GPU.
+BALLAST = """
+import torch
+held = torch.empty(max(torch.cuda.mem_get_info()[0] - 6 * 2**30, 0), dtype=torch.uint8, device="cuda")
+print("ready", flush=True)
+input()
+"""
 
 
 @dataclass(frozen=True)
@@ -41,22 +49,19 @@ class Gpu:
             shutil.rmtree(folder)
 
 
-@functools.cache
-def _has_real_gpu():
-    probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
-    return not subprocess.run(probe, capture_output=True, timeout=120).returncode
-
-
 @pytest.fixture(scope="module", params=["stand-in", "real"])
 def gpu(request, tmp_path_factory):
     if request.param == "stand-in":
-        return Gpu(Device(tmp_path_factory.mktemp("device")).environment, is_real=False)
-    if not _has_real_gpu():
-        # With a driver, a skip would let a run that has proved nothing pass.
-        give_up = pytest.fail if os.path.exists("/dev/nvidiactl") else pytest.skip
-        give_up("torch finds no CUDA device")
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return Gpu({"PYTHONPATH": path}, is_real=True)
+        yield Gpu(Device(tmp_path_factory.mktemp("device"), capacity=128 * MIB).environment, is_real=False)
+        return
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", BALLAST], text=True, **pipes) as ballast:
+        if ballast.stdout.readline() != "ready\n":
+            # With a driver, a skip would let a run that has proved nothing pass.
+            give_up = pytest.fail if os.path.exists("/dev/nvidiactl") else pytest.skip
+            give_up(f"torch cannot use a GPU ({ballast.stderr.read().strip().splitlines()[-1:]})")
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        yield Gpu({"PYTHONPATH": path}, is_real=True)
 
 
 @pytest.fixture

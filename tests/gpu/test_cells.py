@@ -20,10 +20,9 @@ def step():
 """
 STATE = "model.weight.tolist(), str(model.weight.device), torch.rand(2, device='cuda').tolist()"
 WORKS = "(torch.ones(2, device='cuda') * 3).tolist() == [3, 3]"
-# More than half of the device, so that it cannot be there twice. A small host has room only for less.
+# More than half of what is free on the device, so that it cannot be there twice.
 BIG = """
-from ipytriage.capture.memory.ceiling import Ceiling
-size = int(min(torch.cuda.mem_get_info()[0] * 0.55, Ceiling.find().room() * 0.4))
+size = int(torch.cuda.mem_get_info()[0] * 0.55)
 big = torch.zeros(size, dtype=torch.uint8, device='cuda')
 big[-1] = 5
 """
@@ -49,6 +48,12 @@ def test_a_cell_that_finishes_runs_in_place(kernel):
     assert kernel.evaluate("inside, next(rows)") == (place, 1)
 
 
+def test_the_saved_copy_is_not_counted_as_the_cells_memory(kernel):
+    kernel.ok(f"%config TriageMagics.gpu_copy_limit = '0'\n{BIG}")
+    kernel.ok("%%isolate --memory-limit 48M\npass")
+    assert max(sample["host"] for sample in kernel.report()["memory"]["samples"]) < 48 * MIB
+
+
 def test_an_error_that_does_not_stick_is_an_ordinary_one(kernel):
     pid = kernel.evaluate("os.getpid()")
     assert kernel.run("%%isolate\nkept = 1\ntorch.ones(1, device='cuda:99')").error not in (
@@ -72,7 +77,9 @@ def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_r
         kernel, f"%%isolate\nstep(); big[-1] = 9; pinned += 1; own.manual_seed(4); new = 1\n{ASSERT}"
     )
     assert (report["state"], report["diagnoses"][0]["family"]) == ("rolled-back", "cuda-assert")
-    assert "restarted" in codes(report)
+    assert "restarted" in codes(report) and "line 3 of this cell" in kernel.evaluate(
+        "str(ipytriage.CellCrashed(ipytriage.last()))"
+    )
     assert [notice["names"] for notice in report["notices"] if notice["names"]] == [["rows"]]
     kernel.ok("step()")
     assert kernel.evaluate(STATE) == expected
@@ -199,7 +206,7 @@ def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
 
 def test_a_discarded_cell_runs_in_a_fresh_interpreter(kernel, gpu):
     kernel.ok("x = torch.ones(3, device='cuda')")
-    held = "held = torch.zeros(64 * 2**20, dtype=torch.uint8, device='cuda')"
+    held = "held = torch.zeros(32 * 2**20, dtype=torch.uint8, device='cuda'); import time; time.sleep(0.5)"
     result = kernel.run(
         f"%%isolate --discard\nx += 1; print(x.tolist())\n{held}\ntorch.empty(2**42, device='cuda')"
     )
@@ -212,7 +219,8 @@ def test_a_discarded_cell_runs_in_a_fresh_interpreter(kernel, gpu):
     assert (report["diagnoses"][0]["family"], report["memory"]["tensors"][0]["name"]) == ("cuda-oom", "held")
     if gpu.is_real:  # The stand-in has no NVML.
         uses = [use for sample in report["memory"]["samples"] for use in (sample["gpu"] or {}).values()]
-        assert max(use["used"] or 0 for use in uses) > 64 * MIB
+        assert max(use["allocated"] or 0 for use in uses) == pytest.approx(32 * MIB, rel=0.1)
+        assert max(use["used"] or 0 for use in uses) > 32 * MIB
 
 
 def test_restart_frees_leaked_memory_and_keeps_what_fills_most_of_the_device(kernel):
