@@ -500,6 +500,8 @@ def test_nothing_outlives_the_proxy(start_kernel, number, busy):
 def test_with_no_standby_the_proxy_dies_in_the_same_way(doomed, death, status):
     doomed.maybe_crash()
     doomed.stop_isolating()
+    if not doomed.plain:
+        doomed.ok("%config TriageMagics.protect = False")
     pid, family = doomed.pid(), descendants(doomed.kernel.pid)
     if death == "idle":
         os.kill(pid, signal.SIGKILL)
