@@ -24,7 +24,7 @@ def test_random_faults(kernel, seed):
     stress.take_turns(kernel, 2)
     stress.random_faults(kernel, seed, 40)
     stress.take_turns(kernel, 2)
-    assert stress.family(kernel) == stress.lasting_processes(kernel)
+    assert stress.family(kernel)[:-1] == stress.lasting_processes(kernel)  # The last is the standby.
 
 
 def test_a_restart_in_the_middle_of_a_cell(kernel, backend):

@@ -7,7 +7,7 @@ import pytest
 
 from ..support.confinement import FORBID, SmallMachine, python_without_ptrace
 from ..support.frontend import DEATHS, SEGFAULT, WAIT_FOR, Frontend, lost_names
-from ..support.processes import compile_library, descendants, has_ended, helpers
+from ..support.processes import compile_library, descendants, has_ended, helpers, standbys
 from .test_takeover import STORES, read_elsewhere
 
 
@@ -167,7 +167,9 @@ def test_a_process_from_an_earlier_cell_runs_on_and_can_be_ended(front):
 def test_no_trace_leaves_ptrace_free_and_the_cell_protected(front):
     tracer = "int(open('/proc/self/status').read().split('TracerPid:')[1].split()[0])"
     assert front.ok(f"%%isolate\n{tracer}").value == str(helpers(front.kernel)[0])
-    assert (front.evaluate(tracer), front.ok(f"%%isolate --no-trace\n{tracer}").value) == (0, "0")
+    assert front.ok(f"%%isolate --no-trace\n{tracer}").value == "0"
+    front.ok("%config TriageMagics.protect = False")
+    assert front.evaluate(tracer) == 0
     result = front.run(f"%%isolate --no-trace\nx = 1\n{SEGFAULT}")
     assert "line 3 of this cell" in result.traceback
     assert (codes(front.kernel.report()["notices"]), front.evaluate("'x' in dir()")) == (["no-trace"], False)
@@ -211,7 +213,7 @@ def test_without_ptrace_a_retry_goes_on_from_its_checkpoint(untraced):
     """)
     assert (untraced.folder / "out").read_text() == "0\n1\n2\n3\n"
     lasting = {untraced.pid(), helpers(untraced.kernel)[0]}
-    assert all(map(has_ended, descendants(untraced.kernel.pid) - lasting))
+    assert len(standbys(untraced.kernel, lasting)) == 1
 
 
 def test_without_ptrace_a_database_is_fenced_too(untraced):
@@ -275,9 +277,9 @@ def test_at_the_memory_ceiling(start_kernel, tmp_path, work, error, first_byte):
     others = {front.pid(), helpers(front.kernel)[0]}
     request = front.submit(f"%%isolate\n{work}\nprint('ready', flush=True)\nwait_for('go')")
     front.printed("ready")
-    standbys = descendants(front.kernel.pid) - others
+    taken = descendants(front.kernel.pid) - others
     machine.set_available(2**20)
-    assert standbys and all(map(has_ended, standbys))
+    assert taken and all(map(has_ended, taken))
     (front.folder / "go").touch()
     assert front.result(request).error == error
     report = front.kernel.report()
@@ -323,9 +325,9 @@ def test_the_monitors_death_during_a_snapshot_costs_nothing(front):
         (front.folder / str(turn)).touch()
         assert front.result(request).error is None
         assert front.evaluate("len(signal.pthread_sigmask(signal.SIG_BLOCK, []))") == 0
-        # A standby that was left would take over at a later death, with old variables.
+        # A standby that was left besides the newest would take over at a later death, with old variables.
         lasting = {front.pid(), helpers(front.kernel)[0], *helpers(front.kernel)[1]}
-        assert all(map(has_ended, descendants(front.kernel.pid) - lasting))
+        assert len(standbys(front.kernel, lasting)) == 1
 
 
 # A new child kernel flushes each log that has grown, so this log's `flush` runs in the middle of a takeover.

@@ -4,6 +4,7 @@ import os
 import select
 import subprocess
 import sys
+import time
 
 import psutil
 
@@ -25,6 +26,14 @@ def has_ended(pid, seconds=20):
 
 def descendants(pid):
     return {process.pid for process in psutil.Process(pid).children(recursive=True)}
+
+
+def standbys(kernel, lasting):
+    """What is left besides the lasting processes, once the standbys that were dropped have had time to end."""
+    others, deadline = descendants(kernel.pid) - set(lasting), time.monotonic() + 20
+    while len(others) > 1 and time.monotonic() < deadline:
+        others = {pid for pid in others if not has_ended(pid, 0.05)}
+    return others
 
 
 def helpers(kernel):

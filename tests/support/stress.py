@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from .processes import CRASH, descendants, has_ended, helpers, when_printed
+from .processes import CRASH, descendants, has_ended, helpers, standbys, when_printed
 
 SETUP = "import ctypes, os, signal, time\ncount, log, block = 0, [], (ctypes.c_int * 400_000)()"
 # Stop is held off, since in place too it could land between two of these statements.
@@ -65,8 +65,7 @@ def lasting_processes(kernel):
 def family(kernel):
     """All the kernel's processes, once the standbys that were dropped have had time to end."""
     lasting = lasting_processes(kernel)
-    others = [pid for pid in descendants(kernel.pid) - set(lasting) if not has_ended(pid)]
-    return [pid for pid in lasting if pid and psutil.pid_exists(pid)] + others
+    return [pid for pid in lasting if pid and psutil.pid_exists(pid)] + [*standbys(kernel, lasting)]
 
 
 def resources(kernel):
