@@ -82,6 +82,7 @@ class TriageMagics(Magics):
     def _start(self, hand_over: bool) -> None:
         if hand_over:
             self.desk.runner.hand_over()
+            views.show_notices(self.desk.runner.protection_notices if self.protect else ())
         self.start_black_box()
 
     def start_black_box(self) -> None:

@@ -111,6 +111,19 @@ class Protection:
         finally:
             self._suspended -= 1
 
+    @contextlib.contextmanager
+    def delegating(self) -> Iterator[None]:
+        """For a cell that runs in another process. Its memory is not the kernel's, and has a watch of its own."""
+        is_watched = self._moment is not None and self._may_take()
+        if is_watched:
+            self._kernel.line.tell("pause", True)
+        try:
+            yield
+        finally:
+            if is_watched:
+                self._kernel.line.tell("ignore", self._spares())
+                self._kernel.line.tell("pause", False)
+
     def protect_now(self, code: Any) -> BaseException | None:
         """For `%triage restart`, which survives a death even where protection is off. Returns the cell's error."""
         is_needed = not self._moment and not self._suspended and self._cell is not None
@@ -367,8 +380,8 @@ class Protection:
         began = time.monotonic()
         if self._moment and not torch_cuda.is_capturing() and cuda_context_is_dead():
             return None  # Only the older standby has the GPU's tensors.
-        if self._standbys and self._standbys.are_forked:
-            self._drop()
+        if self._standbys and self._standbys.are_forked and not gpu.is_started():
+            self._drop()  # The monitor is asked anew, since a debugger may have detached.
         try:
             if read_text("/proc/sys/vm/overcommit_memory").strip() == "2":
                 raise OSError(_STRICT)

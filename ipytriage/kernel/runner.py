@@ -34,6 +34,8 @@ if TYPE_CHECKING:  # These need Linux, so they are imported where they are used.
 
 _NOT_LINUX = "a standby needs Linux"
 _ASKED = "it was asked for"
+_LOAD_FIRST = "`%load_ext ipytriage` belongs in the first cell."
+_UNPROTECTED = f"Only cells under `%%isolate` are protected, because {{}}. {_LOAD_FIRST}"
 _FRESH = (
     "This cell ran in a fresh interpreter, because {}. Your variables are copied there and back, but "
     "libraries' own state does not travel."
@@ -77,9 +79,10 @@ class Runner:
         return self._kernel.proxy if self._kernel else os.getpid()
 
     @property
-    def refusal(self) -> str | None:
-        """Why there can be no child kernel, once that is known."""
-        return self._refusal
+    def protection_notices(self) -> list[Notice]:
+        """Why ordinary cells are not protected, where the user could change that."""
+        is_avoidable = self._refusal not in (None, _NOT_LINUX)
+        return [Notice("unprotected", (), _UNPROTECTED.format(self._refusal))] if is_avoidable else []
 
     def hand_over(self) -> None:
         """Go on in a child kernel, unless this is one already or there can be none."""
@@ -152,24 +155,15 @@ class Runner:
                 return replace(self._describe(replace(run, file=code.file), cell, choice), in_place=True)
             except NoStandbyError as error:
                 choice = Choice("fresh", f"no standby could be taken ({error})")
-                notices.append(
-                    Notice("no-standby", (), f"The cell ran in a fresh interpreter, because {choice.reason}.")
-                )
-        elif choice.reason == self._refusal and not self._refusal_told:
-            self._refusal_told = True
-            text = (
-                f"Isolated cells run in a fresh interpreter, where libraries' own state does not travel, because "
-                f"ipytriage could not keep a standby: {self._refusal}. "
-                "`%load_ext ipytriage` belongs in the first cell."
-            )
-            notices.append(Notice("no-handover", (), text))
-        is_unasked = (
-            choice.backend == "fresh" and cell.options.backend != "fresh" and not cell.options.discard
-        )
-        if is_unasked and not self._fresh_told:
+                self._fresh_told = True
+                notices.append(Notice("no-standby", (), _FRESH.format(choice.reason)))
+        elif self._refusal and choice.reason == self._refusal and not self._refusal_told:
+            self._refusal_told = self._fresh_told = True
+            reason = f"ipytriage could not keep a standby: {self._refusal}"
+            notices.append(Notice("no-handover", (), f"{_FRESH.format(reason)} {_LOAD_FIRST}"))
+        elif choice.backend == "fresh" and cell.options.backend != "fresh" and not self._fresh_told:
             self._fresh_told = True
-            if not any(notice.code == "no-handover" for notice in notices):
-                notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
+            notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
         retries, request = Retries(cell.options.retry), Request(cell, observer, muted=observer is None)
         while True:
             run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)
@@ -183,7 +177,9 @@ class Runner:
     def run_elsewhere(self, request: Request, choice: Choice | None = None) -> Run:
         """One attempt, in a throwaway copy or a new interpreter."""
         choice = choice or self.choose(request.cell.options)
-        return self._describe(self.isolator.run(request, choice), request.cell, choice)
+        with self.protection.delegating() if self.protection else contextlib.nullcontext():
+            run = self.isolator.run(request, choice)
+        return self._describe(run, request.cell, choice)
 
     def _describe(self, run: Run, cell: Cell, choice: Choice) -> Run:
         """Add what is known of the cell before it runs."""

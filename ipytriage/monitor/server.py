@@ -115,14 +115,7 @@ class _Server:
             self._kernel = Link.inherited(fds[0])
             if self._service is None:
                 proxy, channels = PacketLink(socket.socket(fileno=fds[3])), Channels(fds[1], fds[2])
-                self._service = KernelService(
-                    proxy,
-                    channels,
-                    self._stops,
-                    self._ceiling,
-                    self._handle_stops,
-                    lambda: bool(self._clients),
-                )
+                self._service = KernelService(proxy, channels, self._stops, self._ceiling, self._handle_stops)
             else:
                 for fd in fds[1:]:
                     os.close(fd)

@@ -36,9 +36,8 @@ class KernelService:
         stops: Stops,
         ceiling: Ceiling,
         handle_stops: Callable[[], None],
-        has_clients: Callable[[], bool],
     ) -> None:
-        self.proxy, self._has_clients = proxy, has_clients
+        self.proxy = proxy
         self.observer: Peeker | None = None
         self.session: KernelSession | None = None
         self._channels, self._stops, self._ceiling, self._handle_stops = (
@@ -83,9 +82,7 @@ class KernelService:
         else:
             self._freezer.release(pid)
             observer = self._observe(pid, limits, ignored, ptrace.THREADS_ONLY)
-        self._open(
-            OrdinarySession(limits, observer, self._ceiling, self.standbys, is_busy, self._has_clients)
-        )
+        self._open(OrdinarySession(limits, observer, self._ceiling, self.standbys, is_busy))
         self._note_standby()
         assert self.session
         self.session.start()
@@ -111,6 +108,11 @@ class KernelService:
     def pause(self, paused: bool) -> None:
         if self.session:
             self.session.pause(paused)
+
+    def ignore(self, pids: Collection[int]) -> None:
+        """These processes are ipytriage's own."""
+        if self.observer and isinstance(self.observer.tree, KernelTree):
+            self.observer.tree.ignore(pids)
 
     def finish(self) -> tuple[int, Findings] | None:
         """The attempt has ended, or died and been taken over. Returns its pid and what was seen of it."""

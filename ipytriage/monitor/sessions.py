@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from ..capture.findings import Event, Stalled
 from ..capture.limits import ANSWER_SECONDS, Limits
@@ -112,11 +112,9 @@ class OrdinarySession(KernelSession):
         ceiling: Ceiling,
         kept: Standbys,
         is_busy: bool,
-        is_delegating: Callable[[], bool],
     ) -> None:
-        """`is_delegating` says that a cell runs in another process, whose own session minds the ceiling."""
         super().__init__(limits, observer, ceiling, kept, gpu=is_busy)
-        self.is_busy, self._is_delegating = is_busy, is_delegating
+        self.is_busy = is_busy
         self._stops: list[float] = []  # The times of those that have not been answered.
         self._warned = False
         self._given_up: list[int] = []
@@ -163,7 +161,7 @@ class OrdinarySession(KernelSession):
         is_over = self._recorder.is_over_limit()
         self._given_up = [standby.pid for standby in self._standbys.all] or self._given_up
         self._make_room(urgent=is_over and not self._standbys_size)
-        if not is_over or not self.is_busy or self._is_delegating() or self._interrupted_instead:
+        if not is_over or not self.is_busy or self._running_since is None or self._interrupted_instead:
             return None
         used = self._recorder.timeline.last.host if self._recorder.timeline.last else 0
         if used - self._standbys_size < self._ceiling.margin // 2:

@@ -41,7 +41,6 @@ def test_a_hang_while_sending_is_still_one(shared_kernel):
 def test_no_room_for_the_results_is_not_blamed_on_the_cell(start_kernel, tmp_path):
     machine = SmallMachine(tmp_path)
     kernel = start_kernel(python=machine.python)
-    kernel.ok("%config TriageMagics.protect = False")
     kernel.ok(f"{DEAR}\ndef action(): block = b'x' * 2**26; print('sending'); time.sleep(600)")
     fill = when_printed("sending", lambda _: machine.set_available(2**20))
     result = kernel.run(f"{FRESH}\ndear = Dear(5)", on_message=fill)

@@ -395,3 +395,9 @@ def test_loaded_by_the_configuration(start_kernel, tmp_path):
     wrapper.write_text(f'#!/bin/sh\nexec {sys.executable} "$@" --config={tmp_path}/ipython_config.py')
     wrapper.chmod(0o755)
     assert start_kernel(load=False, python=wrapper).run(SEGFAULT).error == "CellCrashed"
+
+
+def test_the_first_fresh_cell_that_was_not_asked_for_says_so(own):
+    assert own.ok("%%isolate --backend fresh\npass").added == []
+    assert "own state does not travel" in " ".join(own.ok("%%isolate --env A=1\npass").added_text.split())
+    assert own.ok("%%isolate --env A=1\npass").added == []

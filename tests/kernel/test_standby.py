@@ -237,7 +237,8 @@ def test_without_ptrace_a_database_is_fenced_too(untraced):
 )
 def test_where_there_can_be_no_handover_one_notice_says_why(start_kernel, tmp_path, obstacle, words):
     kernel = start_kernel(load=False, python=python_without_ptrace(tmp_path))
-    kernel.ok(f"{obstacle}\n%load_ext ipytriage\nimport os")
+    loading = " ".join(kernel.ok(f"{obstacle}\n%load_ext ipytriage\nimport os").added_text.split())
+    assert "Only cells under `%%isolate` are protected" in loading and words in loading
     kernel.ok("%%isolate\nx = 1")
     report = kernel.report()
     (notice,) = report["notices"]
