@@ -130,13 +130,6 @@ def give_results(shell: Any, given: list[Any]) -> None:
         setattr(shell.displayhook, name, value)
 
 
-def connect_comms(shell: Any) -> None:
-    """A comm learns its kernel when it first sends, and ipywidgets sends no change through one that has none."""
-    for comm in shell.kernel.comm_manager.comms.values() if hasattr(shell, "kernel") else ():
-        if getattr(comm, "kernel", True) is None:
-            comm.kernel = shell.kernel
-
-
 def _plain_traits(owner: Any) -> dict[str, Any]:
     def is_plain(value: Any) -> bool:
         if type(value) in (list, tuple, dict):

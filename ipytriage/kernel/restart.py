@@ -22,6 +22,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -44,6 +45,7 @@ from ..report import Latest, Notice
 from ..state import Scope, StateError
 from ..state.kinds import widgets
 from ..state.moving import Manifest, Move
+from . import gpu
 from .child import ChildKernel, Ties
 from .signals import HeldSignals
 
@@ -124,10 +126,12 @@ class Go:
 
 def command(shell: Any) -> None:
     """`%triage restart`. The rest of its cell runs in the new process."""
-    from . import gpu
-
     _check(shell)
-    then = functools.partial(_finish_cell, _next_statement(shell))
+    code, start = _calling_statement(shell)
+    protection = magics_of(shell).desk.runner.protection
+    if protection and (death := protection.protect_now(code)):  # A damaged heap may not survive being read.
+        raise death
+    then = functools.partial(_finish_cell, start)
     with _explained(), gpu.sending(shell) as late:
         restart(shell, then, late=late)
 
@@ -164,10 +168,14 @@ def restart(
             late,
             replay,
         )
-        undo.callback(send_signal, _receive(channel, "as it started").pid, signal.SIGKILL)
+        undo.callback(
+            send_signal,
+            _receive(channel, "as it started", "The kernel's log may say why.").pid,
+            signal.SIGKILL,
+        )
         process.wait()  # It has left a fork of itself, which the proxy has now adopted.
         channel.send(load, parcel.fds)
-        _receive(channel, "while it loaded the variables")
+        _receive(channel, "while it loaded the variables", "If one is damaged, delete it and try again.")
         _flush()
         signals = HeldSignals()
         signals.hold()
@@ -200,8 +208,8 @@ def _check(shell: Any) -> ChildKernel:
     return kernel
 
 
-def _next_statement(shell: Any) -> int:
-    """The index of the cell's statement after the magic. Nothing else of the old stack can go on."""
+def _calling_statement(shell: Any) -> tuple[CodeType, int]:
+    """Its code, and the index of the cell's next statement. Nothing else of the old stack can go on."""
     cell, call = RunningCell.of(shell), next(shell_memory.frames_of(shell, "run_line_magic"), None)
     caller = call and call.f_back
     is_scripted = not hasattr(shell, "kernel") and not any(shell_memory.frames_of(shell, "interact"))
@@ -210,7 +218,7 @@ def _next_statement(shell: Any) -> int:
         on_line = [one for one in statements if one.lineno <= caller.f_lineno <= (one.end_lineno or 0)]
         match on_line:
             case [ast.Expr(ast.Call(ast.Attribute(_, "run_line_magic"))) as found] if not is_scripted:
-                return statements.index(found) + 1
+                return caller.f_code, statements.index(found) + 1
     raise UsageError(_NOT_A_STATEMENT)
 
 
@@ -257,6 +265,7 @@ def _start(
         with not_followed(), contextlib.closing(theirs):
             process = subprocess.Popen(
                 python_command("kernel.restart_main", theirs.fileno(), *options),
+                cwd=_folder(),
                 stdout=kernel.first_stream(1),
                 stderr=kernel.first_stream(2),
                 pass_fds=[theirs.fileno(), *plan.ties.descriptors, *plan.trackers.values()],
@@ -270,13 +279,20 @@ def _start(
     return channel, process
 
 
-def _receive(channel: Channel, when: str) -> Any:
+def _folder() -> str | None:
+    """IPython does not start in a directory that has been removed."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return home if os.path.isdir(home := os.path.expanduser("~")) else os.sep
+    return None
+
+
+def _receive(channel: Channel, when: str, advice: str = "") -> Any:
     try:
         message, _ = channel.receive()
     except EOFError:
-        raise RestartError(
-            f"The new process died {when}. {_GOES_ON} If a variable is damaged, delete it and try again."
-        ) from None
+        raise RestartError(f"The new process died {when}. {_GOES_ON} {advice}".strip()) from None
     if isinstance(message, Ready) and message.failure:
         raise RestartError(f"The new process failed {when} ({message.failure}). {_GOES_ON}")
     return message

@@ -167,7 +167,6 @@ class _Successor:
         register(shell, self._extras)
         shell_memory.give_results(shell, self._extras["results"])
         magics_of(shell).desk.take_keepsakes(self._extras["desk"])
-        shell_memory.connect_comms(shell)
         if self._extras["widgets"]:
             import_all(["ipywidgets"])
             widgets.registry().update(self._extras["widgets"])

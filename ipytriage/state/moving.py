@@ -18,7 +18,7 @@ from .departure import Departure
 from .graph import Graph, Table
 from .kinds.base import CannotTravelError
 from .kinds.foreign import dangling_pointers
-from .kinds.opaque import Placeholder, absence_of
+from .kinds.opaque import NOT_MOVED, Placeholder, absence_of
 from .kinds.storages import Storage
 from .memory import Block, OtherMemory
 from .message import Message
@@ -34,10 +34,12 @@ _PARTLY_MOVED = {
     "not-updated": "That transaction was rolled back.",
     "raw-pointer": "It points into the old process, so do not use it.",
 }
-_ON_HOST = "The GPU's tensors are on the CPU now, because {}. Free that device's memory, and move them back with `.cuda()`."
-IfFull = Literal[
-    "raise", "use the host", "leave out"
-]  # What becomes of tensors for which a device has no room.
+_ON_HOST = (
+    "The GPU's tensors are on the CPU now, because {}. Free that device's memory, and move them back with "
+    "`.cuda()`."
+)
+# What becomes of tensors for which a device has no room.
+IfFull = Literal["raise", "use the host", "leave out"]
 Problem = tuple[CannotTravelError, list[str]]
 
 
@@ -127,7 +129,7 @@ def settle(
         if type(objects[number]) is Placeholder:
             absence = absence_of(objects[number])
             absence.names = tuple(names)
-            absence.reason = CannotTravelError(error.what, makers.remedy(names), "not-moved")
+            absence.reason = CannotTravelError(error.what, makers.remedy(names), NOT_MOVED)
     notices += _describe([*named, *manifest.addresses], makers)
     # Their own remedy is for an isolated cell.
     notices += [replace(one, text=one.text.partition(" Make it in")[0]) for one in lost]
@@ -154,7 +156,7 @@ def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[Notice
                 groups[error.what, ending, tuple(makers.cells(name))].append(name)
     for (what, ending, _), names in groups.items():
         subject = ", ".join(f"`{name}`" for name in names) + (" each" if len(names) > 1 else "")
-        yield Notice("not-moved", tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
+        yield Notice(NOT_MOVED, tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
 
 
 class _Makers:

@@ -14,7 +14,6 @@ from .test_terminal import Terminal
 RESTART = "%triage restart"
 # An object whose rebuilding, in the new process, runs the given code.
 TRAP = """
-import array
 class Trap(__import__('datetime').tzinfo):
     def __init__(self, code):
         self.code = code
@@ -80,13 +79,12 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
             return 1 / 0  # The faulty line.
     """)
     shown = front.ok("""
-        display(ipywidgets.Button())
-        ipywidgets.Widget.__subclasses__()
+        button = ipywidgets.Button()
+        button.on_click(lambda _: items.append("clicked"))
+        display(button)
+        del button
         slider = ipywidgets.IntSlider()
         slider.observe(lambda change: items.append(change.new), "value")
-        [one for one in get_ipython().kernel.comm_manager.comms.values()
-         if type(one._msg_callback.__self__) is ipywidgets.Button][0]._msg_callback.__self__.on_click(
-            lambda _: items.append("clicked"))
     """)
     button = shown.displays[0]["data"]["application/vnd.jupyter.widget-view+json"]["model_id"]
     assert front.run(SEGFAULT).error == "CellCrashed"
@@ -114,7 +112,8 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
         str(front.folder / "sub"),
         "green",
     )
-    assert front.evaluate("xml.dom.minidom.__name__, '_state' in vars(json.decoder.scanner)")[1] is False
+    assert front.evaluate("xml.dom.minidom.__name__") == "xml.dom.minidom"
+    assert not front.evaluate("'_state' in vars(json.decoder.scanner)")
     assert "The faulty line." in front.run("divide()").traceback
     assert front.ok("%shout hello").value == "'HELLO'"
     registry = "get_ipython().magics_manager.registry"
@@ -175,7 +174,13 @@ def test_what_cannot_come_is_named_with_its_cells(front):
     first, second = made.reply["execution_count"], filled.reply["execution_count"]
     front.ok("log = open('log.txt', 'w')\nlog.write('one ')")
     program = front.evaluate("program.pid")
-    front.ok("%isolate on")
+    front.ok("""
+        import os
+        from multiprocessing.shared_memory import SharedMemory
+        segment, home = SharedMemory(create=True, size=8), os.getcwd()
+        os.mkdir("gone"); os.chdir("gone"); os.rmdir("../gone")
+        %isolate on
+    """)
 
     text = notices(front.ok(RESTART))
 
@@ -185,12 +190,13 @@ def test_what_cannot_come_is_named_with_its_cells(front):
     assert "`log`" not in text and has_ended(program, 0)
     used = front.run("next(numbers)")
     assert used.error == "LeftBehindError" and f"cell [{first}]" in used.reply["evalue"]
-    front.ok("log.write('two'); log.close()")
+    assert "isolated" not in used.reply["evalue"]
+    front.ok("os.chdir(home); segment.unlink(); log.write('two'); log.close()")
     assert front.evaluate("holder['kept'], open('log.txt').read()") == (1, "one two")
     assert front.evaluate("__import__('ipytriage').last().outcome") == "finished"  # Cells are still isolated.
 
 
-@pytest.mark.parametrize("protect", [True])
+@pytest.mark.parametrize("protect", [True, False])
 def test_a_death_of_either_process_leaves_the_old_variables(front, protect):
     front.ok(f"{TRAP}\nnumbers = (n for n in range(3))\n%config TriageMagics.protect = {protect}")
     try:
@@ -223,6 +229,17 @@ def command_of(pid):
             return file.read()
     except OSError:
         return b""
+
+
+def test_it_is_refused_without_room_for_a_second_copy(front):
+    front.ok(
+        "from ipytriage.capture import Ceiling\nroom, data = Ceiling.room, __import__('numpy').ones(2**20)"
+    )
+    old = front.pid()
+    result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")
+    front.ok("Ceiling.room = room")
+    assert result.error == "RestartError" and "needs 8 MiB more memory" in result.traceback
+    assert front.pid() == old and not successors(front)
 
 
 def test_stop_ends_the_new_process(front):
@@ -317,5 +334,16 @@ def test_a_full_device_keeps_its_tensors_and_loses_its_leak(start_kernel, tmp_pa
     assert device.used() >= 100 * MIB
     result = kernel.ok(RESTART)
     assert "could not" not in notices(result)
-    assert len(device.shares()) == 1 and device.used() < 70 * MIB
+    assert len(device.shares()) == 1 and kernel.evaluate("torch.cuda.memory_allocated()") == 60 * MIB
     assert kernel.evaluate("weights.device.type, weights[[0, -1]].tolist()") == ("cuda", [3.0, 3.0])
+
+    # This module stands for another program, which takes the memory that the old process has freed.
+    (kernel.folder / "rival.py").write_text(
+        "import contextlib, ctypes, torch, ipytriage.state.cuda\n"
+        "ipytriage.state.cuda.PATIENCE = 0\n"
+        "with contextlib.suppress(RuntimeError, AssertionError):\n"
+        f"    ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({15 * MIB}, device='cuda')))\n"
+    )
+    result = kernel.ok(f"import rival\n{RESTART}")
+    assert "on the CPU now" in notices(result)
+    assert kernel.evaluate("weights.device.type, weights[[0, -1]].tolist()") == ("cpu", [3.0, 3.0])
