@@ -83,7 +83,7 @@ def test_random_graphs(shared_kernel, backend):
     result = shared_kernel.ok(
         f"%%isolate --backend {backend}\nfor seed, pool in zip(SEEDS, pools):\n    play(seed, pool)"
     )
-    assert result.added_text.strip() == ""
+    assert result.added == []
     differing = "[s for s, a, b, c, d in zip(SEEDS, pools, unnamed, twins, unnamed_twins) if shape([a, b]) != shape([c, d])]"
     assert shared_kernel.evaluate(differing) == []
 
