@@ -52,7 +52,9 @@ class Gpu:
 @pytest.fixture(scope="module", params=["stand-in", "real"])
 def gpu(request, tmp_path_factory):
     if request.param == "stand-in":
-        yield Gpu(Device(tmp_path_factory.mktemp("device"), capacity=128 * MIB).environment, is_real=False)
+        device = Device(tmp_path_factory.mktemp("device"), capacity=128 * MIB)
+        # The stand-in computes on the CPU, where OpenMP's threads are slow on a busy machine.
+        yield Gpu(device.environment | {"OMP_NUM_THREADS": "1"}, is_real=False)
         return
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", BALLAST], text=True, **pipes) as ballast:
