@@ -97,10 +97,13 @@ class Stops:
     def wait_for(self, tid: int) -> Stop:
         """Take a running thread's next stop. If that is its end, it stays in the queue, and this raises."""
         while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
-            self._queue.append(other := Stop(*os.waitpid(-1, ptrace.ALL_THREADS)))
-            # A main thread's end is told only after all the others have been let go.
-            if (other.is_end or other.event == ptrace.EXITING) and not os.path.exists(f"/proc/{tid}/exe"):
-                raise ProcessLookupError(f"thread {tid} has been killed")
+            if not any(other.is_end or other.event == ptrace.EXITING for other in self._queue):
+                self._queue.append(Stop(*os.waitpid(-1, ptrace.ALL_THREADS)))
+            elif not self._collect():
+                # A main thread's end is told only after all the others have been let go, so it is looked for.
+                if not os.path.exists(f"/proc/{tid}/exe"):
+                    raise ProcessLookupError(f"thread {tid} has been killed")
+                signal.sigtimedwait([signal.SIGCHLD], _POLL)
         if stop.is_end or stop.event == ptrace.EXITING:
             raise ProcessLookupError(f"thread {tid} has been killed")
         self._queue.remove(stop)
