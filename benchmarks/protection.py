@@ -1,9 +1,8 @@
 """What protecting ordinary cells costs. Run with `python -m benchmarks.protection`."""
 
-from collections.abc import Iterator
 from functools import partial
 
-from tests.support.frontend import Frontend
+from tests.support.frontend import Frontend, answers
 from tests.support.kernel import Kernel
 
 from .cells import BARE_FORK, TRAINING
@@ -16,13 +15,19 @@ def run_all(kernel: Kernel, queued: bool, count: int = CELLS) -> float:
     """The seconds for each cell. JupyterLab queues them all, and nbconvert sends each when the last has ended."""
     front = Frontend(kernel, "plain")
 
-    def submit() -> Iterator[str]:
-        return (front.submit(f"x = {number}") for number in range(count))
+    def wait_for(request: str) -> None:
+        def has_ended() -> bool:
+            statuses = filter(answers(request, "status"), front.received)
+            found = any(message["content"]["execution_state"] == "idle" for message in statuses)
+            front.received.clear()
+            return found
+
+        front.until(has_ended)
 
     def run() -> None:
-        for request in list(submit())[-1:] if queued else submit():
-            front.result(request)
-            front.received.clear()
+        requests = (front.submit(f"x = {number}") for number in range(count))
+        for request in list(requests)[-1:] if queued else requests:
+            wait_for(request)
 
     return seconds(run) / count
 
@@ -32,7 +37,7 @@ def trivial_cells() -> None:
         for title, queued in (("Run All", True), ("One cell after another", False)):
             fork = lambda: medians(partial(kernel_seconds, plain, BARE_FORK))[0]  # noqa: E731
             ours, own, bare = medians(
-                partial(run_all, loaded, queued), partial(run_all, plain, queued), fork, repeats=3
+                partial(run_all, loaded, queued), partial(run_all, plain, queued), fork, repeats=5
             )
             print_ratio(f"{title}, added to each of {CELLS} trivial cells / bare fork", ours - own, bare, 1.5)
 

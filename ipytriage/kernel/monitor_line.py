@@ -50,9 +50,13 @@ class MonitorLine:
         own = [self.channels.dump, self.channels.pipe or 0, *self._own_ends, self._to_proxy.fileno()]
         return [*own, *self.monitor.descriptors, *([self._link.fileno()] if self._link else [])]
 
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None and self.linked_to == self.monitor.pid
+
     def connect(self) -> int | None:
         """Start the monitor if need be, and return its pid."""
-        if self._link is None or self.linked_to != self.monitor.pid:
+        if not self.is_connected:
             self.reset()
             with contextlib.suppress(OSError):
                 given = [self.channels.dump, self.channels.pipe or 0, self._to_proxy.fileno()]

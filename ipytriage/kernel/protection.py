@@ -84,7 +84,7 @@ class Protection:
         self._cell: Any = (
             running if _is_cell(running) else None
         )  # IPython's result for the cell that is running.
-        self._is_stopped = self._refusal_told = self._is_closed = False
+        self._is_stopped = self._is_watched = self._refusal_told = self._is_closed = False
         self._reminder: Notice | None = None
         self._hooks = contextlib.ExitStack()
         self._install()
@@ -236,31 +236,38 @@ class Protection:
                 self._lacks_cell, self._repeats, self._last_count = True, 0, request.count
             elif request.kind not in ("complete_request", "inspect_request"):
                 self._lacks_other = True
+            wait = self.pace.wait(time.monotonic())
+            self._when_idle(_SOON, self._watch_idle_time)
             if self._active or not self._may_take():
                 self._renew_when_idle(_QUIET)
             elif request.code is None:
-                self._watch(None) if self._moment else None
-                self._renew_when_idle(max(_QUIET, self.pace.wait(time.monotonic())))
+                self._renew_when_idle(max(_QUIET, wait))
             elif self._moment is None and not _has_background_work():
                 self._renew_when_idle(_SOON)  # An isolated cell that follows would not use it.
-            elif self.pace.is_cheap or not self.pace.wait(time.monotonic()):
+            elif self.pace.is_cheap or not wait:
                 self._renew()
             else:
-                self._watch(None) if self._moment else None
                 self._renew_when_idle(_QUIET)
 
-    def _renew_when_idle(self, delay: float) -> None:
+    def _when_idle(self, delay: float, action: Callable[[], None]) -> None:
+        """The action is dropped if another request starts first."""
         number = self._number
 
-        def renew() -> None:
+        def act() -> None:
             with self._gate:
-                is_behind = self._moment is None or self._lacks_cell or self._lacks_other
-                if number == self._number and is_behind and self._cell is None:
-                    self._check_cuda()
-                    self._renew()
+                if number == self._number and not self._active and self._cell is None:
+                    action()
 
         if self._requests and self._is_ours():
-            self._requests.call_later(delay, renew)
+            self._requests.call_later(delay, act)
+
+    def _renew_when_idle(self, delay: float) -> None:
+        def renew() -> None:
+            if self._moment is None or self._lacks_cell or self._lacks_other:
+                self._check_cuda()
+                self._renew()
+
+        self._when_idle(delay, renew)
 
     def _renew(self, stop_counts: bool = False) -> bool:
         """Take a standby between requests. Returns whether this process is one that has taken over."""
@@ -365,10 +372,14 @@ class Protection:
     # The standby.
 
     def _watch(self, request: Request | None) -> None:
-        line = self._kernel.line
+        line, self._is_watched = self._kernel.line, True
         self._kernel.tell(protocol.Protecting(line.connect(), request))
         limits = Limits(trace=self._settings().trace, stall_note=None)
         line.tell("protect", os.getpid(), limits, self._spares(), request is not None)
+
+    def _watch_idle_time(self) -> None:
+        if self._moment and self._may_take():
+            self._watch(None)
 
     def _check_cuda(self, error: BaseException | None = None, has_run: bool = True) -> None:
         """A dead CUDA context counts as a death."""
@@ -383,7 +394,7 @@ class Protection:
         if self._standbys and self._standbys.are_forked and not gpu.is_started():
             self._drop()  # The monitor is asked anew, since a debugger may have detached.
         try:
-            if read_text("/proc/sys/vm/overcommit_memory").strip() == "2":
+            if _counts_every_page():
                 raise OSError(_STRICT)
             gpu.save(self._shell.user_ns, self._settings().gpu_copy_limit)
             with room_for_descriptors():
@@ -394,7 +405,8 @@ class Protection:
                     began += time.monotonic() - waiting  # A monitor's start is no part of a standby's cost.
                     self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
                     self._standbys = Standbys(self._shell, self._kernel, self._spares, _MOST_SHARED)
-                self._watch(inside)
+                if inside or not (self._is_watched and self._kernel.line.is_connected):
+                    self._watch(inside)
                 recovery = self._standbys.take(first=True, rewind=False, repeats=self._repeats)
         except (OSError, IsolationError) as refusal:
             self._drop()
@@ -418,6 +430,7 @@ class Protection:
         return None
 
     def _recover(self, recovery: Recovery, moment: Moment, inside: Request | None) -> Death:
+        self._is_watched = False
         cpython.discard_native_stdout()  # It may have been written since.
         notices = recovery.finish(own=self._spares())
         self._kernel.line.connect()
@@ -441,9 +454,15 @@ class Protection:
 
     def _drop(self) -> None:
         standbys, self._standbys, self._moment, self._is_inside = self._standbys, None, None, False
+        self._is_watched = False
         if standbys and self._kernel.pid == os.getpid():
             standbys.drop()
             self._kernel.ask(protocol.End())
+
+
+@functools.cache
+def _counts_every_page() -> bool:
+    return read_text("/proc/sys/vm/overcommit_memory").strip() == "2"
 
 
 def _is_cell(result: Any) -> bool:

@@ -96,6 +96,7 @@ class Stops:
 
     def wait_for(self, tid: int) -> Stop:
         """Take a running thread's next stop. If that is its end, it stays in the queue, and this raises."""
+        began = time.monotonic()
         while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
             if not any(other.is_end or other.event == ptrace.EXITING for other in self._queue):
                 self._queue.append(Stop(*os.waitpid(-1, ptrace.ALL_THREADS)))
@@ -103,7 +104,7 @@ class Stops:
                 # A main thread's end is told only after all the others have been let go, so it is looked for.
                 if not os.path.exists(f"/proc/{tid}/exe"):
                     raise ProcessLookupError(f"thread {tid} has been killed")
-                signal.sigtimedwait([signal.SIGCHLD], _POLL)
+                os.sched_yield() if time.monotonic() - began < _EAGER else time.sleep(_POLL)
         if stop.is_end or stop.event == ptrace.EXITING:
             raise ProcessLookupError(f"thread {tid} has been killed")
         self._queue.remove(stop)
