@@ -9,6 +9,17 @@ from .cells import BARE_FORK, TRAINING
 from .measure import kernel_seconds, medians, notebook, print_ratio, seconds
 
 CELLS = 200
+# The least that any copy for each cell can cost: a fork that waits, and is killed when the next is made.
+KEPT_FORK = """
+import ctypes, os, signal, torch
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+libc, copies = ctypes.PyDLL(None), []
+def copy(_):
+    copies.append(libc.fork() or libc.prctl(1, 9) or libc.pause())
+    if len(copies) > 1:
+        os.kill(copies.pop(0), 9)
+get_ipython().events.register("post_run_cell", copy)
+"""
 
 
 def run_all(kernel: Kernel, queued: bool, count: int = CELLS) -> float:
@@ -33,13 +44,19 @@ def run_all(kernel: Kernel, queued: bool, count: int = CELLS) -> float:
 
 
 def trivial_cells() -> None:
-    with notebook("import os, torch") as loaded, notebook("import os, torch", load=False) as plain:
+    with (
+        notebook("import os, torch") as loaded,
+        notebook("import os, torch", load=False) as plain,
+        notebook(KEPT_FORK, load=False) as least,
+    ):
         for title, queued in (("Run All", True), ("One cell after another", False)):
-            fork = lambda: medians(partial(kernel_seconds, plain, BARE_FORK))[0]  # noqa: E731
-            ours, own, bare = medians(
-                partial(run_all, loaded, queued), partial(run_all, plain, queued), fork, repeats=5
+            ours, own, floor, bare = medians(
+                *(partial(run_all, kernel, queued) for kernel in (loaded, plain, least)),
+                lambda: medians(partial(kernel_seconds, plain, BARE_FORK))[0],
+                repeats=5,
             )
             print_ratio(f"{title}, added to each of {CELLS} trivial cells / bare fork", ours - own, bare, 1.5)
+            print_ratio("The same for a kernel that only keeps a fork", floor - own, bare)
 
 
 def dear_standbys() -> None:
