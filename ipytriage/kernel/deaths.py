@@ -71,7 +71,7 @@ def place(death: Death, moment: Moment, in_other_thread: bool, in_task: bool) ->
     if undone:
         text = _CELLS_UNDONE.format(_cells(undone), "them" if len(undone) > 1 else "it")
         report = replace(report, notices=(Notice("cells-undone", (), text), *report.notices))
-    is_plain = cell is not None and moment.is_before_cell and not undone
+    is_plain = moment.is_before_cell and death.requests == (cell,)
     return replace(
         death, report=replace(report, activity=activity, restored=None if is_plain else moment.words)
     )

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import signal
 import termios
 import threading
 import time
@@ -81,9 +82,8 @@ class Protection:
         self._last_cell = self._requests.current() if self._requests else None
         self._last_count: int | None = None
         running = shell.displayhook.exec_result
-        self._cell: Any = (
-            running if _is_cell(running) else None
-        )  # IPython's result for the cell that is running.
+        # IPython's result for the cell that is running.
+        self._cell: Any = running if _is_cell(running) else None
         self._is_stopped = self._is_watched = self._refusal_told = self._is_closed = False
         self._reminder: Notice | None = None
         self._hooks = contextlib.ExitStack()
@@ -186,19 +186,34 @@ class Protection:
     @contextlib.contextmanager
     def _around_request(self, message: dict[str, Any], idents: list[bytes]) -> Iterator[bool]:
         assert self._requests
-        with self._gate:
+        with self._undisturbed() as signals:
             request = self._requests.describe(message, idents)
             is_due = request.id not in self._ended and self._is_due(request)
-            if is_due and self._renew(stop_counts=request.code is not None):
+            if is_due and self._renew():
                 self._requests.show_under(request)
                 request = self._requests.describe(message, idents)
             if is_wanted := request.id not in self._ended:
                 self._begin_request(request)
+                self._is_stopped |= signals.has_stop and request.code is not None
         try:
             yield is_wanted
         finally:
             if is_wanted:
-                self._end_request(request)
+                with self._undisturbed():
+                    self._end_request(request)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[HeldSignals]:
+        """No subshell starts a request meanwhile, and no signal's handler raises. The caller answers Stop."""
+        signals = HeldSignals()
+        signals.hold()
+        try:
+            with self._gate:
+                yield signals
+        finally:
+            if signals.has_ended_child and self._requests:
+                self._requests.call_later(0, functools.partial(signal.raise_signal, signal.SIGCHLD))
+            signals.release(deliver=False)
 
     def _is_due(self, request: Request) -> bool:
         now = time.monotonic()
@@ -229,32 +244,31 @@ class Protection:
                 self._kernel.tell(protocol.Alongside(request))
 
     def _end_request(self, request: Request) -> None:
-        with self._gate:
-            self._active -= 1
-            self._is_stopped = False
-            if request.code is not None:
-                self._lacks_cell, self._repeats, self._last_count = True, 0, request.count
-            elif request.kind not in ("complete_request", "inspect_request"):
-                self._lacks_other = True
-            wait = self.pace.wait(time.monotonic())
-            self._when_idle(_SOON, self._watch_idle_time)
-            if self._active or not self._may_take():
-                self._renew_when_idle(_QUIET)
-            elif request.code is None:
-                self._renew_when_idle(max(_QUIET, wait))
-            elif self._moment is None and not _has_background_work():
-                self._renew_when_idle(_SOON)  # An isolated cell that follows would not use it.
-            elif self.pace.is_cheap or not wait:
-                self._renew()
-            else:
-                self._renew_when_idle(_QUIET)
+        self._active -= 1
+        self._is_stopped = False
+        if request.code is not None:
+            self._lacks_cell, self._repeats, self._last_count = True, 0, request.count
+        elif request.kind not in ("complete_request", "inspect_request"):
+            self._lacks_other = True
+        wait = self.pace.wait(time.monotonic())
+        self._when_idle(_SOON, self._watch_idle_time)
+        if self._active or not self._may_take():
+            self._renew_when_idle(_QUIET)
+        elif request.code is None:
+            self._renew_when_idle(max(_QUIET, wait))
+        elif self._moment is None and not _has_background_work():
+            self._renew_when_idle(_SOON)  # An isolated cell that follows would not use it.
+        elif self.pace.is_cheap or not wait:
+            self._renew()
+        else:
+            self._renew_when_idle(_QUIET)
 
     def _when_idle(self, delay: float, action: Callable[[], None]) -> None:
         """The action is dropped if another request starts first."""
         number = self._number
 
         def act() -> None:
-            with self._gate:
+            with self._undisturbed():
                 if number == self._number and not self._active and self._cell is None:
                     action()
 
@@ -269,22 +283,17 @@ class Protection:
 
         self._when_idle(delay, renew)
 
-    def _renew(self, stop_counts: bool = False) -> bool:
+    def _renew(self) -> bool:
         """Take a standby between requests. Returns whether this process is one that has taken over."""
         assert self._requests
         if self._active or not self._may_take():
             return False
-        signals, has_died = HeldSignals(), False
-        signals.hold()
-        try:
-            while death := self._take(Moment(self._number, self._words_for_now(), is_before_cell=True)):
-                has_died = True
-                self.conclude(death)
-            # Only the process that began to cancel waiting cells is sure to be told when to stop.
-            self._lacks_cell, self._lacks_other = False, self._requests.is_aborting
-        finally:
-            self._is_stopped = signals.has_stop and stop_counts and not has_died
-            signals.release(deliver=False)
+        has_died = False
+        while death := self._take(Moment(self._number, self._words_for_now(), is_before_cell=True)):
+            has_died = True
+            self.conclude(death)
+        # Only the process that began to cancel waiting cells is sure to be told when to stop.
+        self._lacks_cell, self._lacks_other = False, self._requests.is_aborting
         return has_died
 
     def _words_for_now(self) -> str:
@@ -327,17 +336,13 @@ class Protection:
         return StoppedEarly() if is_stopped else None
 
     def _protect_rest(self, code: Any, result: Any, is_first: bool) -> BaseException | None:
-        raw, signals = result.info.raw_cell, HeldSignals()
+        raw, file = result.info.raw_cell, code.co_filename
         line = min((line for _, _, line in code.co_lines() if line), default=1)
         moment = Moment(self._number, f"before line {line} of this cell", is_before_cell=is_first)
-        signals.hold()
-        try:
-            death = self._take(moment, inside=Request("execute_request", code=raw, file=code.co_filename))
-            if death is None:
-                return StoppedEarly() if signals.has_stop else None
-            return CellCrashed(self._notebook.show_death(death.report, raw, code.co_filename))
-        finally:
-            signals.release(deliver=False)
+        with self._undisturbed() as signals:
+            if death := self._take(moment, inside=Request("execute_request", code=raw, file=file)):
+                return CellCrashed(self._notebook.show_death(death.report, raw, file))
+            return StoppedEarly() if signals.has_stop else None
 
     def _end_cell(self, result: Any) -> None:
         in_main = threading.current_thread() is threading.main_thread()
@@ -354,15 +359,11 @@ class Protection:
         if not self._may_take():
             return prompt()
         modes = termios.tcgetattr(0) if os.isatty(0) else None
-        signals = HeldSignals()
-        signals.hold()
-        try:
+        with self._undisturbed():
             while death := self._take(Moment(self._number, self._words_for_now())):
                 if modes:
                     termios.tcsetattr(0, termios.TCSANOW, modes)
                 self.conclude(death)
-        finally:
-            signals.release(deliver=False)
         try:
             return prompt()
         finally:

@@ -33,6 +33,10 @@ class HeldSignals:
     def has_stop(self) -> bool:
         return signal.SIGINT in self._came
 
+    @property
+    def has_ended_child(self) -> bool:
+        return signal.SIGCHLD in self._came
+
     def hold(self) -> None:
         numbers = [number for number in (signal.SIGINT, signal.SIGCHLD) if callable(signal.getsignal(number))]
         self._stack.enter_context(handled_by(lambda number, _: self._came.add(number), *numbers))

@@ -55,7 +55,13 @@ def headline(report: Report) -> str:
 
 
 def event(report: Report) -> str:
-    return printable(" ".join(part for part in (_what(report), _where(report), report.activity) if part))
+    return printable(" ".join(part for part in (_what(report), _where(report)) if part) + _activity(report))
+
+
+def _activity(report: Report) -> str:
+    if not report.activity:
+        return ""
+    return f"{',' if _where(report) else ''} {one_line(report.activity, 80)}"
 
 
 def aftermath(report: Report) -> str:

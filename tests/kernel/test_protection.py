@@ -1,8 +1,10 @@
 """`%load_ext ipytriage` alone: a death in an ordinary cell, or between cells, is survived."""
 
 import os
+import random
 import signal
 import sys
+import threading
 
 import pytest
 
@@ -401,3 +403,16 @@ def test_the_first_fresh_cell_that_was_not_asked_for_says_so(own):
     assert own.ok("%%isolate --backend fresh\npass").added == []
     assert "own state does not travel" in " ".join(own.ok("%%isolate --env A=1\npass").added_text.split())
     assert own.ok("%%isolate --env A=1\npass").added == []
+
+
+def test_stops_at_any_moment_leave_the_protection_on(own):
+    dice = random.Random(1)
+    for number in range(30):
+        stop = threading.Timer(dice.uniform(0, 0.004), own.kernel.interrupt)
+        stop.start()
+        own.kernel.run(f"x = {number}")
+        stop.join()
+    own.kernel.run("pass")  # The last Stop may still be on its way.
+    own.kernel.ok("x = 'last'")
+    assert own.kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
+    assert own.kernel.evaluate("x") == "last"
