@@ -36,6 +36,7 @@ class SnapshotRequest:
     workers: frozenset[int] = frozenset()  # The processes of pools, which end at a takeover.
     rewind: bool = False  # A retry follows a takeover, so what the dead attempt wrote is taken back.
     most_saved: int | None = None  # The bytes of shared memory that can be rolled back, if fewer than usual.
+    own_threads: frozenset[int] = frozenset()  # The kernel's, which are not ended on mere suspicion.
     repeats: int = 0  # The deaths in a row that led to this snapshot, and whose cause is still there.
 
 

@@ -22,7 +22,7 @@ _TASK_ENDED = (
     "The background task {} was cancelled, since it would crash again. Start it anew once that is fixed."
 )
 _CELLS_UNDONE = (
-    "A standby is dear with this much memory, or could not be taken, so the last one was older than {}. "
+    "A standby is dear with this much memory, or had to wait for a subshell, so the last one was older than {}. "
     "Run {} again. Output, files and the network stay as they are."
 )
 

@@ -1,9 +1,14 @@
-"""How often a standby may be taken for ordinary cells. One costs about 10 ms for each GiB in use."""
+"""Whether and how often a standby may be taken for ordinary cells. One costs about 10 ms for each GiB in use."""
 
 from __future__ import annotations
 
+import functools
+import os
 import time
 from collections import deque
+
+from ..capture import Ceiling
+from ..capture.system.procfs import ProcTable, read_text
 
 _SHARE = 0.1  # Of the time, at most, goes to standbys that are not cheap.
 _CREDIT = 1.0  # Seconds that may be spent at once, however dear they are.
@@ -35,3 +40,18 @@ class Pace:
 
     def _credit_at(self, now: float) -> float:
         return min(self._credit + (now - self._counted) * _SHARE, max(_CREDIT, self.cost))
+
+
+def check_room() -> None:
+    """Raises OSError if a standby could be what makes memory run out. It has page tables of its own."""
+    ceiling, is_strict = _limits()
+    if is_strict:
+        raise OSError("the system does not overcommit memory, and a standby would count twice")
+    room, resident = ceiling.room(), ProcTable().resident(os.getpid())
+    if room is not None and room < ceiling.margin // 2 + (resident.page_tables if resident else 0):
+        raise OSError(f"only {max(room, 0) >> 20:,} MiB of memory are free")
+
+
+@functools.cache
+def _limits() -> tuple[Ceiling, bool]:
+    return Ceiling.find(), read_text("/proc/sys/vm/overcommit_memory").strip() == "2"

@@ -24,7 +24,6 @@ from typing import Any, Protocol
 
 from .. import CellCrashed, blackbox
 from ..capture import Limits
-from ..capture.system.procfs import read_text
 from ..common import protocol
 from ..common.protocol import Request
 from ..compat import cpython, torch_cuda
@@ -38,7 +37,7 @@ from . import deaths, gpu, gpu_takeover, leaving
 from .child import ChildKernel, kernel_threads
 from .deaths import Death, Moment
 from .evidence import gather
-from .pace import Pace
+from .pace import Pace, check_room
 from .program import StoppedEarly, replaced
 from .recovery import Recovery
 from .runner import Settings
@@ -49,8 +48,7 @@ _RECENT = 0.25  # Seconds for which the standby from one cell's end also serves 
 _SOON = 0.02  # Seconds in which the next cell of a Run All arrives.
 _QUIET = 0.1  # Seconds without a request, after which the kernel counts as idle.
 _MOST_SHARED = 2**20  # Bytes of shared memory that are rolled back. That is enough for locks and counters.
-_UNPROTECTED = "No standby could be taken ({}), so a death now loses more than this cell, or ends the kernel."
-_STRICT = "the system does not overcommit memory, and a standby would count twice"
+_UNPROTECTED = "No standby could be taken ({}), so until one can, a death ends the kernel."
 
 
 class Notebook(Protocol):
@@ -395,8 +393,7 @@ class Protection:
         if self._standbys and self._standbys.are_forked and not gpu.is_started():
             self._drop()  # The monitor is asked anew, since a debugger may have detached.
         try:
-            if _counts_every_page():
-                raise OSError(_STRICT)
+            check_room()
             gpu.save(self._shell.user_ns, self._settings().gpu_copy_limit)
             with room_for_descriptors():
                 if self._standbys is None:
@@ -459,11 +456,6 @@ class Protection:
         if standbys and self._kernel.pid == os.getpid():
             standbys.drop()
             self._kernel.ask(protocol.End())
-
-
-@functools.cache
-def _counts_every_page() -> bool:
-    return read_text("/proc/sys/vm/overcommit_memory").strip() == "2"
 
 
 def _is_cell(result: Any) -> bool:

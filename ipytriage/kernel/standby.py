@@ -67,7 +67,7 @@ class Standbys:
                 self._forked = []
         if self._forked is None:
             facts = {"kept": kept, "left_out": before.pools.threads, "workers": workers, "rewind": rewind}
-            facts |= {"most_saved": self._most_saved, "repeats": repeats}
+            facts |= {"most_saved": self._most_saved, "repeats": repeats, "own_threads": kernel_threads()}
             try:
                 revival = self._line.ask_for_copy("snapshot", facts, first)
             except OSError:

@@ -86,8 +86,11 @@ class KernelSession(Session):
             self._standbys_size = self._standbys.private_size()
             self._audit_due = time.monotonic() + _AUDIT_GAP
             if self._standbys_size > self._ceiling.margin:
-                self._standbys.give_up()
-                self.observer.notices.append(Notice("standby-dropped", (), _STANDBY_DROPPED))
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._standbys.give_up()
+        self.observer.notices.append(Notice("standby-dropped", (), _STANDBY_DROPPED))
 
 
 class IsolatedSession(KernelSession):
@@ -161,10 +164,14 @@ class OrdinarySession(KernelSession):
         is_over = self._recorder.is_over_limit()
         self._given_up = [standby.pid for standby in self._standbys.all] or self._given_up
         self._make_room(urgent=is_over and not self._standbys_size)
-        if not is_over or not self.is_busy or self._running_since is None or self._interrupted_instead:
+        if not self._recorder.is_at_ceiling or self._interrupted_instead:
             return None
         used = self._recorder.timeline.last.host if self._recorder.timeline.last else 0
-        if used - self._standbys_size < self._ceiling.margin // 2:
+        is_own_work = self.is_busy and self._running_since is not None
+        if not is_own_work or used - self._standbys_size < self._ceiling.margin // 2:
+            is_last_straw = self._standbys_size > max(self._ceiling.room() or 0, self._ceiling.margin // 2)
+            if self._standbys.all and is_last_straw:
+                self._give_up()
             return None
         if not self._standbys.all:
             if any(map(self._tree.table.entry, self._given_up)):  # Its memory is still being freed.

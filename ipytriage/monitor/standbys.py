@@ -110,9 +110,8 @@ class Standbys:
         standby.revivals += 1
         process.unpark()
         # A death during a takeover is not traced, so after two of them any thread is a suspect.
-        suspects = [
-            t for t in snapshot.threads[1:] if t.tid != request.tid and (repeats > 1 or t.tid == culprit)
-        ]
+        doubted = {t.tid for t in snapshot.threads} - request.own_threads if repeats > 1 else set()
+        suspects = [t for t in snapshot.threads[1:] if t.tid in {culprit, *doubted} - {request.tid}]
         crashed = _would_run_on(suspects, standby.pid, snapshot, record)
         left_out = request.left_out | {thread.tid for thread in crashed}
         helpers = {os.getpid(), *(one.pid for one in self.all)}
