@@ -82,7 +82,7 @@ def test_a_death_shows_the_report_and_rolls_back(each):
     assert result.traceback == (
         "CellCrashed: Segmentation fault in line 3 of this cell; your variables are as they were"
     )
-    assert "libffi" in result.added_text
+    assert "_ctypes" in result.added_text
     assert each.evaluate(f"x, 'y' in dir(), In[{count + 1}], len(In)") == ([1], False, cell, count + 3)
     assert (last(each)["cell"], last(each)["state"]) == (cell, "rolled-back")
     states = [content["execution_state"] for content in result.contents("status")]
