@@ -140,10 +140,18 @@ def adopt_threads(absent: Collection[int]) -> None:
 def _mark_ended(thread: Any) -> None:
     if handle := getattr(thread, "_os_thread_handle", None) or getattr(thread, "_handle", None):
         handle._set_done()
+        # From Python 3.13, a list in C names the threads to wait for at exit, and only a thread can leave it.
+        vars(threading)["_thread_shutdown"] = _join_remaining_threads
     elif lock := getattr(thread, "_tstate_lock", None):
         lock.release()
         thread._stop()
     vars(threading)["_active"].pop(thread.ident, None)
+
+
+def _join_remaining_threads() -> None:
+    own = (threading.current_thread(), threading.main_thread())
+    while left := [one for one in all_threads() if not one.daemon and one not in own and one.is_alive()]:
+        left[0].join()
 
 
 def read_timers() -> dict[int, tuple[float, float]]:
