@@ -10,12 +10,16 @@ from tests.support.kernel import Kernel
 
 
 @contextlib.contextmanager
-def notebook(setup: str = "", load: bool = True) -> Iterator[Kernel]:
-    """A real kernel that has run `setup`, after loading ipytriage if `load` says so."""
+def notebook(setup: str = "", load: bool = True, protect: bool = False) -> Iterator[Kernel]:
+    """A real kernel that has run `setup`, after loading ipytriage if `load` says so.
+
+    Ordinary cells are what isolated ones are compared with, so they have a standby only with `protect`.
+    """
+    loading = f"%load_ext ipytriage\n%config TriageMagics.protect = {protect}\n" if load else ""
     with tempfile.TemporaryDirectory(prefix="kernel") as folder:
         kernel = Kernel(folder)
         try:
-            kernel.ok(f"%load_ext ipytriage\n{setup}" if load else setup, timeout=900)
+            kernel.ok(loading + setup, timeout=900)
             yield kernel
         finally:
             kernel.close()

@@ -45,7 +45,7 @@ def run_all(kernel: Kernel, queued: bool, count: int = CELLS) -> float:
 
 def trivial_cells() -> None:
     with (
-        notebook("import os, torch") as loaded,
+        notebook("import os, torch", protect=True) as loaded,
         notebook("import os, torch", load=False) as plain,
         notebook(KEPT_FORK, load=False) as least,
     ):
@@ -67,16 +67,16 @@ def dear_standbys() -> None:
         "ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(held)), 1, len(held))\n"
         "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection.pace.cheap = 0.02"
     )
-    with notebook(setup) as kernel:
+    with notebook(setup, protect=True) as kernel:
         bare = medians(partial(kernel_seconds, kernel, BARE_FORK))[0]
         run_all(kernel, queued=True)
         print_ratio("Run All with dear standbys, each cell / bare fork", run_all(kernel, queued=True), bare)
 
 
 def training() -> None:
-    with notebook(TRAINING) as loaded, notebook(TRAINING, load=False) as plain:
+    with notebook(TRAINING, protect=True) as loaded, notebook(TRAINING, load=False) as plain:
         timers = (partial(seconds, partial(kernel.ok, "train(0, 4)")) for kernel in (loaded, plain))
-        print_ratio("A training cell, protected / plain", *medians(*timers))
+        print_ratio("A training cell, protected / plain", *medians(*timers, repeats=11))
 
 
 if __name__ == "__main__":

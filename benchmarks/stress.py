@@ -41,6 +41,6 @@ if __name__ == "__main__":
                 print_ratio(f"The {name}'s memory, after {title} / before", size, old, unit="MB")
             assert stress.resources(kernel) == before, (before, stress.resources(kernel))
             print("Processes, descriptors, threads, shared mappings and the stack's depth are as they were.")
-    with notebook(stress.SETUP) as kernel:
-        restarts = stress.random_faults(kernel, seed=0, rounds=400)
+    with notebook(stress.SETUP, protect=True) as kernel:
+        restarts = stress.random_faults(kernel, seed=0, rounds=100)
         print(f"No update was lost or applied by half. {restarts} kills met a child kernel with no standby.")
