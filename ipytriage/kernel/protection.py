@@ -72,7 +72,7 @@ class Protection:
         self._moment: Moment | None = None  # That of the standby, if there is one.
         self._taken = 0.0
         self._is_inside = False  # Whether the standby was taken within a cell.
-        self._lacks_cell = self._lacks_other = False  # Whether a cell, or another request, has run since.
+        self._is_behind = False  # Whether a cell, or a request that can change variables, has run since.
         self.pace = Pace()
         self._gate = threading.RLock()  # A subshell's request waits here while a standby is taken.
         self._number = self._active = self._depth = self._suspended = self._repeats = 0
@@ -216,16 +216,14 @@ class Protection:
     def _is_due(self, request: Request) -> bool:
         now = time.monotonic()
         if request.code is None:
-            is_behind = self._lacks_cell or self._lacks_other
-            return self._moment is None or (is_behind and not self.pace.wait(now))
+            return self._moment is None or (self._is_behind and not self.pace.wait(now))
         if self._notebook.runs_beside_standby(request.code):
             return False
         if self._moment is None:
             return True
         if self.pace.is_cheap:
-            return self._lacks_cell or self._lacks_other or now - self._taken > _RECENT
-        is_behind = self._lacks_cell or self._lacks_other
-        return (is_behind and not self.pace.wait(now)) or not self._kernel.line.ask("has_standby")
+            return self._is_behind or now - self._taken > _RECENT
+        return (self._is_behind and not self.pace.wait(now)) or not self._kernel.line.ask("has_standby")
 
     def _begin_request(self, request: Request) -> None:
         self._number, self._active = self._number + 1, self._active + 1
@@ -245,9 +243,9 @@ class Protection:
         self._active -= 1
         self._is_stopped = False
         if request.code is not None:
-            self._lacks_cell, self._repeats, self._last_count = True, 0, request.count
+            self._is_behind, self._repeats, self._last_count = True, 0, request.count
         elif request.kind not in ("complete_request", "inspect_request"):
-            self._lacks_other = True
+            self._is_behind = True
         wait = self.pace.wait(time.monotonic())
         self._when_idle(_SOON, self._watch_idle_time)
         if self._active or not self._may_take():
@@ -275,7 +273,7 @@ class Protection:
 
     def _renew_when_idle(self, delay: float) -> None:
         def renew() -> None:
-            if self._moment is None or self._lacks_cell or self._lacks_other:
+            if self._moment is None or self._is_behind:
                 self._check_cuda()
                 self._renew()
 
@@ -291,7 +289,7 @@ class Protection:
             has_died = True
             self.conclude(death)
         # Only the process that began to cancel waiting cells is sure to be told when to stop.
-        self._lacks_cell, self._lacks_other = False, self._requests.is_aborting
+        self._is_behind = self._requests.is_aborting
         return has_died
 
     def _words_for_now(self) -> str:
