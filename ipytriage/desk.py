@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from . import CellCrashed, experiments, isolation, views
-from .capture import Monitor
+from .capture import Monitor, is_heap_damaged
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
 from .kernel.intercept import Interceptor
@@ -24,6 +24,10 @@ _DAMAGE = ("heap-corruption", "refcount")
 _DAMAGE_MAY_STAY = (
     "If an earlier cell did the damage, the kernel still has it. Should other cells crash too, "
     "`%triage restart` moves your variables to a clean process."
+)
+_HEAP_DAMAGED = (
+    "The kernel's heap was already damaged at the point that your variables went back to, so the cause may be in "
+    "code that ran earlier. Other cells may crash too. `%triage restart` moves your variables to a clean process."
 )
 _SHARED_STANDBY = (
     "An isolated cell is running on a subshell, and this cell shares its standby and its limits. Once that cell "
@@ -111,10 +115,8 @@ class Desk:
 
     def _record(self, run: isolation.Run) -> Report:
         report = diagnose(run.report)
-        if run.died and report.backend == "fork" and any(d.family in _DAMAGE for d in report.diagnoses):
-            report = replace(
-                report, notices=(*report.notices, Notice("damage-may-stay", (), _DAMAGE_MAY_STAY))
-            )
+        if run.died and report.backend == "fork" and (damage := _remaining_damage(report)):
+            report = replace(report, notices=(*report.notices, damage))
         Latest.report = report
         if report.outcome != "finished" and report.cell is not None:
             self._failed.add((report.cell, report.duration))
@@ -183,6 +185,15 @@ class Desk:
         if Latest.report is old:
             Latest.report = new
         return new
+
+
+def _remaining_damage(report: Report) -> Notice | None:
+    """The kernel that goes on after a death is a copy from before it, with whatever damage there was then."""
+    if is_heap_damaged():
+        return Notice("heap-damaged", (), _HEAP_DAMAGED)
+    if any(diagnosis.family in _DAMAGE for diagnosis in report.diagnoses):
+        return Notice("damage-may-stay", (), _DAMAGE_MAY_STAY)
+    return None
 
 
 def _budget(report: Report) -> float:

@@ -17,6 +17,7 @@ from .findings import Event, Progress, Raised, Stalled
 from .limits import Limits, parse_size
 from .memory.ceiling import Ceiling
 from .memory.timeline import Timeline
+from .native.heap import is_heap_damaged
 from .ranks import join_ranks
 from .script import exit_like, run_script
 from .stacks.origin import is_user_file
@@ -39,6 +40,7 @@ __all__ = [
     "describe_exception",
     "doctor",
     "exit_like",
+    "is_heap_damaged",
     "is_user_file",
     "join_ranks",
     "parse_size",
