@@ -15,7 +15,7 @@ import sys
 import time
 
 from ...common.syscalls import libc
-from ..system.procfs import read_text
+from ..system.procfs import stat_fields
 
 _PREV_INUSE = 1
 _FLAGS = 15  # A chunk of the main heap has none of them set, apart from PREV_INUSE.
@@ -55,7 +55,7 @@ def _start_of_heap() -> int:
     except OSError:
         return 0
     is_glibcs = ctypes.cast(own, ctypes.c_void_p).value == ctypes.cast(used, ctypes.c_void_p).value
-    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
+    fields = stat_fields("self")
     return int(fields[_START_BRK]) if is_glibcs and sys.maxsize > 2**32 and len(fields) > _START_BRK else 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from typing import Literal
 
 from .base import Entry, ProcessTable, Resident, Shares
 
@@ -28,6 +29,11 @@ def number_after(label: str, text: str, base: int = 10) -> int | None:
     return int(match[1], base) if match else None
 
 
+def stat_fields(pid: int | Literal["self"]) -> list[str]:
+    """The fields of /proc/PID/stat after the program's name, which may hold spaces and parentheses."""
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
 def thread_ids(pid: int) -> list[int]:
     try:
         return sorted(int(name) for name in os.listdir(f"/proc/{pid}/task"))
@@ -42,8 +48,7 @@ class ProcTable(ProcessTable):
         return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
     def entry(self, pid: int) -> Entry | None:
-        # The program's name comes first, and may hold spaces and parentheses.
-        fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        fields = stat_fields(pid)
         if len(fields) < 20:
             return None
         cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
