@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from .report import Latest, Report
 
-__all__ = ["CellCrashed", "Report", "checkpoint", "explain", "last", "resumable"]
+__all__ = ["CellCrashed", "Report", "checkpoint", "explain", "last", "resumable", "try_each"]
 __version__ = "0.1.0"
 
 _Item = TypeVar("_Item")
@@ -74,6 +74,16 @@ def resumable(iterable: Iterable[_Item], every: float | None = None) -> Iterator
         replay.iterate(iterable, every) if (replay := _replay()) else _with_checkpoints(iterable, every)
     )
     return items
+
+
+def try_each(iterable: Iterable[_Item]) -> Iterator[_Item]:
+    """Run the body of a `for` loop for each item in a fork, and print the items at which it dies or raises.
+
+    What the body prints and does to variables is dropped.
+    """
+    from . import trying
+
+    return trying.try_each(iterable)
 
 
 def _with_checkpoints(iterable: Iterable[_Item], every: float | None) -> Iterator[_Item]:

@@ -1,9 +1,10 @@
 """What happens around a report in a notebook: showing it, failing the cell, and acting on it later."""
 
 import contextlib
+import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from . import CellCrashed, experiments, isolation, views
 from .capture import Monitor, is_heap_damaged
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
+from .kernel.aftermath import Aftermath, AftermathError
 from .kernel.intercept import Interceptor
-from .kernel.program import Program, StoppedEarly
+from .kernel.program import Program, StoppedEarly, replaced
 from .kernel.runner import Runner, running_cell
 from .report import Latest, Notice, Report
 
@@ -44,6 +46,38 @@ class Desk:
         self._drift: Drift | None = None
         self._failed: set[tuple[str | None, float | None]] = set()
         self._deferred: list[Callable[[], None]] = []
+        self._failure: Report | None = None
+        self.aftermath = Aftermath(shell, lambda: self.runner.first_pid)
+        self._errors_at_death: tuple[
+            int, ...
+        ] = ()  # By id, the exceptions after which `%debug` means the death.
+        self._hooks = contextlib.ExitStack()
+        self._hooks.enter_context(replaced(shell, "debugger", functools.partial(self._debug, shell.debugger)))
+
+    def close(self) -> None:
+        self.interceptor.close()
+        self._hooks.close()
+        self.aftermath.close()
+        self.when_free(self.runner.close)
+
+    @property
+    def last_failure(self) -> Report | None:
+        """The last report, unless that is of a cell which has finished since a failure."""
+        latest = Latest.report
+        has_finished = latest is not None and latest.outcome == "finished" and latest.origin == "cell"
+        return self._failure if has_finished and self._failure else latest
+
+    def _debug(self, own: Callable[..., None], force: bool = False) -> None:
+        """In the place of IPython's debugger, which `%debug` and `%pdb` call."""
+        error = getattr(sys, "last_value", None)
+        is_about_death = isinstance(error, (CellCrashed, UsageError)) or id(error) in self._errors_at_death
+        if not (self.aftermath.death and is_about_death and (force or self._shell.call_pdb)):
+            own(force)
+            return
+        try:
+            self.aftermath.debug()
+        except AftermathError as refusal:
+            print(refusal, file=sys.stderr)
 
     async def isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
         """Returns the exception of a cell that ran in place, which has been shown. Any other is raised."""
@@ -117,8 +151,11 @@ class Desk:
         report = diagnose(run.report)
         if run.died and report.backend == "fork" and (damage := _remaining_damage(report)):
             report = replace(report, notices=(*report.notices, damage))
-        Latest.report = report
+        Latest.report = report = self.aftermath.record(report, run.died)
+        if self.aftermath.death is report:
+            self._errors_at_death = id(getattr(sys, "last_value", None)), id(run.exception or report)
         if report.outcome != "finished" and report.cell is not None:
+            self._failure = report
             self._failed.add((report.cell, report.duration))
             self._drift = Drift(self._shell, run.names, report.state != "rolled-back")
         return report
@@ -133,10 +170,13 @@ class Desk:
             self._drift,
             self._drift and self._drift.unchanged(),
             self.interceptor.automatic,
+            self._failure,
+            self.aftermath.death,
         ]
 
     def take_keepsakes(self, keepsakes: list[Any]) -> None:
-        self._failed, self._drift, unchanged, self.interceptor.automatic = keepsakes
+        self._failed, self._drift, unchanged, self.interceptor.automatic, *reports = keepsakes
+        self._failure, self.aftermath.death = reports
         if self._drift:
             self._drift.accept(unchanged)
 
@@ -162,6 +202,11 @@ class Desk:
     def minimize(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
         return self._keep(report, experiments.minimize(report, self._bench(report, budget), progress))
 
+    def locate(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
+        from .experiments.locate import locate  # It needs the whole catalogue, which most cells never load.
+
+        return self._keep(report, locate(report, self._bench(report, budget), progress))
+
     def _bench(self, report: Report, budget: float | None) -> Bench:
         if not self.can_rerun(report):
             raise ExperimentError("There is no failed cell to run again. Run one under %%isolate first.")
@@ -178,12 +223,23 @@ class Desk:
             latest[0] = self.minimize(latest[0], progress)
             return latest[0]
 
-        return views.Actions(verify, minimize, lambda: self.warning(latest[0]))
+        def locate(progress: Progress) -> Report:
+            latest[0] = self.locate(latest[0], progress)
+            return latest[0]
 
-    @staticmethod
-    def _keep(old: Report, new: Report) -> Report:
-        if Latest.report is old:
+        def keep(names: Sequence[str]) -> list[Notice]:
+            death = self.aftermath.death
+            if death is None or (death.cell, death.duration) != (first.cell, first.duration):
+                raise AftermathError("Another cell has died since, so the copy of this one is gone.")
+            return self.aftermath.keep(names)
+
+        return views.Actions(verify, minimize, lambda: self.warning(latest[0]), locate, keep)
+
+    def _keep(self, old: Report, new: Report) -> Report:
+        if self.last_failure is old:
             Latest.report = new
+        if self._failure and (self._failure.cell, self._failure.duration) == (old.cell, old.duration):
+            self._failure = new
         return new
 
 

@@ -14,10 +14,13 @@ from .capture import Monitor, doctor, parse_size
 from .desk import Desk
 from .experiments import ExperimentError
 from .isolation import Cell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
+from .kernel.aftermath import AftermathError
 from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
 from .kernel.runner import Settings
 from .report import Latest, Notice, Report, ReportFormatError
+
+_RERUNS = ("verify", "minimize", "locate")
 
 
 def _triage_parser() -> MagicParser:
@@ -27,7 +30,8 @@ def _triage_parser() -> MagicParser:
     commands.add_parser("doctor")
     commands.add_parser("restart")
     commands.add_parser("apply").add_argument("number", nargs="?", type=int, default=1, metavar="N")
-    for name in ("verify", "minimize"):
+    commands.add_parser("keep").add_argument("names", nargs="*", metavar="NAME")
+    for name in _RERUNS:
         rerun = commands.add_parser(name)
         rerun.add_argument("--yes", "-y", action="store_true")
         rerun.add_argument("--budget", type=seconds)
@@ -91,8 +95,7 @@ class TriageMagics(Magics):
             self.desk.show(report)
 
     def close(self) -> None:
-        self.desk.interceptor.close()
-        self.desk.when_free(self.desk.runner.close)
+        self.desk.close()
         blackbox.uninstall()
         forget(self.shell)
         for table in self.shell.magics_manager.magics.values():
@@ -149,11 +152,14 @@ class TriageMagics(Magics):
         %triage apply [N]              put workaround N in a new cell
         %triage verify [--yes]         re-run the cell with and without each workaround, and count
         %triage minimize [--yes]       shrink the cell to the least that still dies in the same way
+        %triage locate [--yes]         re-run the cell to find the line or the item that caused the failure
+        %triage keep NAME...           take these variables as they were at the death
         %triage export [FILE]          write the report as .md, .html or .json
         %triage restart                move the variables to a clean process
         %triage doctor                 what works on this machine
 
-        verify and minimize repeat the cell's side effects, so they ask first. --budget SECONDS bounds their time.
+        verify, minimize and locate repeat the cell's side effects, so they ask first. --budget SECONDS bounds
+        their time. After a death, %debug opens pdb in the dead cell's frames.
         export leaves out locals, home paths and tokens unless --private, and replaces a file only with --overwrite.
         """
         if cell is None and split_words(line, "%triage")[:1] == ["restart"]:
@@ -181,14 +187,23 @@ class TriageMagics(Magics):
                 self._command(_triage_parser().parse_args(split_words(line, "%triage")))
             else:  # A trace that was pasted on the magic's own line is part of it.
                 self.desk.show(explain(f"{line}\n{cell}" if line.strip() else cell))
-        except (ExperimentError, views.ExportError, ReportFormatError, TraceTooLarge) as error:
+        except (
+            AftermathError,
+            ExperimentError,
+            views.ExportError,
+            ReportFormatError,
+            TraceTooLarge,
+        ) as error:
             raise UsageError(str(error)) from None
 
     def _command(self, arguments: Namespace) -> None:
         if arguments.command == "doctor":
             views.show_text(views.render_checks(doctor()))
             return
-        report = Latest.report
+        if arguments.command == "keep":
+            views.show_notices(self.desk.aftermath.keep(" ".join(arguments.names).replace(",", " ").split()))
+            return
+        report = self.desk.last_failure if arguments.command in ("apply", *_RERUNS) else Latest.report
         if report is None:
             raise UsageError(
                 "There is no report yet. One comes when a cell dies or runs under %%isolate. You can also "
@@ -200,7 +215,7 @@ class TriageMagics(Magics):
             file = arguments.file or views.unused_file_name()
             path = views.export(report, file, private=arguments.private, overwrite=arguments.overwrite)
             views.show_text(f"Wrote {path}. Read it before you share it.")
-        elif arguments.command in ("verify", "minimize"):
+        elif arguments.command in _RERUNS:
             self._rerun(report, arguments)
         else:
             self.desk.show(report)
@@ -227,7 +242,7 @@ class TriageMagics(Magics):
             return
         if arguments.yes and (drift := self.desk.drift_warning(report)):
             views.show_notices([Notice("variables-changed", (), drift)])
-        work = self.desk.verify if arguments.command == "verify" else self.desk.minimize
+        work = getattr(self.desk, arguments.command)
         with contextlib.closing(views.Gauge()) as gauge:
             report = work(report, gauge.progress, budget=arguments.budget)
         self.desk.show(report)

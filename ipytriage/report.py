@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
+FULL_PIPE = "writing to a full pipe"  # The detail of such a Wait.
 
 Outcome = Literal["finished", "raised", "crashed", "killed", "exited", "hung", "interrupted", "unknown"]
 State = Literal["committed", "rolled-back", "checkpoint"]
@@ -22,6 +23,8 @@ Confidence = Literal["certain", "likely", "possible"]
 Effect = Literal["fixes", "avoids", "reveals"]
 Phase = Literal["receiving", "running", "sending", "exiting"]
 StopReason = Literal["timeout", "hang", "memory-limit", "interrupt"]
+CauseKind = Literal["heap", "refcount", "buffer", "value", "item", "memory"]
+FlawKind = Literal["stale", "callback", "cut-pointer", "read-only", "strides", "sparse", "nan", "empty"]
 
 
 class ReportFormatError(ValueError):
@@ -102,6 +105,41 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Flaw:
+    """Something wrong with a value that reached the call which crashed or hung."""
+
+    kind: FlawKind
+    name: str  # A variable, or an expression such as `self.weight`.
+    detail: str  # It follows the name: "holds NaN".
+    at_fault: bool = False  # The address that faulted belongs to this value.
+    made_by: Frame | None = None  # The line that made it, where the source leaves no doubt.
+
+
+@dataclass(frozen=True)
+class BadItem:
+    index: int  # In the dataset, or counted from 0 in the loop.
+    dataset: str | None = None  # The name of its class, or None for an item of a loop.
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Where the damage was done, which is often not where the process died."""
+
+    kind: CauseKind
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    locals: dict[str, str] = field(default_factory=dict)
+    detail: str = ""
+    found_by: Literal["inspection", "re-run", "check"] = "inspection"
+    item: BadItem | None = None
+
+    @property
+    def frame(self) -> Frame:
+        return Frame("python", None, self.file, self.line, self.source, user=True, locals=self.locals)
+
+
+@dataclass(frozen=True)
 class Verified:
     runs: int
     passed: int
@@ -159,6 +197,7 @@ class Sample:
     file: str | None = None  # The innermost line of the user's code at that moment.
     line: int | None = None
     source: str | None = None
+    requested: int | None = None  # The private memory that the child has asked for, whether touched or not.
 
 
 @dataclass(frozen=True)
@@ -177,6 +216,18 @@ class LiveTensor:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """A variable, and the memory that it keeps alive."""
+
+    name: str
+    size: int
+    summary: str = ""
+    graph: int = 0  # The part of `size` that autograd graphs have saved.
+    largest: int = 0  # Its largest single buffer.
+    filled_by: Frame | None = None
+
+
+@dataclass(frozen=True)
 class Memory:
     samples: tuple[Sample, ...] = ()
     limit: int | None = None
@@ -186,6 +237,7 @@ class Memory:
     descriptor_limit: int | None = None
     oom_killed: bool | None = None  # Whether the system's counter of OOM kills rose.
     tensors: tuple[LiveTensor, ...] = ()  # The largest ones at a GPU out-of-memory error.
+    holders: tuple[Holder, ...] = ()  # Of the memory that ran out, the host's or a GPU's. Largest first.
 
 
 @dataclass(frozen=True)
@@ -245,6 +297,11 @@ class Report:
     attempts: tuple[Attempt, ...] = ()
     activity: str | None = None  # What the kernel was doing, if no cell was running: "in a widget callback".
     restored: str | None = None  # When the variables are from, if not the cell's start: "after cell [4]".
+    cause: Cause | None = None
+    flaws: tuple[Flaw, ...] = ()
+    keepable: dict[str, str] = field(
+        default_factory=dict
+    )  # Summaries of what is worth `%triage keep`, by name.
 
     @property
     def culprit(self) -> Thread | None:
@@ -256,6 +313,13 @@ class Report:
         pid = self.culprit.pid if self.culprit else None
         threads = sorted(self.threads, key=lambda thread: (not thread.culprit, thread.pid != pid))
         return next((frame for thread in threads for frame in thread.frames if frame.user), None)
+
+    @property
+    def blamed_frame(self) -> Frame | None:
+        """The line to show first. Where memory runs out is chance, so then it is the line that filled it."""
+        if self.cause and self.cause.kind == "memory" and self.cause.line:
+            return self.cause.frame
+        return self.user_frame
 
     @property
     def workarounds(self) -> tuple[Workaround, ...]:

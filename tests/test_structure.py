@@ -18,7 +18,8 @@ MAY_IMPORT = {
     "fencing": {"common", "capture"},
     "monitor": {"fencing", "common", "capture", "report"},
     "compat": {"fencing", "common", "capture"},
-    "isolation": {"state", "compat", "common", "capture", "outcome", "report"},
+    "postmortem": {"state", "fencing", "common", "capture", "report"},
+    "isolation": {"postmortem", "state", "compat", "common", "capture", "outcome", "report"},
     "traces": {"report"},
     "diagnosis": {"report"},
     "views": {"report"},
@@ -50,7 +51,7 @@ def test_import_rules(part):
 
 
 def test_the_core_needs_only_the_standard_library():
-    parts = ("common", "capture", "fencing", "monitor", "traces", "diagnosis", "state")
+    parts = ("common", "capture", "fencing", "monitor", "postmortem", "traces", "diagnosis", "state")
     paths = (path.relative_to(ROOT) for part in parts for path in ROOT.glob(f"ipytriage/{part}/**/*.py"))
     modules = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
     done = run_program(sys.executable, "-S", "-c", f"import {', '.join(modules)}")

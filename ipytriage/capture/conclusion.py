@@ -96,13 +96,17 @@ def conclude(evidence: Evidence) -> Report:
         if _explains(worker, report):
             report, died = _with_death(report, worker, evidence.child)
             others = tuple(replace(thread, culprit=False) for thread in scene.threads)
-            scene = replace(died, threads=died.threads + others) if died.threads else scene
+            if died.threads:
+                scene = replace(died, threads=died.threads + others, keepable=scene.keepable)
         elif signal_name(worker.returncode) in FAULT_SIGNALS:
             notices.append(_worker_notice(worker, evidence.child))
     return replace(
         report,
         threads=scene.threads,
         libraries=scene.libraries,
+        flaws=scene.flaws,
+        keepable=scene.keepable,
+        memory=replace(report.memory, holders=scene.holders),
         environment={**describe_environment(scene.variables), **findings.versions},
         notices=tuple(notices),
     )

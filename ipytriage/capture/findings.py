@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from ..report import (
     ExceptionInfo,
     Fault,
+    Flaw,
     Frame,
+    Holder,
     Library,
     LiveTensor,
     Memory,
@@ -43,6 +45,9 @@ class Scene:
     threads: tuple[Thread, ...] = ()
     libraries: tuple[Library, ...] = ()
     variables: dict[str, str] | None = None  # Of the environment, where a process could be asked.
+    flaws: tuple[Flaw, ...] = ()
+    holders: tuple[Holder, ...] = ()
+    keepable: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

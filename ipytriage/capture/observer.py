@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable, Iterator
 
 from ..report import Frame, Notice, Thread
-from .child.channels import DUMP_SIGNAL, Channels
+from .child.channels import DUMP_SIGNAL, Channels, Question
 from .findings import Death, Scene
 from .stacks.dump import parse_dump
 from .system.tree import ProcessTree, send_signal
@@ -37,8 +37,12 @@ class Observer:
         """A value for each thread that changes when its stack does."""
         return iter(())
 
-    def look(self, final: bool) -> Scene:
-        """Every thread of the tree. `final` means that it is killed next, so that it can be disturbed."""
+    def pollers(self, pid: int) -> set[int]:
+        """The threads of a process that only look for work, however much processor time they use."""
+        return set()
+
+    def look(self, question: Question | None = None) -> Scene:
+        """Every thread of the tree. With a question, its processes are also asked, where that is safe."""
         return Scene(tuple(thread for pid in self.tree.pids for thread in self.threads_of(pid)))
 
     def threads_of(self, pid: int) -> list[Thread]:

@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from ..report import StopReason
+from .child.channels import Question
 from .findings import Event, Findings, Progress, Scene, Stalled
 from .limits import Limits
 from .memory.ceiling import Ceiling
@@ -32,10 +33,10 @@ class Session:
         self._tree = observer.tree
         self._command = self._tree.table.command(self._tree.root)
         self._recorder = Recorder(self._tree, ceiling, gpu, limits.memory)
-        self._stall = StallClock(self._tree)
+        self._stall = StallClock(self._tree, observer.pollers)
         self._scene = Scene()
         self._stopped_by: StopReason | None = None
-        self._started = self._stall_shown = False
+        self._started = self._stall_shown = self._uses_gpu = False
         self._running_since: float | None = None
         self._time_spent = 0.0
         self._ended: float | None = None
@@ -70,14 +71,22 @@ class Session:
     def snapshot(self) -> None:
         if self._ended is None:
             self._tree.refresh()
-            self._scene = self.observer.look(final=False)
+            self._scene = self.observer.look(Question())
 
     def stop(self, reason: StopReason) -> None:
         if self._ended is None:
             self._stopped_by = reason
             self._tree.refresh()
             self.end()
-            scene = self.observer.look(final=True)
+            is_memory = reason == "memory-limit"
+            question = Question(
+                is_final=True,
+                flaws=not is_memory,
+                holders=is_memory,
+                wants_copy=not self._recorder.is_at_ceiling,
+                save_devices=self._uses_gpu and reason != "interrupt",
+            )
+            scene = self.observer.look(question)
             self._scene = scene if scene.threads else self._scene
         self.kill()
 
@@ -94,6 +103,7 @@ class Session:
     def sample(self) -> None:
         for reading in self.observer.channels.allocator_readings():
             self._recorder.gpu.record(reading)
+            self._uses_gpu = True
         self._recorder.sample(self.observer.user_line())
 
     def tick(self) -> list[Event]:
@@ -160,4 +170,4 @@ class Session:
         if stalled == self._stall_shown:
             return []
         self._stall_shown = stalled
-        return [Stalled(seconds, self.observer.look(final=False).threads if stalled else ())]
+        return [Stalled(seconds, self.observer.look().threads if stalled else ())]

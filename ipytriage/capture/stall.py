@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 
+from .system.procfs import thread_times
 from .system.tree import ProcessTree
 
 _WINDOW = 0.4
@@ -15,8 +16,10 @@ _TRANSFER = 16 * 1024  # Bytes in a window. Heartbeats are smaller.
 class StallClock:
     """Progress is output, CPU or GPU work, reading and writing, or a stack not yet seen in this lull."""
 
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
+    def __init__(self, tree: ProcessTree, pollers: Callable[[int], Collection[int]]) -> None:
+        """`pollers` gives those of a process's threads whose use of the CPU is no work."""
+        self._tree, self._pollers = tree, pollers
+        self._thread_cpu: dict[int, dict[int, float]] = {}  # Of the processes that had any at the last check.
         self._moved_at = self._checked_at = time.monotonic()
         self._cpu: dict[int, float] = {}
         self._transferred: dict[int, int] = {}
@@ -39,7 +42,9 @@ class StallClock:
         self._checked_at = now
         cpu = {pid: entry.cpu for pid, entry in self._tree.members.items()}
         transferred = {pid: self._tree.table.transferred(pid) for pid in cpu}
-        worked = any(used - self._cpu.get(pid, 0) > elapsed * _WORKING_SHARE for pid, used in cpu.items())
+        least, earlier, self._thread_cpu = elapsed * _WORKING_SHARE, self._thread_cpu, {}
+        busy = (pid for pid, used in cpu.items() if used - self._cpu.get(pid, 0) > least)
+        worked = any(self._has_worked(pid, earlier.get(pid), least) for pid in busy)
         moved_data = any(
             count - self._transferred.get(pid, 0) > _TRANSFER for pid, count in transferred.items()
         )
@@ -51,3 +56,11 @@ class StallClock:
             if self._stacks:
                 self.reset()
             self._stacks |= new
+
+    def _has_worked(self, pid: int, earlier: dict[int, float] | None, least: float) -> bool:
+        if not (pollers := self._pollers(pid)):
+            return True
+        self._thread_cpu[pid] = now = thread_times(pid)
+        if earlier is None or earlier.keys() - now.keys():  # What a thread that has ended did is not known.
+            return True
+        return sum(used - earlier.get(tid, 0) for tid, used in now.items() if tid not in pollers) > least

@@ -10,10 +10,10 @@ __all__ = ["diagnose"]
 
 
 def diagnose(report: Report) -> Report:
-    """The report with its diagnoses, best first. A report in which nothing is wrong gets none."""
+    """The report with its diagnoses, best first, and any cause that they show. If nothing is wrong, it gets none."""
     if report.outcome == "finished" and report.origin != "trace":
         return dataclasses.replace(report, diagnoses=())
     # Most cells finish, and those should not pay for loading the catalogue.
-    from .ranking import ranked_diagnoses
+    from .ranking import with_diagnoses
 
-    return dataclasses.replace(report, diagnoses=ranked_diagnoses(report))
+    return with_diagnoses(report)

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..report import Confidence, Report
+from ..report import Confidence, Flaw, Report
 from .facts import Facts
 from .remedy import Remedy
 from .text import Hit
@@ -20,6 +20,7 @@ class Depth(enum.IntEnum):
     ECHO = 2  # Often the consequence of another error.
     ERROR = 3
     CAUSE = 4  # Explains the errors that follow it.
+    LOCATED = 5  # A re-run has shown it.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Finding:
     confidence: Confidence
     evidence: tuple[str, ...]
     hit: Hit | None = None  # The line that the finding rests on, when it rests on one.
+    depth: float | None = None  # In the place of its entry's.
+    flaw: Flaw | None = None  # The one that it rests on.
+    follows: bool = (
+        False  # It can show as any kind of death, so it takes the family of that. One with a flaw does.
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Run:
 
     source: str
     options: str = ""
+    locate: bool = False  # It gets its diagnosis only from `%triage locate`.
 
     @property
     def cell(self) -> str:

@@ -121,7 +121,9 @@ class Facts:
     @functools.cached_property
     def cell(self) -> Cell:
         frames = tuple(frame for stack in self.stacks for frame in stack.frames if frame.user)
-        return Cell(self.report.cell or "", self.report.variables, frames)
+        return Cell(
+            self.report.cell or "", self.report.variables, frames, self.report.cause, self.report.flaws
+        )
 
     def mentions(self, *patterns: str) -> Hit | None:
         """A match in the text or the user's source, in any voice: context, never a basis."""

@@ -19,9 +19,11 @@ and the evidence that it rests on. An ordinary exception, a warning or a breakpo
 
 | confidence | meaning |
 |---|---|
-| certain | The program or the system said so. |
+| certain | The program or the system said so, or a value or a re-run shows it. |
 | likely | The evidence fits this cause best, but another could give it too. |
 | possible | The evidence is thin. Take the next step that the diagnosis names. |
+
+A diagnosis that rests on a [bad value or a bad item](causes.md) takes the family of the death that it led to.
 
 A workaround **fixes** the bug, **avoids** it, or **reveals** it by turning the death into a clear error or
 showing more. For an isolated cell it is that cell, rewritten, and it is offered only if the cell or the
@@ -57,6 +59,8 @@ def _section(entry: Entry) -> Iterator[str]:
         yield f"```text\n{example}\n```"
     elif isinstance(example, Run):
         yield f"```python\n{example.cell}\n```"
+        if example.locate:
+            yield "And then `%triage locate`."
     else:
         yield f"Told from the GPU's timeline, for a cell such as:\n\n```python\n{example.cell}\n```"
     if entry.remedies:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from ..report import Diagnosis, Report
+from ..report import Cause, Diagnosis, Report
+from . import causes
 from .catalogue import CATALOGUE
 from .entry import Depth, Entry, Finding
 from .facts import Facts
@@ -27,17 +28,46 @@ class _Match:
         return self.finding.hit is not None and self.finding.hit.voice is Voice.PERSON
 
     @property
+    def follows(self) -> bool:
+        return self.finding.follows or self.finding.flaw is not None
+
+    @property
     def weak(self) -> bool:
         return self.finding.confidence == "possible"
 
 
-def ranked_diagnoses(report: Report) -> tuple[Diagnosis, ...]:
-    if _is_ordinary_exception(report):
-        return ()
+def with_diagnoses(report: Report) -> Report:
+    if report.cause is None and _is_ordinary_exception(report):
+        return dataclasses.replace(report, diagnoses=())
     facts = Facts(report)
-    matches = sorted(_matches(facts), key=lambda match: _order(match, facts))
+    matches = _without_redundant(
+        _in_families(sorted(_matches(facts), key=lambda match: _order(match, facts)))
+    )
+    cause = report.cause or (_cause(matches[0], facts) if matches and facts.live else None)
     workshop = Workshop(facts)
-    return tuple(_diagnosis(match, workshop) for match in _without_redundant(matches)[:_MOST_DIAGNOSES])
+    diagnoses = [_diagnosis(match, workshop) for match in matches[:_MOST_DIAGNOSES]]
+    if cause and diagnoses:
+        told = f"The cause is at `{cause.source}`. {cause.detail}" if cause.source else cause.detail
+        others = (line for line in diagnoses[0].evidence if line not in cause.detail)
+        diagnoses[0] = dataclasses.replace(diagnoses[0], evidence=(told, *others))
+    return dataclasses.replace(report, diagnoses=tuple(diagnoses), cause=cause)
+
+
+def _cause(best: _Match, facts: Facts) -> Cause | None:
+    if best.finding.flaw:
+        return None if best.weak else causes.cause_of_flaw(best.finding.flaw, facts)
+    return causes.cause_of_memory(facts) if best.entry.family in ("host-oom", "cuda-oom") else None
+
+
+def _in_families(matches: list[_Match]) -> list[_Match]:
+    """A bad value shows as a segfault, an abort, a worker's death or a hang, and its diagnosis takes that family."""
+    plain = next((match for match in matches if not match.follows and not match.weak), None)
+    return [
+        _Match(dataclasses.replace(match.entry, family=plain.entry.family), match.finding)
+        if plain and match.follows
+        else match
+        for match in matches
+    ]
 
 
 def _is_ordinary_exception(report: Report) -> bool:
@@ -67,13 +97,19 @@ def _tempered(finding: Finding, facts: Facts) -> Finding:
 def _order(match: _Match, facts: Facts) -> tuple[bool, bool, float, int]:
     """Firm before weak, a trace before what its author says, deep before shallow, early before late."""
     outweighed = match.hearsay and bool(facts.crash.frames)
-    depth = match.entry.depth - 1.5 * match.hearsay
+    depth = (match.finding.depth or match.entry.depth) - 1.5 * match.hearsay
     hit = match.finding.hit
     return match.weak, outweighed, -depth, hit.line if hit else -1
 
 
 def _without_redundant(matches: list[_Match]) -> list[_Match]:
     real = [match for match in matches if match.entry.depth > Depth.FALLBACK]
+    if (
+        real and real[0].finding.flaw and real[0].finding.confidence == "certain"
+    ):  # The guesses are then noise.
+        real = [match for match in real if match.finding.flaw or match.entry.depth > Depth.ECHO]
+    if real and not real[0].weak and (real[0].follows or real[0].entry.depth == Depth.LOCATED):
+        real = [match for match in real if match.entry.depth > Depth.GENERAL]
     if not any(not match.weak for match in real):
         fallback = [match for match in matches if match.entry.depth == Depth.FALLBACK][:1]
         real = [match for match in matches if match in real or match in fallback]

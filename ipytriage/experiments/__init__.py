@@ -1,4 +1,4 @@
-"""Run a cell again: to try its workarounds, or to shrink it."""
+"""Run a cell again: to try its workarounds, to shrink it, or to find the cause of its failure."""
 
 from .bench import Bench, ExperimentError, Progress
 from .drift import Drift

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 from ..isolation import Cell, Options, Request
 from ..kernel.runner import Runner
@@ -49,10 +50,16 @@ class Bench:
         """Seed 0 keeps the kernel's random state, which is the one that the cell failed with."""
         return Cell(reseeding(seed) + self.transform(cell.body), cell.options) if seed else cell
 
-    def run(self, cell: Cell, directory: str | None = None, share: float = 1) -> Report:
+    def run(
+        self,
+        cell: Cell,
+        directory: str | None = None,
+        share: float = 1,
+        probe: Callable[[Any], None] | None = None,
+    ) -> Report:
         """Raises OutOfTimeError if it needs more than its share of the time left, and KeyboardInterrupt on Stop."""
         cell = cell.with_options(discard=True, retry=0, hang=cell.options.hang or HANG)
-        return self._run(cell, directory, share)
+        return self._run(cell, directory, share, probe)
 
     def run_with_retries(self, cell: Cell, share: float = 1) -> Report:
         cell = cell.with_options(discard=False, hang=cell.options.hang or HANG)
@@ -61,12 +68,14 @@ class Bench:
             report = self._run(outer.with_options(timeout=None), None, share)
             return understudy.review(folder) or report
 
-    def _run(self, cell: Cell, directory: str | None, share: float) -> Report:
+    def _run(
+        self, cell: Cell, directory: str | None, share: float, probe: Callable[[Any], None] | None = None
+    ) -> Report:
         left, own = (self.budget - self.spent) * share, cell.options.timeout
         if left <= 0:
             raise OutOfTimeError
         cell = cell.with_options(timeout=min(own or left, left))
-        run = self._runner.run_elsewhere(Request(cell, muted=True, directory=directory))
+        run = self._runner.run_elsewhere(Request(cell, muted=True, directory=directory, probe=probe))
         self.runs += 1
         if run.interrupted:
             raise KeyboardInterrupt

@@ -13,6 +13,13 @@ _CONTROL_SHARE = 0.45  # Of the budget.
 _RUN_SHARE = 0.5  # Of the time left, for one run, while other workarounds wait.
 _RANKS = {"proven": 0, "unclear": 1, "failed": 3}
 _UNTRIED_RANK = 2
+_MISTAKES = (
+    "NameError",
+    "SyntaxError",
+    "ImportError",
+    "ModuleNotFoundError",
+    "LeftBehindError",
+)  # Of a rewrite.
 
 
 def verify(report: Report, bench: Bench, progress: Progress, only: str | None = None) -> Report:
@@ -104,23 +111,54 @@ class _Trial:
         needed, cell = runs_needed(self.baseline), self._bench.parse(workaround.cell or "")
         for runs in range(1, (needed or FEWEST_RUNS) + 1):
             self._show((needed or FEWEST_RUNS) - runs + 1, workaround.title)
-            if failure := self._failure(self._prepared(cell, runs - 1)):
+            run = self._run(self._prepared(cell, runs - 1))
+            if workaround.effect == "reveals" and not isinstance(run, str):
+                self.results[workaround.id] = self._revelation(workaround, run, runs)
+                if run.outcome != "finished" or self.results[workaround.id].verdict == "proven":
+                    return
+                continue
+            if isinstance(run, str) or ending(run) != ("finished", None):
+                failure = run if isinstance(run, str) else f"It {describe(run)}."
                 self.results[workaround.id] = Verified(runs, runs - 1, "failed", failure)
                 return
             self.results[workaround.id] = Verified(runs, runs)
         done = self.results[workaround.id]
-        self.results[workaround.id] = (
-            replace(done, verdict="proven") if needed else replace(done, detail=self._doubt())
-        )
+        if workaround.effect != "reveals":
+            self.results[workaround.id] = (
+                replace(done, verdict="proven") if needed else replace(done, detail=self._doubt())
+            )
 
-    def _failure(self, cell: Cell) -> str | None:
+    def _revelation(self, workaround: Workaround, run: Report, runs: int) -> Verified:
+        """It has succeeded if the run says more than the failure did: a clear error, or a death on another line."""
+        here, there = run.user_frame, self._report.user_frame
+        place = f", at `{here.source}`" if here and here.source else ""
+        if run.outcome == "finished":
+            listed = [notice.text for notice in run.notices if notice.code == "worker-died"]
+            if workaround.id == "list-bad-items" and listed:
+                return Verified(
+                    runs, 1, "proven", "It finished, and found bad items. Run it to see the list."
+                )
+            return Verified(runs, 0, "failed", "It finished, with no error to show.")
+        error = run.exception if not run.signal else None
+        is_new = error is not None and (
+            ending(run) != ending(self._report) or error != self._report.exception
+        )
+        is_clear = is_new and error is not None and error.type not in _MISTAKES
+        has_moved = run.outcome == "crashed" and here and there and here.source != there.source
+        # Only with synchronous launches is the line of a CUDA error known to be the right one.
+        if is_clear or has_moved or (error and workaround.id == "launch-blocking"):
+            shown = replace(run, outcome="raised") if error else run
+            return Verified(runs, 1, "proven", f"It {describe(shown)}{place}.")
+        return Verified(runs, 0, "failed", f"It {describe(run)}{place}.")
+
+    def _run(self, cell: Cell) -> Report | str:
+        """The text says why the cell could not be run."""
         retries = cell.options.retry > self._bench.original(self._report).options.retry
         rerun = self._bench.run_with_retries if retries else self._bench.run
         try:
-            run = rerun(cell, share=_RUN_SHARE if self._untried else 1)
+            return rerun(cell, share=_RUN_SHARE if self._untried else 1)
         except IsolationError as error:
             return str(error)
-        return None if ending(run) == ("finished", None) else f"It {describe(run)}."
 
     def _prepared(self, cell: Cell, number: int) -> Cell:
         cell = cell.with_options(timeout=cell.options.timeout or patience(self._report))

@@ -54,6 +54,8 @@ class Request:
     muted: bool = False  # Show none of the cell's output.
     directory: str | None = None
     resume: Resume | None = None
+    keeper: int | None = None  # For whom a post-mortem copy is kept, if one is wanted.
+    probe: Callable[[Any], None] | None = None  # The child calls it with its shell. It is pickled.
     retries_left: bool = False  # A worker's death then rolls back too, so that the retry starts clean.
 
 
@@ -176,6 +178,8 @@ class _Attempt:
             discard=request.cell.options.discard,
             directory=request.directory,
             descriptor_limit=self.descriptor_limit,
+            keeper=request.keeper,
+            probe=request.probe,
             position=request.resume.position if request.resume else None,
         )
         if departure is None:

@@ -13,6 +13,7 @@ pipes before it handles one, so that streams and displays keep their order. Mess
 types and our own dataclasses: the user's objects travel in parcels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,8 @@ class Job:
     directory: str | None = None  # Where to run, if not in the kernel's working directory.
     descriptor_limit: int | None = None  # The user's own, if the kernel has raised it for this run.
     position: Position | None = None
+    keeper: int | None = None  # For whom a post-mortem copy is kept, if one is wanted.
+    probe: Callable[[Any], None] | None = None  # It is called with the shell just before the cell runs.
     last_report: Report | None = None
     settings: Settings | None = None  # For a fresh child, as is the parcel.
     parcel: bytes | None = None

@@ -137,6 +137,14 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
     return _NO_ROOM.format(-(-shortage.needed // 2**20), shortage.room // 2**20)
 
 
+def save_at_death(variables: Mapping[str, Any]) -> _Saved | None:
+    """For the post-mortem copy of a cell that is being stopped. None unless everything is saved as it is now."""
+    with contextlib.suppress(DeadContextError):
+        if torch_cuda.initialised() and save(variables, None) is None:
+            return _saved
+    return None
+
+
 def pinned_addresses() -> set[int]:
     return {span.address for span in _saved.copies.pinned}
 

@@ -27,6 +27,7 @@ from ..capture.watch import Monitor
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
 from ..compat import cpython
+from ..postmortem.copy import Copier
 
 _PATIENCE = 120  # Seconds. A monitor that is silent for longer is taken for dead.
 
@@ -40,6 +41,7 @@ class MonitorLine:
         self._link: Link | None = None
         self.linked_to: int | None = None
         self._armed = False
+        self.copier = Copier()
         self._mailbox = mmap.mmap(-1, MAILBOX_SIZE, flags=mmap.MAP_PRIVATE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mailbox))
         self._poll = ctypes.PyDLL(None)["poll"]
@@ -80,12 +82,23 @@ class MonitorLine:
         in_main = threading.current_thread() is threading.main_thread()
         is_free = signal.getsignal(signal.SIGURG) == signal.SIG_DFL
         if in_main and is_free and not ProcTable().catches(os.getpid(), signal.SIGURG):
-            signal.signal(signal.SIGURG, lambda *_: self._sender.send("stop", None))
+            signal.signal(signal.SIGURG, self._answer_between_bytecodes)
         if not self._armed and DUMP_SIGNAL:
             self._armed = True
             faulthandler.register(DUMP_SIGNAL, dump, all_threads=True)
             allocator.start_stream(lambda reading: self._sender.send("allocator", vars(reading)))
-            inquiry.install(self._sender)
+            inquiry.install(self._sender, self.copier)
+
+    def _answer_between_bytecodes(self, *_: object) -> None:
+        """That this runs at all tells the monitor that Stop can be handled. Before a limit, it asks for more."""
+        self._sender.send("stop", None)
+        if (question := self._sender.question()).save_devices:
+            try:
+                inquiry.answer(self._sender, question, self.copier)
+            finally:
+                self._sender.send("answer", {"is_whole": True})
+                while True:  # The monitor ends this process next.
+                    signal.pause()
 
     def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
         try:

@@ -31,11 +31,11 @@ from .. import views
 from ..capture import Ceiling
 from ..capture.link import python_command
 from ..capture.system.tree import send_signal
+from ..common.channel import Channel
 from ..common.debugger import not_followed
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
 from ..compat.shell_memory import RunningCell, ShellMemory
-from ..isolation.channel import Channel
 from ..isolation.child.streams import flush_native_streams
 from ..isolation.registrations import registrations
 from ..isolation.room import room_for_descriptors

@@ -18,12 +18,12 @@ from ..capture import Monitor
 from ..capture.system.procfs import ProcTable, read_text
 from ..capture.system.tree import is_janitor, send_signal
 from ..common import protocol
+from ..common.channel import Channel
 from ..common.packets import PacketLink
 from ..compat import cpython, pools, shell_memory
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts
 from ..fencing import processes
-from ..isolation.channel import Channel
 from ..isolation.commit import as_notices
 from ..isolation.launch.fork import end_with_parent
 from ..isolation.registrations import register

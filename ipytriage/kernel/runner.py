@@ -164,7 +164,8 @@ class Runner:
         elif choice.backend == "fresh" and cell.options.backend != "fresh" and not self._fresh_told:
             self._fresh_told = True
             notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
-        retries, request = Retries(cell.options.retry), Request(cell, observer, muted=observer is None)
+        request = Request(cell, observer, muted=observer is None, keeper=self.first_pid if observer else None)
+        retries = Retries(cell.options.retry)
         while True:
             run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)
             if not run.died or not retries.follow(run.report, run.checkpoints, run.interrupted):

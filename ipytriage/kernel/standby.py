@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -42,6 +43,9 @@ class Standbys:
         """`most_saved` bounds the shared memory that is rolled back, in bytes."""
         self._shell, self._kernel, self._line, self._spares = shell, kernel, kernel.line, spares
         self._most_saved = most_saved
+        copier = self._line.copier
+        copier.shell, copier.keeper = shell, kernel.proxy
+        copier.save_gpu = functools.partial(gpu.save_at_death, shell.user_ns)
         self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
         self._monitors: set[int] = set()  # Those that have taken any of them.
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from ..capture.native.machine import THIS
 from ..capture.native.memory import Memory
 from ..capture.system.procfs import read_text
-from ..report import Wait
+from ..report import FULL_PIPE, Thread, Wait
 
 _MUTEX_OWNER = 8
 
@@ -37,5 +37,23 @@ def wait_of(pid: int, tid: int, names: Collection[str], tids: Collection[int], m
     if call == "io":
         with contextlib.suppress(OSError):
             target = os.readlink(f"/proc/{pid}/fd/{arguments[0]}")
+            if target.startswith("pipe:") and _writes_to_pipe(pid, tid):
+                return Wait("pipe", FULL_PIPE)
             return Wait("pipe") if target.startswith(("pipe:", "socket:")) else Wait("file", target)
     return Wait(call) if call in ("poll", "sleep", "process") else None
+
+
+def untraced_writer(pid: int) -> list[Thread]:
+    """A program other than Python is not traced, and is worth showing only if it is blocked on its output."""
+    name = read_text(f"/proc/{pid}/comm").strip()
+    return [Thread(name, pid, pid, wait=Wait("pipe", FULL_PIPE))] if _writes_to_pipe(pid, pid) else []
+
+
+def _writes_to_pipe(pid: int, tid: int) -> bool:
+    """A thread that we have stopped shows its system call, and any other the function of Linux that it sleeps in."""
+    number = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0]
+    if THIS and number.isdigit() and int(number) in THIS.writes:
+        descriptor = system_call(pid, tid)[1][0]
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
+    return read_text(f"/proc/{pid}/task/{tid}/wchan").endswith("pipe_write")

@@ -1,13 +1,21 @@
-"""Asks a doomed process for its threads' names and locals, once its stacks are safe."""
+"""Asks a process what only it can tell, such as its threads' names and locals, once its stacks are safe."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
+import signal
+import struct
+import sys
 import time
 from dataclasses import replace
 
-from ..capture.child.channels import INQUIRY_SIGNAL, Channels
+from ..capture.child.channels import ANSWERED_SIGNAL, INQUIRY_SIGNAL, Channels, Question
 from ..capture.child.inquiry import Answer, ThreadAnswer
 from ..capture.findings import Scene
+from ..capture.native.maps import address_in, own_place, read_maps
+from ..capture.system.procfs import thread_ids
 from ..report import Frame, Thread, from_json
 from . import ptrace
 from .blocking import system_call
@@ -15,36 +23,87 @@ from .portrait import Portrait
 from .threads import FAULTS, Stop, Stops
 
 _DEADLINE = 0.6
+_CLOSER_LOOK = 4.0  # Seconds more, for a process that has begun to give a final answer.
+_SAVING = 120.0  # Seconds for copying a GPU's memory to the host.
 _POLL = 0.002
 _STUCK_POLLS = 10
 
 
-def interview(pid: int, stop: Stop, stops: Stops, channels: Channels) -> tuple[Answer | None, Stop | None]:
+def interview(
+    pid: int, stop: Stop, stops: Stops, channels: Channels, question: Question
+) -> tuple[Answer | None, Stop | None]:
     """Run the child's handler in one thread, with all the others held. Returns that thread's new stop too."""
     tid = stop.tid
-    ptrace.unblock_signals(tid)
+    channels.ask(pid, question)
+    if question.is_final:
+        ptrace.unblock_signals(tid)
+        _make_singletons_immortal(pid)
     if not stop.signal:
         ptrace.signal_thread(pid, tid, INQUIRY_SIGNAL)
-    delivered = bool(stop.signal)
-    ptrace.request(ptrace.CONTINUE, tid, INQUIRY_SIGNAL if delivered else 0)
-    deadline, stuck = time.monotonic() + _DEADLINE, 0
-    while time.monotonic() < deadline and stuck < _STUCK_POLLS:
-        channels.drain()
+    ptrace.request(ptrace.CONTINUE, tid, INQUIRY_SIGNAL if stop.signal else 0)
+    began, stuck = time.monotonic(), 0
+    while stuck < _STUCK_POLLS:
+        has_begun = question.is_final and channels.answer_so_far(pid)
+        if time.monotonic() - began > _DEADLINE + (_CLOSER_LOOK if has_begun else 0):
+            break
         now = stops.take(tid)
         if now is None:
             # Every other thread is held, so a lock that it waits for will never be freed.
             stuck = stuck + 1 if system_call(pid, tid)[0] == "futex" else 0
+            channels.drain()
             time.sleep(_POLL)
-        elif now.signal == INQUIRY_SIGNAL and not delivered:
-            delivered = True
+        elif (
+            now.is_end
+            or now.event == ptrace.EXITING
+            or now.signal in FAULTS
+            or (now.signal == ANSWERED_SIGNAL and channels.answer_so_far(pid).get("is_whole"))
+        ):
+            return _answer(pid, channels), now
+        elif now.signal == INQUIRY_SIGNAL or not question.is_final:
             now.resume()
-        elif now.is_end or now.event == ptrace.EXITING or now.signal in (INQUIRY_SIGNAL, *FAULTS):
-            answer = channels.take_answer(pid)
-            return answer and from_json(Answer, answer, "answer"), now
         else:
             ptrace.request(ptrace.CONTINUE, tid)
     stops.hold([tid])
-    return None, stops.take(tid)
+    return _answer(pid, channels), stops.take(tid)
+
+
+def interview_running(pid: int, stops: Stops, channels: Channels, question: Question) -> Answer | None:
+    """Let every thread go on, and ask through Python's own handler for SIGURG, in which CUDA can be used.
+
+    None if the main thread does not come to a bytecode in time.
+    """
+    channels.ask(pid, question)
+    channels.stop_answered = False
+    ptrace.signal_thread(pid, pid, signal.SIGURG)
+    began = time.monotonic()
+    while not channels.answer_so_far(pid).get("is_whole") and (tids := thread_ids(pid)):
+        if time.monotonic() - began > (_SAVING if channels.stop_answered else 2 * _DEADLINE):
+            break
+        for stop in filter(None, map(stops.take, tids)):
+            stop.resume()
+            if stop.tid == pid and (stop.is_end or stop.event == ptrace.EXITING):
+                return _answer(pid, channels)
+        time.sleep(_POLL)
+    return _answer(pid, channels)
+
+
+def _make_singletons_immortal(pid: int) -> None:
+    """Before Python 3.12, a process that has died of deallocating None would die again at its next bytecode."""
+    if sys.version_info < (3, 12):
+        maps = read_maps(pid)
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
+            for address in filter(None, (address_in(maps, place) for place in _singleton_places())):
+                os.pwrite(memory.fileno(), struct.pack("n", 2**40), address)
+
+
+@functools.cache
+def _singleton_places() -> list[tuple[str, int] | None]:
+    return [own_place(id(singleton)) for singleton in (None, True, False)]
+
+
+def _answer(pid: int, channels: Channels) -> Answer | None:
+    parts = channels.answer_so_far(pid)
+    return from_json(Answer, parts, "answer") if "threads" in parts else None
 
 
 def scene_of(portrait: Portrait, answer: Answer | None) -> Scene:
@@ -52,7 +111,8 @@ def scene_of(portrait: Portrait, answer: Answer | None) -> Scene:
         return Scene(portrait.threads, portrait.libraries)
     by_tid = {portrait.idents.get(told.ident): told for told in answer.threads}
     threads = (_told(replace(t, rank=answer.rank), by_tid.get(t.tid), portrait) for t in portrait.threads)
-    return Scene(tuple(threads), portrait.libraries, answer.variables)
+    closer = answer.flaws, answer.holders, answer.keepable
+    return Scene(tuple(threads), portrait.libraries, answer.variables, *closer)
 
 
 def _told(thread: Thread, told: ThreadAnswer | None, portrait: Portrait) -> Thread:

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 
 from ..capture.child.channels import Channels
 from ..capture.native.maps import read_maps
 from ..capture.native.memory import Memory
 from ..capture.observer import Observer
-from ..capture.python.reader import Interpreter
-from ..capture.stacks.origin import is_own_file, is_user_file
+from ..capture.python.reader import Interpreter, PythonFrame
+from ..capture.stacks.origin import is_user_file, starts_process
+from ..capture.system.procfs import stat_fields
 from ..capture.system.tree import ProcessTree
 from ..report import Frame
 
 _DEEPEST = 200
-_OUTERMOST = "_serve"  # Beyond it, a fork still has the kernel's frames.
+_PEEKS = 15
+# These modules only pass work around, except in the functions that call it.
+_WAITING = re.compile(
+    r"/python3[.\dt]*/(?:selectors|threading|queue|contextlib|(?:multiprocessing|concurrent/futures)/\w+)"
+    r"\.py:(?!run$|worker$|\w*mapstar$|_feed$|recv$|dumps$|get$)"
+)
 
 
 class Peeker(Observer):
@@ -33,7 +41,7 @@ class Peeker(Observer):
         for thread in interpreter.threads() if interpreter else ():
             if interpreter and thread.tid == self.tree.root:
                 for frame in itertools.islice(interpreter.frames(thread), _DEEPEST):
-                    if frame.code.name == _OUTERMOST and is_own_file(frame.code.file):
+                    if starts_process(frame.code.file, frame.code.name):
                         break
                     if is_user_file(frame.code.file):
                         return Frame("python", frame.code.name, frame.code.file, interpreter.line(frame))
@@ -49,5 +57,28 @@ class Peeker(Observer):
                     frames = itertools.islice(interpreter.frames(thread), _DEEPEST)
                     yield thread.tid, *(frame for frame in frames if is_user_file(frame.code.file))
 
+    def pollers(self, pid: int) -> set[int]:
+        """A helper thread that is mostly seen in the standard library's own waiting code, and never in the user's."""
+        if stat_fields(f"{pid}/task/{pid}")[:1] == ["R"]:
+            return set()
+        votes: Counter[int] = Counter()
+        with contextlib.closing(Memory(pid)) as memory:
+            interpreter = Interpreter.of(read_maps(pid), memory)
+            for thread in interpreter.threads() * _PEEKS if interpreter else ():
+                assert interpreter
+                if thread.tid and thread.tid != pid:
+                    votes[thread.tid] += _vote(interpreter.frames(thread))
+        return {tid for tid, count in votes.items() if count > 0}
+
     def close(self) -> None:
         self._memory.close()
+
+
+def _vote(frames: Iterable[PythonFrame]) -> int:
+    """1 for waiting, -1 for working, and 0 where a running thread's frames changed as they were read."""
+    codes = [frame.code for frame in itertools.islice(frames, _DEEPEST)]
+    if not codes or codes[-1].name != "_bootstrap":
+        return 0
+    innermost = next(code for code in codes if not code.file.startswith("<"))
+    is_waiting = _WAITING.search(f"{innermost.file}:{innermost.name}")
+    return 1 if is_waiting and not any(is_user_file(code.file) for code in codes) else -1

@@ -156,7 +156,7 @@ class OrdinarySession(KernelSession):
             self.stop("interrupt")
         elif not self._warned:
             self._warned = True
-            return [Stalled(waited, self.observer.look(final=False).threads, unanswered=True)]
+            return [Stalled(waited, self.observer.look().threads, unanswered=True)]
         return []
 
     def _limit_reached(self) -> StopReason | None:

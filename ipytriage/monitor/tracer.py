@@ -12,23 +12,25 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..capture.child.channels import INQUIRY_SIGNAL, Channels
+from ..capture.child.channels import ANSWERED_SIGNAL, INQUIRY_SIGNAL, Channels, Question
+from ..capture.child.inquiry import Answer
 from ..capture.findings import Death, Scene
 from ..capture.limits import Limits
 from ..capture.native.machine import THIS
 from ..capture.stacks.dump import FATAL, parse_dump
+from ..capture.stacks.origin import is_user_file
 from ..capture.system.procfs import number_after, read_text, thread_ids
 from ..capture.system.tree import ProcessTree
 from ..report import Notice
 from . import ptrace
-from .blocking import system_call
-from .interview import interview, scene_of
+from .blocking import system_call, untraced_writer
+from .interview import interview, interview_running, scene_of
 from .peeker import Peeker
 from .portrait import Portrait, Strike, portray
 from .threads import FAULTS, Stop, Stops
 
 _MOST_DEATHS = 4  # A pool that replaces its workers can lose them without end.
-_INTERVIEW_TIME = 0.7  # For all the processes of a tree.
+_INTERVIEW_TIME = 0.7  # For all the workers of a tree.
 _UNKNOWN_PYTHON = (
     "This Python's frames could not be read from its memory, so those shown are faulthandler's, "
     "which has none for workers. A standard build of Python 3.10 to 3.14 gives them all."
@@ -81,24 +83,72 @@ class Tracer(Peeker):
                 self._settled.add(pid)
         stop.resume()
 
-    def look(self, final: bool) -> Scene:
-        scenes, deadline = [], None
+    def look(self, question: Question | None = None) -> Scene:
+        scenes: list[Scene] = []
+        time_left = _INTERVIEW_TIME
         for pid in self.tree.pids:
-            if final and self._options == ptrace.THREADS_ONLY and _runs_python(pid):
+            if question and question.is_final and self._options == ptrace.THREADS_ONLY and _runs_python(pid):
                 self.seize(pid)
             held = self._stops.hold(thread_ids(pid))
             if not held:
+                scenes += [Scene((thread,)) for thread in untraced_writer(pid)] if scenes else []
                 continue
-            portrait, answer = portray(pid, list(held), {}, None), None
-            deadline = deadline or time.monotonic() + _INTERVIEW_TIME
-            if final and time.monotonic() < deadline and (witness := self._witness(pid, portrait, held, pid)):
-                answer, _ = interview(
-                    pid, self._stops.take(witness) or held[witness], self._stops, self.channels
-                )
+            portrait, answer, began = portray(pid, list(held), {}, None), None, time.monotonic()
+            if question and question.is_final and time_left > 0:
+                asked = replace(question, wants_copy=question.wants_copy and len(scenes) <= _MOST_DEATHS)
+                answer = self._last_words(pid, portrait, held, asked)
+                time_left -= time.monotonic() - began if scenes else 0
+            elif question and not scenes and _is_deadlocked(portrait):
+                answer = self._ask_in_passing(pid, portrait, held, question)
             scenes.append(scene_of(portrait, answer))
         if not scenes:
             return Scene()
-        return replace(scenes[0], threads=tuple(thread for scene in scenes for thread in scene.threads))
+        holders = sorted((one for scene in scenes for one in scene.holders), key=lambda one: -one.size)
+        return replace(
+            scenes[0],
+            threads=tuple(thread for scene in scenes for thread in scene.threads),
+            flaws=next((scene.flaws for scene in scenes if scene.flaws), ()),
+            holders=tuple({one.name: one for one in reversed(holders)}.values())[::-1],
+        )
+
+    def _last_words(
+        self, pid: int, portrait: Portrait, held: dict[int, Stop], question: Question
+    ) -> Answer | None:
+        """For a process that is being stopped. Only the values of a thread that runs can be why it does not end."""
+        running = (
+            t.tid for t in portrait.threads if not t.wait and any(is_user_file(f.file) for f in t.frames)
+        )
+        busy, is_root = next(running, None), pid == self.tree.root
+        question = replace(
+            question,
+            ident=_ident(portrait, busy or pid),
+            flaws=question.flaws and busy is not None,
+            is_first=is_root and not self.deaths,
+        )
+        if question.save_devices and is_root and self.tree.table.catches(pid, signal.SIGURG):
+            if answer := interview_running(pid, self._stops, self.channels, question):
+                return answer
+            held = self._stops.hold(thread_ids(pid))
+            portrait = portray(pid, list(held), {}, None)
+        if not (witness := self._witness(pid, portrait, held, pid)):
+            return None
+        stop = self._stops.take(witness) or held[witness]
+        return interview(pid, stop, self._stops, self.channels, replace(question, save_devices=False))[0]
+
+    def _ask_in_passing(
+        self, pid: int, portrait: Portrait, held: dict[int, Stop], question: Question
+    ) -> Answer | None:
+        """The main thread waits for a lock with the GIL released, so Python can run in it and do no harm."""
+        if self._witness(pid, portrait, held, pid) != pid or not held[pid].is_interrupt:
+            return None
+        answer, after = interview(
+            pid, self._stops.take(pid) or held[pid], self._stops, self.channels, question
+        )
+        if after and after.signal == ANSWERED_SIGNAL:
+            ptrace.request(ptrace.CONTINUE, pid)
+        elif after and not after.is_end:
+            self.handle(after, pid)
+        return answer
 
     def _struck(self, stop: Stop, pid: int) -> bool:
         """A fault is only noted while a handler may still recover from it. Returns whether it was fatal."""
@@ -112,11 +162,20 @@ class Tracer(Peeker):
         held = self._hold_others(stop, pid)
         portrait, answer, last = portray(pid, list(held), self._strikes, stop.tid), None, stop
         witness = self._witness(pid, portrait, held, stop.tid)
+        question = Question(
+            is_final=True,
+            ident=_ident(portrait, next((thread.tid for thread in portrait.threads if thread.culprit), None)),
+            flaws=True,
+            address=portrait.fault.address if portrait.fault else None,
+            wants_copy=True,
+            is_first=not self.deaths,
+        )
         if witness == stop.tid:
-            answer, after = interview(pid, stop, self._stops, self.channels)
+            answer, after = interview(pid, stop, self._stops, self.channels, question)
             last = after or Stop(stop.tid, 0)
         elif witness:
-            answer, _ = interview(pid, self._stops.take(witness) or held[witness], self._stops, self.channels)
+            theirs = self._stops.take(witness) or held[witness]
+            answer, _ = interview(pid, theirs, self._stops, self.channels, question)
         self._record(pid, -stop.signal, portrait, scene_of(portrait, answer))
         if not last.signal:
             ptrace.signal_thread(pid, stop.tid, stop.signal)
@@ -175,6 +234,20 @@ class Tracer(Peeker):
                     f"`{path}` ran without its special rights, because the cell was traced. Add --no-trace."
                 )
                 self.notices.append(Notice("setuid-ignored", text=text))
+
+
+def _ident(portrait: Portrait, tid: int | None) -> int | None:
+    return next((ident for ident, own in portrait.idents.items() if own == tid), None)
+
+
+def _is_deadlocked(portrait: Portrait) -> bool:
+    """Whether it may be: the main thread waits for one of Python's locks, and no thread is running."""
+    main = portrait.threads[0]
+    if not main.wait or main.wait.kind not in ("lock", "futex", "join") or main.wait.detail:
+        return False
+    return all(
+        thread.wait and thread.wait.kind != "gil" and not thread.holds_gil for thread in portrait.threads
+    )
 
 
 def _runs_python(pid: int) -> bool:

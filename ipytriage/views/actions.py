@@ -1,10 +1,10 @@
 """What the report's buttons can ask of the kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..report import Report
+from ..report import Notice, Report
 
 Progress = Callable[[int, int, str], None]  # Runs done, runs in all, and what is running now.
 
@@ -15,8 +15,10 @@ class Verify(Protocol):
 
 @dataclass(frozen=True)
 class Actions:
-    """`verify` and `minimize` re-run the cell, so the user first confirms the text that `warning` gives."""
+    """`verify`, `minimize` and `locate` re-run the cell, so the user first confirms the text that `warning` gives."""
 
     verify: Verify
     minimize: Callable[[Progress], Report]
     warning: Callable[[], str]
+    locate: Callable[[Progress], Report] | None = None
+    keep: Callable[[Sequence[str]], Sequence[Notice]] | None = None

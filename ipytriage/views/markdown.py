@@ -4,7 +4,7 @@ import re
 
 from ..report import Diagnosis, Report, Workaround
 from . import timeline, wording
-from .phrases import clip, one_line, printable, size
+from .phrases import clip, one_line, printable
 from .text import Page, write_stacks
 
 
@@ -20,6 +20,12 @@ def render_markdown(report: Report) -> str:
         blocks.append(needs and _text(f"It needs these variables from the notebook: {needs}"))
     elif report.cell:
         blocks += ["## Cell", _fence(report.cell, "python")]
+    if report.cause and (heading := wording.cause_heading(report)):
+        shown = [
+            report.cause.source or "",
+            *(f"# {name} = {one_line(text)}" for name, text in report.cause.locals.items()),
+        ]
+        blocks += [f"## {_text(heading)}", _fence("\n".join(shown), "python")]
     if report.diagnoses:
         blocks += ["## Diagnosis", *(block for found in report.diagnoses for block in _diagnosis(found))]
     if report.workarounds:
@@ -31,7 +37,7 @@ def render_markdown(report: Report) -> str:
     if stacks.lines:
         blocks += ["## Stacks", _fence(str(stacks).strip("\n"))]
     memory = [timeline.describe(report, panel) for panel in timeline.panels(report)]
-    memory += [f"{tensor.name}: {size(tensor.size)}, {tensor.summary}" for tensor in report.memory.tensors]
+    memory += [f"{amount}, {what}" for amount, what in wording.holder_rows(report)]
     if memory:
         blocks += ["## Memory", _list(memory)]
     if report.output:

@@ -40,7 +40,11 @@ _HOME = re.compile(r"(?<![\w.])(?:/home|/Users|[A-Za-z]:\\{1,2}Users)(?:/|\\{1,2
 def redact(report: Report) -> Report:
     """The report without locals, the notebook's variables, home directories and anything like a token."""
     data = report.to_dict()
-    data["variables"] = []
+    data["variables"], data["keepable"] = [], {}
+    if data["cause"]:
+        data["cause"]["locals"] = {}
+    for holder in data["memory"]["holders"]:
+        holder["summary"] = ""
     for thread in data["threads"]:
         for frame in thread["frames"]:
             frame["locals"] = {}

@@ -9,7 +9,7 @@ from typing import Protocol, TextIO
 
 from ..report import Diagnosis, Frame, Notice, Report, Workaround
 from . import folding, timeline, wording
-from .phrases import clip, count, one_line, printable, size
+from .phrases import clip, count, one_line, printable
 from .places import frame_place, source_lines
 from .symbols import short_name
 
@@ -81,11 +81,16 @@ def render_text(report: Report, *, color: bool | None = None, width: int | None 
     page.prose(" · ".join(wording.facts(report)), style="dim")
     for line in wording.fatal_lines(report):
         page.prose(line, 2, "red")
-    if report.user_frame and report.outcome != "finished":
-        _source(page, report, report.user_frame, around=2, indent=2)
+    if report.blamed_frame and report.outcome != "finished":
+        _source(page, report, report.blamed_frame, around=2, indent=2)
     _notices(page, report.notices)
     for number, attempt in enumerate(report.attempts[:20], 1):
         page.prose(wording.attempt_line(number, attempt), 2)
+    if report.cause and (heading := wording.cause_heading(report)):
+        page.heading(heading)
+        _source(page, report, report.cause.frame, around=1, indent=2)
+        for name, summary in list(report.cause.locals.items())[:8]:
+            page.cut(f"{name} = {one_line(summary)}", 8, "dim")
     for index, diagnosis in enumerate(report.diagnoses[:5]):
         _diagnosis(page, diagnosis, first=index == 0)
     if report.workarounds:
@@ -97,6 +102,11 @@ def render_text(report: Report, *, color: bool | None = None, width: int | None 
         page.verbatim(clip(report.minimal_cell, 10_000), 2)
         if report.minimal_needs:
             page.prose("It needs: " + ", ".join(report.minimal_needs), 2, "dim")
+    if report.keepable:
+        page.heading("Worth keeping, as they were at the death")
+        for name, summary in list(report.keepable.items())[:12]:
+            page.cut(f"{name} = {one_line(summary)}", 2, "dim")
+        page.prose(f"{wording.keep_command(report)} takes them, and %debug opens the frames.", 2)
     write_stacks(page, report)
     _memory(page, report)
     if report.output:
@@ -193,10 +203,11 @@ def _frame(page: Page, report: Report, frame: Frame) -> None:
 
 def _memory(page: Page, report: Report) -> None:
     panels = timeline.panels(report)
-    if panels or report.memory.tensors:
+    holders = wording.holder_rows(report)
+    if panels or holders:
         page.heading("Memory")
     for panel in panels:
         page.prose(timeline.describe(report, panel), 2)
         page.cut(timeline.sparkline(panel.curves[0].columns(min(48, page.width - 2))), 2, "cyan")
-    for tensor in report.memory.tensors[:10]:
-        page.cut(f"{size(tensor.size):>10}  {tensor.name}  {tensor.summary}", 2)
+    for amount, what in holders[:10]:
+        page.cut(f"{amount:>10}  {what}", 2)

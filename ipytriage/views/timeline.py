@@ -98,8 +98,12 @@ def sparkline(values: Sequence[int]) -> str:
 
 
 def peak_line(report: Report, sample: Sample) -> str:
-    """'line 4 of this cell: batches.append(x)', or as much of that as is known."""
-    parts = (line_label(report, sample.file, sample.line), sample.source)
+    """'line 4 of this cell: batches.append(x)', or as much of that as is known.
+
+    Where memory ran out and a line is known to have filled it, that line stands for the one that was running.
+    """
+    where = report.cause if report.cause and report.cause.kind == "memory" else sample
+    parts = (line_label(report, where.file, where.line), where.source)
     return one_line(": ".join(part for part in parts if part), 120)
 
 

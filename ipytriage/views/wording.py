@@ -95,7 +95,9 @@ def _what(report: Report) -> str:
 def _where(report: Report) -> str:
     if report.phase in _PHASES and report.outcome != "finished":
         return _PHASES[report.phase]
-    frame = report.user_frame
+    frame = report.blamed_frame
+    if frame and frame != report.user_frame:
+        return f"with memory filled by {line_label(report, frame.file, frame.line)}"
     if frame is None or report.outcome == "finished" or not (place := _user_place(report, frame)):
         return ""
     if report.outcome == "unknown" and report.origin == "trace":
@@ -137,6 +139,42 @@ def facts(report: Report) -> list[str]:
     return [one_line(fact, 120) for fact in found if fact]
 
 
+def cause_heading(report: Report) -> str | None:
+    """None unless the cause has a line to show besides the one in the headline."""
+    cause = report.cause
+    if cause is None or cause.kind == "memory" or not (cause.source or cause.locals):
+        return None
+    place = line_label(report, cause.file, cause.line)
+    what = f"The cause: item {cause.item.index}" if cause.item else "The cause"
+    return f"{what}{', at' if cause.item else ':'} {place}" if place else what
+
+
+def keep_command(report: Report) -> str:
+    return " ".join(["%triage keep", *report.keepable])
+
+
+def holder_rows(report: Report) -> list[tuple[str, str]]:
+    """Each variable's size, and what it is. A report from before holders were counted has only GPU tensors."""
+    if not report.memory.holders:
+        return [
+            (size(one.size), one_line(f"{one.name}: {one.summary}", 200))
+            for one in report.memory.tensors[:15]
+        ]
+    summaries = {tensor.name: tensor.summary for tensor in report.memory.tensors}
+    rows = []
+    for holder in report.memory.holders[:15]:
+        made = holder.filled_by
+        parts = [
+            summaries.get(holder.name, holder.summary),
+            holder.graph and f"{size(holder.graph)} in autograd graphs",
+            made and f"from {line_label(report, made.file, made.line)}",
+        ]
+        rows.append(
+            (size(holder.size), one_line(f"{holder.name}: {'; '.join(part for part in parts if part)}", 240))
+        )
+    return rows
+
+
 def fatal_lines(report: Report) -> list[str]:
     """The program's own last words: the exception and its causes, and the fatal message."""
     lines = [_exception_line(error) for error in (report.exception, report.native_exception) if error]
@@ -156,6 +194,8 @@ def trial(report: Report, workaround: Workaround) -> str:
     verified, baseline = workaround.verified, report.baseline
     if verified is None or not verified.runs:
         return one_line(verified.detail or "") if verified else ""
+    if workaround.effect == "reveals" and verified.detail:
+        return one_line(verified.detail, 400)
     failed = f"{verified.runs - verified.passed} of {verified.runs}"
     text = f"With this, the cell failed {failed} runs."
     if baseline:
@@ -164,8 +204,7 @@ def trial(report: Report, workaround: Workaround) -> str:
 
 
 def verdict(workaround: Workaround) -> str:
-    # One that only reveals the cause was never meant to make the cell finish.
-    failed = "did not finish" if workaround.effect == "reveals" else "did not help"
+    failed = "revealed nothing" if workaround.effect == "reveals" else "did not help"
     verdicts = {"proven": "proven", "failed": failed, "unclear": "unclear"}
     verified = workaround.verified
     return verdicts[verified.verdict] if verified and verified.runs else "not tried"

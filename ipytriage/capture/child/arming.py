@@ -15,7 +15,7 @@ from .channels import DUMP_SIGNAL, Sender, Ticket
 _PR_SET_PTRACER = 0x59616D61
 
 
-def arm(ticket: Ticket, fds: Sequence[int]) -> None:
+def arm(ticket: Ticket, fds: Sequence[int], copier: inquiry.Copier | None = None) -> None:
     """The first thing that a child does."""
     if ticket.dump_path:
         faulthandler.enable(os.open(ticket.dump_path, os.O_WRONLY | os.O_APPEND), all_threads=True)
@@ -34,7 +34,7 @@ def arm(ticket: Ticket, fds: Sequence[int]) -> None:
         _volunteer_for_oom_kill()
         if ticket.monitor:
             allow_tracing(ticket.monitor)
-            inquiry.install(sender)
+            inquiry.install(sender, copier)
 
 
 def allow_tracing(monitor: int) -> None:

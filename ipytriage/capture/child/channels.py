@@ -1,14 +1,17 @@
-"""How the child speaks to whoever watches it: a file for faulthandler, and a pipe of JSON lines."""
+"""How the child speaks to whoever watches it: a file for faulthandler, and a socket of JSON lines."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import select
 import signal
+import socket
+import struct
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from .allocator import AllocatorReading
@@ -16,11 +19,13 @@ from .allocator import AllocatorReading
 if sys.platform == "linux":
     DUMP_SIGNAL: int | None = signal.SIGRTMIN + 11
     INQUIRY_SIGNAL = signal.SIGRTMIN + 12
+    ANSWERED_SIGNAL = signal.SIGWINCH  # It does no harm if the monitor is no longer there to take it.
 else:
     DUMP_SIGNAL = getattr(signal, "SIGINFO", None)
-    INQUIRY_SIGNAL = 0
+    INQUIRY_SIGNAL = ANSWERED_SIGNAL = 0
 
 _LONGEST_DUMP = 4 * 2**20
+_QUESTION = struct.Struct("=iQQ7?")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,33 @@ class Ticket:
     dump_path: str | None = None  # On Windows, where descriptors are not handed on.
 
 
+@dataclass(frozen=True)
+class Question:
+    """What the monitor tells a process just before it signals for an answer."""
+
+    ident: int | None = None  # The thread that crashed or is busy, as `threading.get_ident` gives it.
+    address: int | None = None  # That of the fault.
+    is_final: bool = False  # The process is doomed, and its other threads will not run again.
+    flaws: bool = False  # What is wrong with the values in that thread's call is wanted.
+    holders: bool = False  # Memory has run out, so what holds it is wanted.
+    wants_copy: bool = False
+    is_first: bool = True  # No other process has left a copy for this failure, so older copies are dropped.
+    save_devices: bool = False  # It is asked between two bytecodes, where it can still use its GPU.
+
+    def pack(self, pid: int) -> bytes:
+        """It is not JSON, since reading that calls malloc, which the crash may have left locked."""
+        ident, address, *flags = astuple(self)
+        return _QUESTION.pack(pid, ident or 0, address or 0, address is not None, *flags)
+
+    @classmethod
+    def unpack(cls, data: bytes, pid: int) -> Question:
+        """One that asks for nothing but the threads, unless this is a question to the process `pid`."""
+        if len(data) != _QUESTION.size:
+            return cls()
+        asked, ident, address, has_address, *flags = _QUESTION.unpack(data)
+        return cls(ident or None, address if has_address else None, *flags) if asked == pid else cls()
+
+
 class Channels:
     """The watcher's ends."""
 
@@ -39,7 +71,7 @@ class Channels:
         self.pipe = pipe
         self._unfinished = b""
         self._readings: list[AllocatorReading] = []
-        self._answers: dict[int, Any] = {}
+        self._answers: dict[int, dict[str, Any]] = {}
         self.stop_answered = False  # The child has run a signal handler since it was told of Stop.
 
     def read_dump(self, start: int = 0) -> str:
@@ -55,12 +87,18 @@ class Channels:
         readings, self._readings = self._readings, []
         return readings
 
-    def take_answer(self, pid: int) -> Any:
+    def ask(self, pid: int, question: Question) -> None:
+        self._answers.pop(pid, None)
+        with contextlib.suppress(OSError):
+            os.write(self.pipe or -1, question.pack(pid))
+
+    def answer_so_far(self, pid: int) -> dict[str, Any]:
+        """An answer comes in parts, so that a crash in the middle of it costs only the rest."""
         self.drain()
-        return self._answers.pop(pid, None)
+        return self._answers.get(pid, {})
 
     def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError, ConnectionError):
             while self.pipe is not None and (data := os.read(self.pipe, 65536)):
                 *lines, self._unfinished = (self._unfinished + data).split(b"\n")
                 for line in lines:
@@ -79,11 +117,11 @@ class Channels:
         elif kind == "stop":
             self.stop_answered = True
         else:
-            self._answers[pid] = body
+            self._answers.setdefault(pid, {}).update(body)
 
 
 class Sender:
-    """The child's end of the pipe."""
+    """The child's end of the socket."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -96,6 +134,18 @@ class Sender:
             while data and os.fstat(self._fd).st_ino == self._inode:
                 data = data[os.write(self._fd, data) :]
 
+    def question(self) -> Question:
+        """The last one for this process. Any other that is still unread was never going to be answered."""
+        last = b""
+        with contextlib.suppress(OSError):
+            poller = select.poll()
+            poller.register(self._fd, select.POLLIN)
+            while os.fstat(self._fd).st_ino == self._inode and poller.poll(0):
+                if not (data := os.read(self._fd, _QUESTION.size)):
+                    break
+                last = data
+        return Question.unpack(last, os.getpid())
+
 
 def open_channels() -> tuple[Channels, tuple[int, ...], str | None]:
     """The watcher's ends, the descriptors for the child, and on Windows the dump's path instead."""
@@ -107,6 +157,7 @@ def open_channels() -> tuple[Channels, tuple[int, ...], str | None]:
     else:
         with tempfile.TemporaryFile() as file:
             dump = os.dup(file.fileno())
-    reader, writer = os.pipe()
+    reader, writer = (end.detach() for end in socket.socketpair())
     os.set_blocking(reader, False)
+    os.set_blocking(writer, True)  # Whatever socket.setdefaulttimeout() says.
     return Channels(dump, reader), (os.dup(dump), writer), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -18,10 +19,11 @@ from ..findings import Raised, Scene
 from ..native.maps import read_maps
 from ..stacks.fold import fold
 from ..stacks.origin import is_user_file
+from .holders import DEVICES, HOST, Census
 from .summaries import summarize_locals
-from .tensors import largest_tensors
 
 _GPU_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|CUDA error:) out of memory|_STATUS_ALLOC_FAILED")
+_HOST_OUT_OF_MEMORY = re.compile(r"MemoryError|DefaultCPUAllocator")
 _MOST_CAUSES = 8
 _MOST_FRAMES_WITH_LOCALS = 20
 _LONGEST_MESSAGE = 20_000
@@ -36,13 +38,17 @@ def describe_exception(exception: BaseException, namespace: Mapping[str, Any]) -
     thread = Thread(name, os.getpid(), threading.get_native_id(), culprit=True, frames=frames)
     causes = tuple(f"{type(cause).__name__}: {_message(cause)}" for cause in _causes(exception))
     info = ExceptionInfo(type(exception).__name__, _message(exception), causes)
-    scopes = [namespace, *(frame.f_locals for frame in reversed(described))]
-    out_of_memory = _GPU_OUT_OF_MEMORY.search(" ".join((info.message, *causes)))
+    words = " ".join((info.type, info.message, *causes))
+    on_gpu, census = _GPU_OUT_OF_MEMORY.search(words), None
+    if on_gpu or _HOST_OUT_OF_MEMORY.search(words):
+        with contextlib.suppress(MemoryError):
+            census = Census(described, namespace, DEVICES if on_gpu else HOST)
+    holders = census.holders() if census else ()
     libraries = tuple(Library(path) for path in read_maps(os.getpid()).libraries())
     return Raised(
         info,
-        Scene((thread,), libraries, relevant_variables(os.environ)),
-        largest_tensors(scopes, ("cuda", "mps")) if out_of_memory else (),
+        Scene((thread,), libraries, relevant_variables(os.environ), holders=holders),
+        census.tensors() if census and on_gpu else (),
         *_descriptors(),
     )
 

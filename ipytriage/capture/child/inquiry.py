@@ -1,14 +1,14 @@
-"""Answers the monitor's last question: the threads' names, their locals, and whom each waits for.
+"""Answers the monitor's question: the threads' names, their locals, whom each waits for, and what is wrong.
 
 It runs as a C signal handler, so it works in a thread that is in the middle of native code. The monitor
-has the stacks already and sets a deadline, so nothing is lost if this crashes or blocks on a broken heap.
+has the stacks already and sets a deadline. The answer goes in parts, the safest first, so little is lost if
+this crashes or blocks on a broken heap.
 """
 
 from __future__ import annotations
 
-import _thread
+import contextlib
 import ctypes
-import functools
 import gc
 import mmap
 import os
@@ -17,21 +17,30 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...report import Wait, to_json
+from ...report import Flaw, Holder, Wait, to_json
 from ..environment import relevant_variables
-from ..stacks.origin import is_own_file, is_user_file
-from .channels import INQUIRY_SIGNAL, Sender
+from ..native import arenas
+from ..stacks.origin import is_own_file, is_user_file, starts_process
+from .channels import ANSWERED_SIGNAL, INQUIRY_SIGNAL, Question, Sender
+from .flaws import find_flaws
+from .holders import HOST, Census
+from .keepable import keepable
 from .locks import LockUse, lock_uses, owner_ident
 from .summaries import summarize_locals
 
-_SA_ONSTACK, _SA_RESTART, _SA_NODEFER = 0x08000000, 0x10000000, 0x40000000
-_STACK_SIZE = 2**21
+_SA_ONSTACK, _SA_RESTART = 0x08000000, 0x10000000
+_STACK_SIZE = 2**23  # A post-mortem copy's debugger runs on it too.
 _MOST_FRAMES = 200
 _MOST_FRAMES_WITH_LOCALS = 10
+_MOST_ATTEMPTS = 4
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+
+Stacks = dict[int, list[types.FrameType]]  # By ident, innermost first.
+Copier = Callable[[Stacks, Question], None]  # It takes a post-mortem copy of this process.
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,12 @@ class ThreadAnswer:
 class Answer:
     threads: tuple[ThreadAnswer, ...] = ()
     rank: int | None = None
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # Of the environment.
+    # The rest is for a final question.
+    keepable: dict[str, str] = field(default_factory=dict)
+    flaws: tuple[Flaw, ...] = ()
+    holders: tuple[Holder, ...] = ()
+    is_whole: bool = False
 
 
 class _Action(ctypes.Structure):
@@ -69,56 +83,118 @@ class _Stack(ctypes.Structure):
     _fields_ = (("start", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 
-def install(sender: Sender) -> None:
+def install(sender: Sender, copier: Copier | None = None) -> None:
     libc = ctypes.CDLL(None)
+    arenas.layout()  # It is cached now, while the heap is whole.
     # After a stack overflow the handler needs another stack, and faulthandler's is too small for Python.
     stack = mmap.mmap(-1, _STACK_SIZE, flags=mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(stack))
     libc.sigaltstack(ctypes.byref(_Stack(start, 0, _STACK_SIZE)), None)
-    handler = _Handler(functools.partial(_handle, sender, _thread.allocate_lock()))
-    action = _Action(handler=handler, flags=_SA_ONSTACK | _SA_RESTART | _SA_NODEFER)
+    answers = _answers(sender, copier)
+    next(answers)
+    handler = _Handler(answers.send)
+    action = _Action(handler=handler, flags=_SA_ONSTACK | _SA_RESTART)
+    # Python would run their handlers inside this one, where what they raise is lost.
+    for number in (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGURG):
+        action.mask[0] |= 1 << number - 1
     libc.sigaction(INQUIRY_SIGNAL, ctypes.byref(action), None)
     for kept in (stack, handler):  # The handler stays installed while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
-def _handle(sender: Sender, busy: Any, number: int) -> None:
-    if not busy.acquire(blocking=False):
-        return
+def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None]:
+    """The handler. A thread that is stuck in native code may have a Stop pending, which Python raises at the
+    first bytecode that it runs. A function would lose its answer to that, but a generator resumes inside a `try`.
+    """
+    while True:
+        question = None
+        with contextlib.suppress(
+            KeyboardInterrupt, Exception
+        ):  # Only a doomed process is asked in that state.
+            yield
+        for _ in range(_MOST_ATTEMPTS):
+            with contextlib.suppress(BaseException):
+                question = question or sender.question()
+                answer(sender, question, copier)
+                break
+        with contextlib.suppress(BaseException):
+            sender.send("answer", {"is_whole": True})
+            signal.pthread_kill(threading.get_ident(), ANSWERED_SIGNAL)  # The monitor holds the thread here.
+
+
+def answer(sender: Sender, question: Question, copier: Copier | None) -> None:
     collecting, interval = gc.isenabled(), sys.getswitchinterval()
     gc.disable()  # A collection would walk the objects that the crash has damaged.
     sys.setswitchinterval(10)
+
+    def send(**parts: Any) -> None:
+        sender.send("answer", to_json(parts))
+
     try:
-        sender.send("answer", to_json(_answer()))
+        if question.is_final:
+            sys.settrace(None)
+            sys.setrecursionlimit(sys.getrecursionlimit() + 500)
+            if not question.save_devices:
+                arenas.start_afresh()
+        stacks = {ident: _frames(top) for ident, top in sys._current_frames().items()}
+        send(threads=_threads(stacks), rank=_rank(), variables=relevant_variables(os.environ))
+        if question.is_final:
+            _look_closer(stacks, question, copier, send)
     finally:
         sys.setswitchinterval(interval)
         if collecting:
             gc.enable()
-        signal.pthread_kill(_thread.get_ident(), number)  # Tells the monitor that this is all.
-        busy.release()
 
 
-def _answer() -> Answer:
-    stacks = {ident: _frames(top) for ident, top in sys._current_frames().items()}
+def _look_closer(
+    stacks: Stacks, question: Question, copier: Copier | None, send: Callable[..., None]
+) -> None:
+    working = [frames for _, frames in sorted(stacks.items(), key=lambda item: item[0] != question.ident)]
+    working = [frames for frames in working if _users(frames)]
+    if not working:
+        return
+    users = [frame for frames in working for frame in _users(frames)]
+    namespace = vars(sys.modules["__main__"])
+    namespace = next((frame.f_globals for frame in users if "get_ipython" in frame.f_globals), namespace)
+    if copier and question.wants_copy:
+        copier(stacks, question)
+        send(keepable=keepable(users, namespace))
+    if question.holders:
+        send(holders=Census(users, namespace, HOST).holders())
+    elif question.flaws:
+        flaws = []
+        for flaw in find_flaws(working[0], question.address):
+            flaws.append(flaw)
+            send(flaws=flaws)
+
+
+def _threads(stacks: Stacks) -> tuple[ThreadAnswer, ...]:
     names = {thread.ident: thread.name for thread in list(getattr(threading, "_active", {}).values())}
     uses = lock_uses(stacks)
-    threads = tuple(
+    return tuple(
         ThreadAnswer(ident, names.get(ident), _user_frames(frames), _join(frames) or _lock(ident, uses))
         for ident, frames in stacks.items()
     )
-    return Answer(threads, _rank(), relevant_variables(os.environ))
 
 
 def _frames(top: types.FrameType) -> list[types.FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(top) if not is_own_file(frame.f_code.co_filename))
-    return [frame for frame, _ in zip(frames, range(_MOST_FRAMES), strict=False)]
+    frames: list[types.FrameType] = []
+    for frame, _ in traceback.walk_stack(top):
+        code = frame.f_code
+        if len(frames) == _MOST_FRAMES or starts_process(code.co_filename, code.co_name):
+            break
+        frames += [] if is_own_file(code.co_filename) else [frame]
+    return frames
+
+
+def _users(frames: list[types.FrameType]) -> list[types.FrameType]:
+    return [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
 
 
 def _user_frames(frames: list[types.FrameType]) -> tuple[FrameAnswer, ...]:
-    ours = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
     return tuple(
         FrameAnswer(frame.f_code.co_filename, frame.f_code.co_name, summarize_locals(frame))
-        for frame in ours[:_MOST_FRAMES_WITH_LOCALS]
+        for frame in _users(frames)[:_MOST_FRAMES_WITH_LOCALS]
     )
 
 

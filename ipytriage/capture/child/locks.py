@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import _thread
 import ast
-import functools
-import inspect
 import linecache
 import re
 import types
@@ -18,11 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..stacks.origin import is_user_file
+from .source import evaluate, nodes_of_function, tree_of
 
 _LOCK_TYPES = (_thread.LockType, _thread.RLock)
 _TAKES_LOCK = re.compile(r"^\s*with |(?<!waiter)\.(acquire|__enter__)\((?!block, timeout)")
 _LIBRARY_DEPTH = 3  # Further out, only the user's own frames are worth parsing.
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 @dataclass
@@ -47,7 +45,7 @@ def _lock_use(frames: list[types.FrameType]) -> LockUse:
         if not is_user_file(frame.f_code.co_filename) and depth > _LIBRARY_DEPTH:
             continue
         for node, is_current in _acquisitions(frame):
-            lock = _as_lock(_evaluate(node, frame))
+            lock = _as_lock(evaluate(node, frame))
             if lock is None or not repr(lock).startswith("<locked"):
                 continue
             if is_current and depth == 0:
@@ -68,9 +66,8 @@ def owner_ident(lock: Any) -> int | None:
 def _acquisitions(frame: types.FrameType) -> Iterator[tuple[ast.expr, bool]]:
     """The expressions that the frame has locked on its way to its line, and whether each is on that line."""
     line = frame.f_lineno or 0
-    scope = _parse("".join(linecache.getlines(frame.f_code.co_filename)))
     calls: list[tuple[int, str, ast.expr]] = []
-    for node in _nodes_of_function(scope, line) if scope else ():
+    for node in nodes_of_function(tree_of(frame.f_code.co_filename), line):
         if isinstance(node, ast.With) and node.lineno <= line <= (node.end_lineno or 0):
             entering = line == node.lineno or line < node.body[0].lineno
             yield from ((item.context_expr, entering) for item in node.items)
@@ -83,46 +80,6 @@ def _acquisitions(frame: types.FrameType) -> Iterator[tuple[ast.expr, bool]]:
         elif method == "release":
             acquired.pop((ast.unparse(target), False), None)
     yield from ((target, is_current) for (_, is_current), target in acquired.items())
-
-
-def _nodes_of_function(scope: ast.AST, line: int) -> list[ast.AST]:
-    """Those of the innermost function around the line, without the functions inside it."""
-    nodes, pending = [], list(ast.iter_child_nodes(scope))
-    while pending:
-        node = pending.pop()
-        if not isinstance(node, _FUNCTIONS):
-            nodes.append(node)
-            pending.extend(ast.iter_child_nodes(node))
-        elif node.lineno <= line <= (node.end_lineno or 0):
-            return _nodes_of_function(node, line)
-    return nodes
-
-
-@functools.lru_cache(maxsize=32)
-def _parse(source: str) -> ast.AST | None:
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _evaluate(node: ast.expr, frame: types.FrameType) -> Any:
-    """Names, attributes and items of plain containers, none of which runs the user's code."""
-    if isinstance(node, ast.Constant):
-        return node.value
-    if isinstance(node, ast.Name):
-        return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
-    if isinstance(node, ast.Attribute):
-        owner = _evaluate(node.value, frame)
-        value = inspect.getattr_static(owner, node.attr, None)
-        return getattr(owner, node.attr, None) if type(value) is types.MemberDescriptorType else value
-    if isinstance(node, ast.Subscript):
-        container, key = _evaluate(node.value, frame), _evaluate(node.slice, frame)
-        if type(container) is dict and type(key) in (int, str):
-            return container.get(key)
-        if type(container) in (list, tuple) and type(key) is int and -len(container) <= key < len(container):
-            return container[key]
-    return None
 
 
 def _as_lock(value: Any) -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
+import pathlib
 import re
 import sys
 import types
@@ -11,9 +13,18 @@ from typing import Any
 
 _MOST_VARIABLES = 30
 _LONGEST_TEXT = 60
-_MOST_ITEMS = 4
+_LONGEST_PATH = 200
+_MOST_ITEMS, _MOST_KEYS = 4, 8
 _SCALARS = (bool, float, complex, type(None), range)
-_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque, collections.OrderedDict)
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque, bytearray, bytes, str)
+# The `len` of these libraries' classes reads a stored number. Anybody else's may compute, block or crash.
+_MEASURED = ("array", "collections", "datasets", "pandas", "polars", "pyarrow")
+_PATH = re.compile(r"(?:~|\.{0,2})/\S.*|[\w.-]+(?:/[\w .-]+)+")
+_SHAPED = (
+    *((library, name) for library in ("pandas", "polars") for name in ("DataFrame", "Series")),
+    ("scipy.sparse", "spmatrix"),
+    ("scipy.sparse", "sparray"),
+)
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _SECRET = re.compile(r"passw|secret|credential|api_?key|access_?key|(^|_)token$", re.IGNORECASE)
 
@@ -25,15 +36,18 @@ def summarize_locals(frame: types.FrameType) -> dict[str, str]:
     shown = (
         name
         for name in names
-        if name in variables and not name.startswith(("__", ".")) and not _is(variables[name], _DEFINITIONS)
+        if name in variables and not name.startswith(("__", ".")) and not is_definition(variables[name])
     )
-    return {
-        name: "(hidden)" if _SECRET.search(name) and _is(variables[name], str) else summarize(variables[name])
-        for name in itertools.islice(shown, _MOST_VARIABLES)
-    }
+    return {name: summarize(variables[name], name=name) for name in itertools.islice(shown, _MOST_VARIABLES)}
 
 
-def summarize(value: Any, nested: bool = False) -> str:
+def is_definition(value: Any) -> bool:
+    return _is(value, _DEFINITIONS)
+
+
+def summarize(value: Any, nested: bool = False, name: str = "") -> str:
+    if _SECRET.search(name) and _is(value, (str, bytes)):
+        return "(hidden)"
     try:
         return _summarize(value, nested)
     except Exception:  # A half-built or exotic object must not cost the other variables.
@@ -46,13 +60,23 @@ def _summarize(value: Any, nested: bool) -> str:
         return repr(value) if value.bit_length() < 128 else f"int of {value.bit_length()} bits"
     if kind in _SCALARS:
         return repr(value)
+    if _is(value, pathlib.PurePath):
+        return f"{kind.__name__}({_path(pathlib.PurePath.__str__(value))})"
+    if kind is str and _PATH.fullmatch(value[:_LONGEST_PATH]):
+        return _path(value)
     if kind in (str, bytes):
         return repr(value[:_LONGEST_TEXT]) + ("…" if len(value) > _LONGEST_TEXT else "")
     if kind in (list, tuple) and len(value) <= _MOST_ITEMS and not nested:
         items = ", ".join(summarize(item, nested=True) for item in value)
         return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
-    if kind in _CONTAINERS or kind is bytearray:
-        return f"{kind.__name__} of {len(value)}"
+    if _is(value, dict) and 0 < dict.__len__(value) <= _MOST_KEYS and not nested:
+        pairs = (
+            f"{summarize(key, nested=True)}: {summarize(item, nested=True, name=key if type(key) is str else '')}"
+            for key, item in dict.items(value)
+        )
+        return f"{{{', '.join(pairs)}}}"
+    if _is(value, (ctypes.c_void_p, ctypes._Pointer)):
+        return f"{kind.__name__}({ctypes.c_void_p.from_buffer(value).value or 0:#x})"
     if is_library_instance(value, "torch", "Tensor"):
         return _tensor(value)
     if is_library_instance(value, "torch", "Size"):
@@ -61,9 +85,27 @@ def _summarize(value: Any, nested: bool) -> str:
         return f"{kind.__name__}(shape={value.shape}, dtype={value.dtype})"
     if is_library_instance(value, "numpy", "number"):
         return f"{kind.__name__}({value})"
-    if is_library_instance(value, "pandas", "DataFrame") or is_library_instance(value, "pandas", "Series"):
+    if any(is_library_instance(value, *place) for place in _SHAPED):
         return f"{kind.__name__}(shape={value.shape})"
-    return kind.__name__
+    length = length_of(value)
+    return kind.__name__ if length is None else f"{kind.__name__} of {length}"
+
+
+def length_of(value: Any) -> int | None:
+    """None if it has none, or only the user's own code could tell."""
+    for base in type(value).__mro__:
+        if base in _CONTAINERS:
+            return int(base.__len__(value))
+        if "__len__" in vars(base) and str(base.__module__).partition(".")[0] in _MEASURED:
+            return int(vars(base)["__len__"](value))
+    if _is(value, (memoryview, ctypes.Array)) or is_library_instance(value, "torch.nn", "ModuleList"):
+        return len(value)
+    return None
+
+
+def _path(text: str) -> str:
+    """The end of a path says most."""
+    return ("…" if len(text) > _LONGEST_PATH else "") + repr(text[-_LONGEST_PATH:])
 
 
 def _tensor(tensor: Any) -> str:

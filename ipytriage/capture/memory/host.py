@@ -27,6 +27,7 @@ class HostMeter:
         self._shared: dict[int, int] = {}
         self._peaks: dict[int, int] = {}
         self._next_audit = time.monotonic() + _FIRST_AUDIT
+        self.requested: int | None = None  # By the child, at the last reading.
 
     def read(self, pids: Sequence[int]) -> dict[int, int]:
         """The most that each live process has held since the last reading."""
@@ -37,6 +38,8 @@ class HostMeter:
                 inherited = resident.size if self._table.quick else 0
                 shared[pid] = min(self._shared.get(pid, inherited), resident.size)
                 peaks[pid] = resident.peak
+                if pid == self._child:
+                    self.requested = resident.requested
                 size = resident.size
                 if resident.peak > self._peaks.get(pid, resident.peak):
                     size = max(size, resident.peak - resident.files)

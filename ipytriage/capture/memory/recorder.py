@@ -56,6 +56,7 @@ class Recorder:
                 descriptors=self._descriptors(pids),
                 file=where.file if where else None,
                 line=where.line if where else None,
+                requested=self._host.requested,
             )
         )
         self._host.audit_if_due(pids)

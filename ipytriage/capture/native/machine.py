@@ -16,7 +16,9 @@ class Machine:
     link: int | None  # The register in which a call leaves its return address.
     address_mask: int  # A signed return address has other bits set.
     calls: dict[int, str]  # The system calls that tell what a thread waits for.
+    writes: tuple[int, ...]
     tgkill: int
+    clone: int
 
 
 def _calls(**numbers: tuple[int, ...]) -> dict[int, str]:
@@ -38,7 +40,9 @@ X86_64 = Machine(
         exit=(231,),
         restart=(219,),
     ),
+    writes=(1, 20),
     tgkill=234,
+    clone=56,
 )
 AARCH64 = Machine(
     places={**{number: number for number in range(32)}, PC: 32},
@@ -55,6 +59,8 @@ AARCH64 = Machine(
         exit=(94,),
         restart=(128,),
     ),
+    writes=(64, 66),
     tgkill=131,
+    clone=220,
 )
 THIS = {"x86_64": X86_64, "aarch64": AARCH64}.get(platform.machine())

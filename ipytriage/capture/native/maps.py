@@ -36,6 +36,9 @@ class Maps:
         found = _parse(self._lines[index - 1]) if index else None
         return found if found and address < found.end else None
 
+    def all(self) -> list[Mapping]:
+        return list(map(_parse, self._lines))
+
     def of_file(self, path: str) -> list[Mapping]:
         found = (_parse(line) for line in self._lines if path in line)
         return [mapping for mapping in found if mapping.path == path]

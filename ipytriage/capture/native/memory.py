@@ -23,6 +23,12 @@ class Memory:
         except (OSError, OverflowError):
             return b""
 
+    def read_into(self, buffer: memoryview, address: int) -> int:
+        try:
+            return os.preadv(self._fd, [buffer], address)
+        except (OSError, OverflowError):
+            return 0
+
     def word(self, address: int, size: int = 8) -> int | None:
         data = self.read(address, size)
         return int.from_bytes(data, "little") if len(data) == size else None

@@ -19,6 +19,13 @@ def is_own_file(file: str | None) -> bool:
     return file is not None and file.startswith(_OWN)
 
 
+def starts_process(file: str, function: str) -> bool:
+    """Beyond this frame, a throwaway copy still has the frames of the kernel, and a worker those of its parent."""
+    if function == "_serve":
+        return is_own_file(file)
+    return function == "_bootstrap" and file.endswith("process.py")
+
+
 @functools.lru_cache(maxsize=4096)
 def is_user_file(file: str | None) -> bool:
     if not file:

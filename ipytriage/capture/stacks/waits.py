@@ -6,7 +6,7 @@ import itertools
 import re
 from dataclasses import replace
 
-from ...report import Frame, Thread, Wait
+from ...report import FULL_PIPE, Frame, Thread, Wait
 
 # The first match wins. Each pattern is searched for in the native frames inside the innermost Python frame.
 _NATIVE = [
@@ -57,7 +57,8 @@ def wait_from_frames(thread: Thread) -> Wait | None:
     places = [_place(frame) for frame in _library_frames(thread)]
     for kind, pattern in _PYTHON:
         if any(map(pattern.search, places)):
-            detail = _collective(thread) if kind == "collective" else None
+            is_full = seen is not None and seen.detail == FULL_PIPE
+            detail = _collective(thread) if kind == "collective" else FULL_PIPE if is_full else None
             return replace(seen, kind=kind, detail=detail) if seen else Wait(kind, detail)
     return seen
 

@@ -22,6 +22,7 @@ class Resident:
     peak: int = 0  # The highest total so far, mapped files included.
     files: int = 0
     page_tables: int = 0
+    requested: int | None = None  # Private writable memory, whether it has been touched or not.
 
 
 @dataclass(frozen=True)

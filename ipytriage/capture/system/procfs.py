@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Literal
 
 from .base import Entry, ProcessTable, Resident, Shares
 
-_STATUS_SIZES = re.compile(r"\n(VmHWM|VmRSS|RssFile|VmPTE):\s+(\d+)")
+# A post-mortem copy bears this name. It outlives the tree that it came from, so the table leaves it out.
+POST_MORTEM_NAME = "ipytriage-dead"
+_STATUS_SIZES = re.compile(r"\n(VmHWM|VmRSS|RssFile|VmPTE|VmData):\s+(\d+)")
 
 
 def read_text(path: str) -> str:
@@ -29,7 +30,7 @@ def number_after(label: str, text: str, base: int = 10) -> int | None:
     return int(match[1], base) if match else None
 
 
-def stat_fields(pid: int | Literal["self"]) -> list[str]:
+def stat_fields(pid: int | str) -> list[str]:
     """The fields of /proc/PID/stat after the program's name, which may hold spaces and parentheses."""
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
@@ -41,6 +42,12 @@ def thread_ids(pid: int) -> list[int]:
         return []
 
 
+def thread_times(pid: int) -> dict[int, float]:
+    """The processor time that each thread has used, in seconds."""
+    fields = {tid: stat_fields(f"{pid}/task/{tid}") for tid in thread_ids(pid)}
+    return {tid: sum(map(int, found[11:13])) / os.sysconf("SC_CLK_TCK") for tid, found in fields.items()}
+
+
 class ProcTable(ProcessTable):
     quick = True
 
@@ -48,8 +55,9 @@ class ProcTable(ProcessTable):
         return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
     def entry(self, pid: int) -> Entry | None:
-        fields = stat_fields(pid)
-        if len(fields) < 20:
+        name, _, rest = read_text(f"/proc/{pid}/stat").rpartition(")")
+        fields = rest.split()
+        if len(fields) < 20 or name.endswith(f"({POST_MORTEM_NAME}"):
             return None
         cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
         zombie = fields[0] in "ZX" and int(fields[17]) <= 1
@@ -61,7 +69,8 @@ class ProcTable(ProcessTable):
         if "VmRSS" not in sizes:
             return None
         files = sizes.get("RssFile", 0)
-        return Resident(sizes["VmRSS"] - files, sizes.get("VmHWM", 0), files, sizes.get("VmPTE", 0))
+        peak, tables = sizes.get("VmHWM", 0), sizes.get("VmPTE", 0)
+        return Resident(sizes["VmRSS"] - files, peak, files, tables, sizes.get("VmData"))
 
     def shares(self, pid: int) -> Shares | None:
         before = self.resident(pid)

@@ -14,14 +14,18 @@ from . import (
     hangs,
     host_memory,
     installation,
+    located,
     mps,
     runtimes,
     segfaults,
     threads,
+    values,
     workers,
 )
 
 CATALOGUE = (
+    *located.ENTRIES,
+    *values.ENTRIES,
     *installation.ENTRIES,
     *runtimes.ENTRIES,
     *forks.ENTRIES,

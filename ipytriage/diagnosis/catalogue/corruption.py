@@ -50,7 +50,7 @@ _CHECK_FAILED = r"^malloc_(?:printerr|report|zone_error|vreport)"
 _REMEDIES = (native.GUARD, gpu.NO_CUDNN, gpu.ONE_GPU, *workers.WITHOUT_WORKERS, native.UPGRADE_TORCH)
 _FIND_THE_WRITER = (
     "Suspect the native calls that ran before this line, and the indices and sizes given to them. "
-    "`%triage minimize` finds the statements that are needed; valgrind or AddressSanitizer names the write."
+    "In a notebook, `%triage locate` finds the line that did the damage. valgrind names the write in C."
 )
 
 
@@ -105,7 +105,7 @@ ENTRIES = (
                 "Every package must be installed again.",
             ),
         ),
-        "Print sys.getrefcount(None) around the calls in the loop: it falls across the guilty one.",
+        "In a notebook, `%triage locate` finds the line across which sys.getrefcount(None) falls.",
     ),
     Entry(
         "object-refcount",
@@ -133,7 +133,8 @@ ENTRIES = (
         ),
         "Fatal Python error: GC object already tracked",
         (native.GUARD, native.RESUME),
-        "Upgrade or remove the compiled packages one at a time, beginning with the least used.",
+        "In a notebook, `%triage locate` looks for the line that loses references. Otherwise upgrade or remove "
+        "the compiled packages one at a time.",
     ),
     Entry(
         "heap-corruption-in-worker",

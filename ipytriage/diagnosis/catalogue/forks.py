@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+
 from ..entry import Depth, Entry, Finding, Run, either, found, says
 from ..facts import Facts
 from ..remedies import native, workers
@@ -21,6 +24,7 @@ _CUDA_INIT = (
     r"cudaErrorInitializationError",
 )
 _AUTOGRAD = r"Unable to handle autograd's threading in combination with fork"
+_OPENMP_LIBRARY = re.compile(r"lib[gi]?omp")
 _WITHOUT_FORK = (*workers.WITHOUT_WORKERS, workers.SPAWN, workers.THREAD_POOL)
 
 
@@ -48,6 +52,8 @@ def _cuda_init(facts: Facts) -> Finding | None:
 def _openmp(facts: Facts) -> Finding | None:
     if message := facts.find(r"fork\(\) called from a process already using GNU OpenMP"):
         return found("certain", message)
+    if (missing := _missing_pool(facts)) and _OPENMP_LIBRARY.match(missing[0]):
+        return missing[1]
     for stack in facts.stuck:
         if stack.wait != "openmp" or (
             not stack.has(r"^GOMP_parallel|^gomp_team_(?:start|end)|^__kmpc_fork") and not stack.python
@@ -67,6 +73,36 @@ def _openmp(facts: Facts) -> Finding | None:
                 "likely", stack.where, "It waits at an OpenMP barrier, and no OpenMP thread is shown"
             )
     return None
+
+
+def _missing_pool(facts: Facts) -> tuple[str, Finding] | None:
+    """A forked worker waits in a library whose threads only its parent has. Gives that library too."""
+    parents = [stack for stack in facts.stuck if stack.thread.role == "child"]
+    for stack in _stuck_workers(facts):
+        pool = _pool_of(stack) if stack.wait and stack.thread.tid == stack.thread.pid else None
+        own = (other for other in facts.stuck if other.thread.pid == stack.thread.pid and other is not stack)
+        if not pool or not stack.has(_FORKED) or any(_pool_of(other) == pool for other in own):
+            continue
+        if theirs := [one for one in parents if one.thread.tid != one.thread.pid and _pool_of(one) == pool]:
+            threads = f"Its parent has {len(theirs)} of that pool's threads, and the worker has none"
+            return pool, Finding(
+                "likely", (f"{stack.title} waits in {pool}", threads, stack.where or stack.title)
+            )
+    return None
+
+
+def _pool_of(stack: Stack) -> str | None:
+    """The library in which a thread waits, unless that is one of Python's own modules."""
+    if stack.has(r"^(?:result|wait|as_completed|_worker) @ .*concurrent/futures/(?:_base|thread)\.py", 3):
+        return "concurrent.futures"
+    inner = itertools.takewhile(lambda frame: frame.kind == "native", stack.frames)
+    libraries = (frame.library for frame in inner if frame in stack.foreign and frame.library)
+    return next((library.rpartition("/")[2] for library in libraries if "lib-dynload" not in library), None)
+
+
+def _other_pool(facts: Facts) -> Finding | None:
+    pool, finding = _missing_pool(facts) or ("", None)
+    return None if _OPENMP_LIBRARY.match(pool) else finding
 
 
 def _opencv(facts: Facts) -> Finding | None:
@@ -182,6 +218,24 @@ ENTRIES = (
         "#1  0x00007f1bd04c11f0 in cv::ThreadPool::run(cv::Range const&) () from /env/cv2/cv2.abi3.so\n"
         "#2  0x00007f1bd04c2a18 in cv::resize(cv::_InputArray const&) () from /env/cv2/cv2.abi3.so",
         (workers.NO_OPENCV_THREADS, *_WITHOUT_FORK),
+    ),
+    Entry(
+        "pool-after-fork",
+        "fork-unsafe",
+        Depth.CAUSE,
+        "A forked worker waits for a thread pool that only its parent has",
+        "The parent had started the pool before it forked: an executor, or a library's own, such as rayon in polars "
+        "and tokenizers. A fork copies the pool's records but not its threads, so work given to it is never done.",
+        _other_pool,
+        Run(
+            "import multiprocessing\nfrom concurrent.futures import ThreadPoolExecutor\n"
+            "helpers = ThreadPoolExecutor(1)\nhelpers.submit(int).result()\n"
+            "worker = multiprocessing.get_context('fork').Process(target=lambda: helpers.submit(int).result())\n"
+            "worker.start()\nworker.join()",
+            "--hang 1",
+        ),
+        (workers.THREAD_POOL, workers.SPAWN, *workers.WITHOUT_WORKERS),
+        "Use threads or spawn, or start the workers before the parent first uses the pool.",
     ),
     Entry(
         "lock-held-at-fork",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from ...report import Confidence, Device, ExceptionInfo, GpuUse, Memory, Report, Sample
 from .. import timeline
+from ..causes import filling, holding
 from ..entry import Depth, Entry, Finding, found, says
 from ..facts import Facts
 from ..remedies import gpu, workers
@@ -111,6 +113,9 @@ def _others_hold(facts: Facts) -> Finding | None:
 
 
 def _graph_kept(facts: Facts) -> Finding | None:
+    holder = filling(facts).holder
+    if holder and holder.graph >= holder.size / 2 and holder.graph > 4 * holder.largest and _adds_up(facts):
+        return _out_of_memory(facts, "certain", holding(holder))
     if not _out_of_memory(facts, "likely") or not (statement := kept_with_graph(facts.cell)):
         return None
     climb = timeline.gpu_growth(facts.report.memory)
@@ -121,7 +126,16 @@ def _graph_kept(facts: Facts) -> Finding | None:
     )
 
 
+def _adds_up(facts: Facts) -> bool:
+    """One step's own graph is large too, but is not added to."""
+    holder = filling(facts).holder
+    source = holder.filled_by.source if holder and holder.filled_by else None
+    return bool(source and re.search(r"\+=|\.(?:append|extend)\(|\] *=", source))
+
+
 def _steady(facts: Facts) -> Finding | None:
+    if (holder := filling(facts).holder) and holder.largest < holder.size / 2 and _adds_up(facts):
+        return _out_of_memory(facts, "likely", holding(holder))
     climb = timeline.gpu_growth(facts.report.memory)
     return _out_of_memory(facts, "likely", climb.describe("GPU memory")) if climb and climb.steady else None
 

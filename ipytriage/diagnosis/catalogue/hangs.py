@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...report import FULL_PIPE
 from ..entry import Depth, Entry, Finding, Run, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
@@ -9,6 +10,7 @@ from ..stacks import LAUNCHER, Stack
 
 _BARRIER = r"^_wait @ .*threading\.py|^_*pthread_barrier_wait"
 _BLOCKED = ("lock", "join", "barrier", "gil", "openmp", "pipe", "process", "queue", "condition", "event")
+_AWAITING = ("process", "join", "pipe", "sleep")
 _LOADER = r"^_(?:try_)?get_(?:data|batch) @ .*dataloader\.py"
 _HANG = "--hang 1"
 
@@ -73,7 +75,30 @@ def _own_lock(facts: Facts) -> Finding | None:
     return found("likely", _waiting(active[0]), "No other thread is running your code")
 
 
+def _thread_died(facts: Facts) -> Finding | None:
+    lines = facts.report.output if facts.live and facts.hung and not _running(facts) else ()
+    start = next(
+        (n for n in reversed(range(len(lines))) if lines[n].startswith("Exception in thread ")), None
+    )
+    if start is None or facts.stack.wait is None:
+        return None
+    name = lines[start].removeprefix("Exception in thread ").rstrip(":")
+    error = next((line for line in lines[start + 2 :] if line[:1].strip()), "")
+    trace = "\n".join(lines[start:])
+    why = "It was unpickling a worker's result or exception" if "_ForkingPickler.loads" in trace else None
+    return found("likely", f"The thread {name} died: {error[:300]}", why, _waiting(facts.stack))
+
+
 def _full_pipe(facts: Facts) -> Finding | None:
+    writer = next((s for s in facts.stuck if s.thread.wait and s.thread.wait.detail == FULL_PIPE), None)
+    awaiting = next((s for s in facts.stuck if s.user and s is not writer and s.wait in _AWAITING), None)
+    if writer and (awaiting or writer.user):
+        who = writer.where or f"The program `{writer.thread.name}`"
+        return found(
+            "likely",
+            f"{who} is blocked on a full pipe that nothing reads",
+            _waiting(awaiting) if awaiting else None,
+        )
     feeder = next((s for s in facts.stuck if s.has(r"^_feed @ ") and s.has(r"^_send(?:_bytes)? @ ", 3)), None)
     joining = next((s for s in facts.stuck if s.has(r"^join @ .*multiprocessing/process\.py")), None)
     if feeder and joining:
@@ -128,6 +153,23 @@ def _still_running(facts: Facts) -> Finding | None:
 
 
 ENTRIES = (
+    Entry(
+        "thread-died",
+        "deadlock",
+        Depth.CAUSE,
+        "A thread died of an exception, and another still waits for it",
+        "An exception ends only the thread that it is raised in, and whoever waits for that thread's work is not "
+        "told. A multiprocessing pool's result thread dies in this way when what a worker returns or raises cannot "
+        "be unpickled, such as an exception whose __init__ takes several arguments.",
+        _thread_died,
+        Run(
+            "import queue, threading\nresults = queue.Queue()\n"
+            "threading.Thread(target=lambda: results.put(1 / 0)).start()\nresults.get()",
+            _HANG,
+        ),
+        (workers.THREAD_POOL,),
+        "Fix that exception: its traceback is in the cell's output. concurrent.futures passes such errors on.",
+    ),
     Entry(
         "gil-deadlock",
         "deadlock",

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .. import timeline
+from ..causes import filling, holding
 from ..entry import Depth, Entry, Finding, Run, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
@@ -92,9 +95,17 @@ def _exhausted(facts: Facts, *evidence: str | None) -> Finding | None:
     return found("likely", facts.death, *evidence, sender if report.memory.oom_killed is False else None)
 
 
+def _rise(facts: Facts, climb: timeline.Growth) -> str:
+    """Once it is known what holds the memory, the line that the samples caught most often is beside the point."""
+    return replace(climb, source=None if filling(facts).holder else climb.source).describe("Memory")
+
+
 def _graph_kept(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
-    statement = kept_with_graph(facts.cell) if climb else None
+    if climb and (holder := filling(facts).holder):
+        is_graph = holder.graph >= holder.size / 2
+        return _exhausted(facts, holding(holder), _rise(facts, climb)) if is_graph else None
+    statement = kept_with_graph(facts.cell) if climb and not filling(facts).request else None
     if not (climb and statement):
         return None
     finding = _exhausted(facts, climb.describe("Memory"), f"`{statement}` keeps each step's graph")
@@ -110,7 +121,18 @@ def _workers_grow(facts: Facts) -> Finding | None:
 
 def _steady(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
-    return _exhausted(facts, climb.describe("Memory")) if climb and climb.steady else None
+    how = filling(facts)
+    if not climb or how.request or how.one_call or (how.holder and how.holder.graph >= how.holder.size / 2):
+        return None
+    if how.holder:
+        return _exhausted(facts, holding(how.holder), _rise(facts, climb))
+    finding = _exhausted(facts, climb.describe("Memory")) if climb.steady else None
+    return finding and replace(finding, confidence="likely")
+
+
+def _one_call(facts: Facts) -> Finding | None:
+    climb = _host_growth(facts)
+    return _exhausted(facts, climb.describe("Memory")) if climb and filling(facts).one_call else None
 
 
 def _huge_request(facts: Facts) -> Finding | None:
@@ -119,7 +141,8 @@ def _huge_request(facts: Facts) -> Finding | None:
     )
     size = size_in(hit.groups[0]) if hit else 0
     if size < (facts.report.memory.limit or _HUGE):
-        return None
+        request = filling(facts).request if facts.live else None
+        return _exhausted(facts, f"One request asked for {size_text(request)}") if request else None
     return found("certain", hit, f"One request asked for {size_text(size)}", facts.stack.where)
 
 
@@ -162,6 +185,21 @@ ENTRIES = (
         "Print the operands' shapes at that line. If they are right, work through one of them in chunks.",
     ),
     Entry(
+        "host-one-call",
+        "host-oom",
+        Depth.CAUSE,
+        "One call needs more memory than there is",
+        "No variable of yours holds it, so this is no leak in your code. The call loads too much at once, or its "
+        "memory is quadratic in its input: a cross join, all pairwise distances, or DBSCAN, which stores every "
+        "point's neighbourhood.",
+        _one_call,
+        Run(
+            "import itertools\npairs = list(itertools.product(range(3000), repeat=2))", "--memory-limit 300M"
+        ),
+        (workers.SMALLER_BATCH.if_in_cell,),
+        "Give it a sample or chunks of the input, or a setting that keeps less, such as a smaller eps for DBSCAN.",
+    ),
+    Entry(
         "host-graph-kept",
         "host-oom",
         Depth.CAUSE,
@@ -199,7 +237,7 @@ ENTRIES = (
         Depth.CAUSE,
         "Memory grew steadily until there was none left",
         "Something is kept from every step: a list of outputs, a cache, open figures, or a leak in a "
-        "library. One very large array looks the same while it is being filled.",
+        "library.",
         _steady,
         Run(
             "import time\nkept = []\nfor step in range(150):\n    kept.append(b'x' * 2**22)\n"

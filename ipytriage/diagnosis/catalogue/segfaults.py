@@ -8,7 +8,9 @@ from ..entry import Depth, Entry, Finding, Rule, Run, either, found
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import AT_EXIT, IMPORTING
+from .values import flawed
 
+_CLOSED = "mapping that has been closed"
 _TORCH_KERNEL = r"at::native::|at::TensorIterator|libtorch_cpu|libcaffe2|libATen|libTH\b"
 _UNCHECKED_INDICES = r"ctc_loss|unpool|embedding_bag|_pool\w*_backward|segment_reduce|_unsafe_|pack_padded"
 
@@ -48,6 +50,10 @@ def _freed_storage(facts: Facts) -> str | None:
     return f"The code resizes memory that others may still use: `{hit.quote}`" if hit else None
 
 
+def _stale(facts: Facts) -> Finding | None:
+    return None if flawed("stale", _CLOSED)(facts) else flawed("stale")(facts)
+
+
 def _closed_mapping(facts: Facts) -> str | None:
     hit = facts.code.mentions(r"_mmap\.close\(", r"munmap\(")
     if not hit and facts.code.mentions(r"SharedMemory\(") and facts.code.mentions(r"\.buf\b"):
@@ -76,17 +82,17 @@ ENTRIES = (
         "sparse-index",
         "segfault",
         Depth.ECHO,
-        "A sparse tensor probably holds an index out of range",
-        "torch does not check a sparse tensor's indices unless asked to, and its kernels use them as "
+        "A sparse tensor or matrix holds an index out of range",
+        "torch and scipy do not check sparse indices unless asked to, and their kernels use them as "
         "addresses.",
-        _segfault(_sparse),
+        either(flawed("sparse"), _segfault(_sparse)),
         Run(
             "import torch\ncolumns = torch.tensor([0, 10**11])\n"
             "matrix = torch.sparse_csr_tensor(torch.tensor([0, 1, 2]), columns, torch.ones(2), (2, 2))\n"
             "matrix @ torch.ones(2, 8)"
         ),
-        (native.SPARSE_CHECKS,),
-        "Compare the smallest and largest index with the tensor's shape.",
+        (native.SPARSE_CHECKS.only(lambda facts: not facts.stack.has("scipy")),),
+        "Compare the smallest and largest index with the shape. In scipy, `check_format(full_check=True)` does.",
     ),
     Entry(
         "freed-storage",
@@ -95,12 +101,12 @@ ENTRIES = (
         "A tensor or array was used after its storage was freed or resized",
         "Resizing a storage leaves every view of it with its old shape, pointing at memory that is gone. "
         "Offloading and sharding code does this on purpose, and must restore the storage before any use.",
-        _segfault(_freed_storage),
+        either(_stale, _segfault(_freed_storage)),
         Run(
             "import torch\nweights = torch.ones(4096)\nweights.untyped_storage().resize_(0)\n"
             "weights * weights"
         ),
-        next_step="Check tensor.untyped_storage().nbytes() for the operands of the line that crashed.",
+        next_step="`%triage locate` re-runs the cell to find the line that freed it. Copy the view before that line.",
     ),
     Entry(
         "closed-mapping",
@@ -109,7 +115,7 @@ ENTRIES = (
         "An array was used after its mapping was closed",
         "An array over an mmap or a SharedMemory block does not keep it open. Once the block is closed or "
         "garbage-collected, the array points at nothing.",
-        _segfault(_closed_mapping),
+        either(flawed("stale", _CLOSED), _segfault(_closed_mapping)),
         Run(
             "import tempfile, numpy\narray = numpy.memmap(tempfile.TemporaryFile(), mode='w+', shape=2**24)\n"
             "array._mmap.close()\narray.sum()"
@@ -205,8 +211,8 @@ ENTRIES = (
             workers.ONE_NATIVE_THREAD.only(lambda facts: facts.stack.has(r"(?i)blas|mkl|omp", 12)),
             native.UPGRADE_TORCH,
         ),
-        "Check the inputs of the innermost call. `%triage minimize` shrinks an isolated cell to what it "
-        "needs to crash.",
+        "In a notebook, `%triage locate` re-runs the cell to find the line or the item behind it, and "
+        "`%triage minimize` shrinks the cell to what it needs to crash.",
     ),
     Entry(
         "native-backtrace",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...report import Frame, Variable
+from ...report import Cause, Flaw, Frame, Variable
 from .earlier import method_patches
 from .magics import as_python, unindented
 from .nodes import argument, last_name
@@ -33,8 +33,14 @@ Editor = Callable[["Cell"], Iterable[Edit]]
 
 class Cell:
     def __init__(
-        self, source: str, variables: tuple[Variable, ...] = (), frames: tuple[Frame, ...] = ()
+        self,
+        source: str,
+        variables: tuple[Variable, ...] = (),
+        frames: tuple[Frame, ...] = (),
+        cause: Cause | None = None,
+        flaws: tuple[Flaw, ...] = (),
     ) -> None:
+        self.cause, self.flaws = cause, flaws
         self.source = source = unindented(source)
         self.variables = variables
         self.frames = frames  # The user's frames at the death, the culprit's first.
@@ -204,7 +210,7 @@ class Cell:
         end = self.line_end(end)
         return Edit(end, end, f"\n{margin}{text}")
 
-    def ran(self, statement: ast.stmt, frames: Iterable[Frame]) -> bool:
+    def ran(self, statement: ast.stmt | ast.expr, frames: Iterable[Frame]) -> bool:
         """Whether one of the frames was on a line of the statement."""
         end = self.span(statement)[1]
         lines = self.source[self.starts[statement.lineno - 1] : self.line_end(end)].splitlines()

@@ -44,6 +44,36 @@ def without_mmap(cell: Cell) -> str | None:
     return cell.rewrite(edits, lines)
 
 
+def copy_on_write(cell: Cell) -> str | None:
+    def edits(part: Cell) -> Iterator[Edit]:
+        modes = [item.value for item in part.nodes(ast.keyword) if item.arg == "mmap_mode"]
+        modes += filter(None, (argument(call, "mode", 2) for call in part.calls("memmap")))
+        return (part.replace(mode, '"c"') for mode in modes if getattr(mode, "value", None) == "r")
+
+    return cell.rewrite(edits)
+
+
+def copy_first(cell: Cell) -> str | None:
+    """The variable in read-only memory is copied just before the statement that wrote to it."""
+    flaw = next((flaw for flaw in cell.flaws if flaw.kind == "read-only" and flaw.name.isidentifier()), None)
+    if flaw is None or not cell.frames:
+        return None
+    method = "clone" if "device=" in cell.frames[0].locals.get(flaw.name, "") else "copy"
+
+    def edits(part: Cell) -> Iterator[Edit]:
+        for node in part.nodes(ast.stmt):
+            is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return))
+            if (
+                is_simple
+                and part.ran(node, cell.frames[:1])
+                and (margin := part.indentation(node)) is not None
+            ):
+                start = part.span(node)[0]
+                yield Edit(start, start, f"{flaw.name} = {flaw.name}.{method}()\n{margin}")
+
+    return cell.rewrite(edits)
+
+
 def default_recursion_limit(cell: Cell) -> str | None:
     def edits(part: Cell) -> list[Edit]:
         return [part.replace(call.args[0], "3000") for call in part.calls("setrecursionlimit") if call.args]

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ..channel import Channel
+from ...common.channel import Channel
 from ..messages import Job, Reply, Sync
 
 

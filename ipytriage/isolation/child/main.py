@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...capture import arm, describe_exception
+from ...common.channel import Channel
 from ...report import Latest, Notice
 from ...state import Parcel, StateError, Visit, arrive, is_sticky_cuda_error, pending_cuda_error
-from ..channel import Channel
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
 from ..registrations import register, registrations
 from ..room import set_descriptor_limit
@@ -23,6 +23,9 @@ from .outputs import Outputs, plain
 from .shell import run_body
 from .signals import mute_handlers, shield_tracebacks
 from .streams import flush_native_streams, redirect_descriptors, redirect_input, redirect_streams
+
+if sys.platform == "linux":
+    from ...postmortem.copy import Copier
 
 WIRES = 4  # Channel, stdout, stderr and answers. The monitor's descriptors follow them.
 
@@ -62,9 +65,12 @@ def _serve(
 ) -> None:
     channel, *outputs, answers = fds[:WIRES]
     redirect_descriptors(outputs)
-    arm(ticket, tuple(fds[WIRES:]))
+    copier = Copier(shell) if sys.platform == "linux" else None
+    arm(ticket, tuple(fds[WIRES:]), copier)
     link = Link(Channel.adopt(channel))
     job, descriptors = link.announce(Armed())
+    if copier:
+        copier.keeper = job.keeper
     redirect_streams(link, outputs, job.terminals, older_streams)
     redirect_input(link)
     shown = Outputs(shell, link, job.body)
@@ -146,6 +152,8 @@ def _run_interruptibly(shell: Any, link: Link, job: Job) -> BaseException | None
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             link.send(Running())
+            if job.probe:
+                job.probe(shell)
             result = run_body(shell, job, link)
         finally:
             mute_handlers()

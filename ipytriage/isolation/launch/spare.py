@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...common.channel import Channel
 from ...common.debugger import not_followed
 from ...state.origins import is_users
-from ..channel import Channel
 from ..interrupts import Interrupts
 from ..options import Options
 from ..settings import is_notebook

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...capture.system import process_table
-from ..channel import Channel
+from ...common.channel import Channel
 from ..child import make_shell, serve_fresh
 from . import openmp
 from .choice import idle_fork_hazard

@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 
-from ..channel import Channel
+from ...common.channel import Channel
 
 
 class Wires:

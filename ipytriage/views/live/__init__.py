@@ -8,7 +8,7 @@ from ...report import Report, Workaround
 from .. import page
 from ..actions import Actions, Progress
 from ..page import advice, background
-from ..page.markup import Html
+from ..page.markup import Html, join
 from ..page.style import STYLE_SHEET
 from .explore import stack_browser, timeline_browser
 from .parts import Parts
@@ -63,13 +63,17 @@ class LiveReport:
         if self._actions and self._report.outcome != "finished":
             if any(workaround.cell for workaround in self._report.workarounds):
                 buttons.append(button("Verify all", "Try each workaround", partial(self._verify, None)))
+            if self._actions.locate:
+                buttons.append(button("Locate", "Find the line or the item that caused it", self._locate))
             buttons.append(button("Minimize", "Find the least code that still fails", self._minimize))
+            if self._actions.keep and self._report.keepable:
+                buttons.append(button("Keep…", "Take variables as they were at the death", self._keep))
         return [*buttons, button("Export", "Write the report to a file", self._export)]
 
     def _fill(self) -> None:
         """Show the present report. Cards are reused, so that verifying again adds no widgets."""
         self._opening.value = str(advice.opening(self._report))
-        self._minimal.value = str(advice.minimal_cell(self._report))
+        self._minimal.value = str(join(advice.minimal_cell(self._report), advice.keepable(self._report)))
         bodies = advice.workaround_bodies(self._report)
         while len(self._cards) < len(bodies):
             self._cards.append(_Card(self._parts, partial(self._verify, len(self._cards))))
@@ -110,6 +114,28 @@ class LiveReport:
 
         self._arrange(prompt_under=None)
         self._prompt.confirm_rerun(self._actions.warning(), work)
+
+    def _locate(self) -> None:
+        assert self._actions
+        assert self._actions.locate
+        locate = self._actions.locate
+
+        def work(progress: Progress) -> str:
+            self._replace(locate(progress))
+            return (
+                "Found: the cause is shown above."
+                if self._report.cause
+                else "It could not tell. A note above says why."
+            )
+
+        self._arrange(prompt_under=None)
+        self._prompt.confirm_rerun(self._actions.warning(), work)
+
+    def _keep(self) -> None:
+        assert self._actions
+        assert self._actions.keep
+        self._arrange(prompt_under=None)
+        self._prompt.offer_keeping(list(self._report.keepable), self._actions.keep)
 
     def _export(self) -> None:
         self._arrange(prompt_under=None)

@@ -1,11 +1,11 @@
 """The strip under the buttons, which asks before a re-run and then shows its progress."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import ipywidgets
 
-from ...report import Report
+from ...report import Notice, Report
 from ..actions import Progress
 from ..files import ExportError, export, unused_file_name
 from ..gauge import progress_line
@@ -41,21 +41,33 @@ class Prompt:
             "Write a `.md`, `.html` or `.json` file, without locals, home paths or tokens:",
             "Save",
             partial(self._export, report),
-            file_name=unused_file_name(),
+            suggestion=unused_file_name(),
         )
 
-    def _ask(self, text: str, answer: str, on_yes: Callable[[], None], file_name: str = "") -> None:
+    def offer_keeping(self, names: Sequence[str], keep: Callable[[Sequence[str]], Sequence[Notice]]) -> None:
+        def work(_: Progress) -> str:
+            return " ".join(
+                notice.text for notice in keep(self._controls["name"].value.replace(",", " ").split())
+            )
+
+        if not self._running:
+            text = "Replace these variables by what they were at the death:"
+            self._ask(text, "Keep", partial(self._run, work), suggestion=" ".join(names))
+
+    def _ask(self, text: str, answer: str, on_yes: Callable[[], None], suggestion: str = "") -> None:
+        """With a `suggestion`, there is a field in which to change it."""
         if not self._controls:
             self._controls = {
-                "name": self._parts.make(ipywidgets.Text, placeholder="File name"),
+                "name": self._parts.make(ipywidgets.Text),
                 "yes": self._parts.button("", "", self._yes, "ipt-confirm"),
                 "no": self._parts.button("Cancel", "", self._dismiss),
             }
         name, yes, no = self._controls.values()
-        name.value, yes.description = file_name, answer
+        name.value, yes.description = suggestion, answer
+        name.placeholder = "File name" if answer == "Save" else "Names"
         self.say(prose(text))
         self._on_yes = on_yes
-        self.box.children = [self._message, *([name] if file_name else []), yes, no]
+        self.box.children = [self._message, *([name] if suggestion else []), yes, no]
 
     def _yes(self) -> None:
         if self._on_yes:  # A double click arrives after the first has been answered.

@@ -35,6 +35,7 @@ def whole(report: Report, picture: Html, marker: str = "") -> Html:
         advice.opening(report),
         advice.workarounds(report),
         advice.minimal_cell(report),
+        advice.keepable(report),
         background.section("Stacks", stacks_note(report), threads, opened=True) if threads else None,
         background.memory(report, picture),
         background.closing(report),

@@ -6,7 +6,7 @@ from ...report import Diagnosis, Notice, Report, Workaround
 from .. import wording
 from ..phrases import clip, one_line
 from ..places import in_this_cell, line_label
-from .markup import Html, code_line, details, highlighted, join, prose, tag, weight, within
+from .markup import Html, code_line, details, highlighted, join, pairs, prose, tag, weight, within
 from .stacks import excerpt
 
 _TONES = {"finished": "calm", "hung": "caution", "interrupted": "caution", "unknown": "caution"}
@@ -24,6 +24,7 @@ def opening(report: Report) -> Html:
         _user_lines(report),
         notices(report.notices),
         _bullets(attempts) if attempts else None,
+        _located(report),
         _causes(report),
         tag("div", "label", "What to try") if report.workarounds else None,
     )
@@ -49,13 +50,36 @@ def _banner(report: Report) -> Html:
 
 
 def _user_lines(report: Report) -> Html | None:
-    frame, caller = report.user_frame, wording.cell_frame(report)
+    frame = report.blamed_frame
+    caller = wording.cell_frame(report) if frame == report.user_frame else None
     if frame is None or report.outcome == "finished":
         return None
     if caller is None or in_this_cell(report, frame.file):
         return excerpt(report, frame, around=2)
     reached = tag("div", "muted", f"reached from {line_label(report, caller.file, caller.line)}")
     return join(excerpt(report, frame, around=2), reached, excerpt(report, caller, around=0))
+
+
+def _located(report: Report) -> Html | None:
+    if report.cause is None or not (heading := wording.cause_heading(report)):
+        return None
+    return join(
+        tag("div", "label", heading),
+        excerpt(report, report.cause.frame, around=1),
+        _variables(report.cause.locals),
+    )
+
+
+def _variables(summaries: dict[str, str]) -> Html:
+    return pairs((one_line(name, 60), one_line(text, 200)) for name, text in list(summaries.items())[:10])
+
+
+def keepable(report: Report) -> Html:
+    if not report.keepable:
+        return join()
+    hint = f"`{wording.keep_command(report)}` takes them, and `%debug` opens the frames."
+    label = tag("div", "label", "Worth keeping, as they were at the death")
+    return join(label, _variables(report.keepable), tag("div", "muted", prose(hint)))
 
 
 def _causes(report: Report) -> Html | None:

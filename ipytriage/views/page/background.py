@@ -62,9 +62,9 @@ def _image(role: str, png: bytes, reading: str) -> Html:
 
 
 def tensors(report: Report) -> Html:
-    largest = report.memory.tensors[:15]
-    rows = [(size(tensor.size), one_line(f"{tensor.name}: {tensor.summary}", 200)) for tensor in largest]
-    return join(tag("div", "label", "Largest live tensors"), pairs(rows)) if rows else join()
+    rows = wording.holder_rows(report)
+    label = "Largest live tensors" if report.memory.tensors else "What holds the memory"
+    return join(tag("div", "label", label), pairs(rows)) if rows else join()
 
 
 def memory_note(report: Report) -> str:
@@ -73,7 +73,7 @@ def memory_note(report: Report) -> str:
 
 
 def memory(report: Report, drawn: Html) -> Html:
-    if not drawn and not report.memory.tensors:
+    if not drawn and not wording.holder_rows(report):
         return join()
     return section("Memory", memory_note(report), drawn, tensors(report), opened=True)
 

@@ -1,0 +1,223 @@
+"""The variables by the memory that they keep alive, on the host or on a GPU."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import inspect
+import itertools
+import sys
+import time
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...report import Holder, LiveTensor
+from . import source
+from .buffers import is_dense_tensor, root_of
+from .summaries import is_library_instance, summarize
+
+HOST, DEVICES = ("cpu",), ("cuda", "mps")
+_MOST_SHOWN = 10
+_SMALLEST = 2**20
+_SAMPLED = 300  # Of a longer container, about this many items stand for the rest.
+_SECONDS, _SECONDS_EACH = 1.5, 0.4
+_MAIN_PART = 0.7  # An attribute with this share of an object's memory is named in its place.
+_UNNAMED = "(held by no variable)"
+_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, types.CodeType)
+
+
+@dataclass
+class _Tally:
+    size: float = 0
+    graph: float = 0
+    largest: int = 0
+    tensors: float = 0
+    largest_tensor: str = ""
+    parts: dict[str, tuple[_Tally, Any]] = field(default_factory=dict)
+
+
+class Census:
+    """Each object and each buffer counts once, for the first variable that leads to it."""
+
+    def __init__(
+        self, frames: Sequence[types.FrameType], namespace: Mapping[str, Any], devices: Sequence[str]
+    ) -> None:
+        """`frames` are the user's, innermost first."""
+        self._frames, self._devices, self._on_host = frames, devices, "cpu" in devices
+        self._seen: dict[Any, Any] = {
+            id(namespace): namespace
+        }  # It holds what it has seen, so that no id recurs.
+        self._deadline = self._last_deadline = time.monotonic() + _SECONDS
+        scopes = [namespace, *(frame.f_locals for frame in reversed(frames))]
+        variables = [item for scope in scopes for item in list(scope.items()) if type(item[0]) is str]
+        # So an optimiser gets only its own state, and IPython's `_` only what no variable of the user's holds.
+        variables.sort(
+            key=lambda item: (
+                item[0].startswith(("_", ".")) or item[0] in ("Out", "self"),
+                not _is_model(item[1]),
+                not _is_tensor(item[1]),
+            )
+        )
+        # A graph leads to the weights of its model, which is why models come before tensors.
+        self._tallies = [(name, self._count_variable(value), value) for name, value in variables]
+        if not self._on_host:
+            others = [value for value in gc.get_objects() if _is_tensor(value)]
+            self._tallies.append((_UNNAMED, self._count(others), None))
+        self._tallies.sort(key=lambda entry: -entry[1].size)
+
+    def holders(self) -> tuple[Holder, ...]:
+        found: list[Holder] = []
+        for name, tally, value in self._tallies[:_MOST_SHOWN]:
+            for path, (part, inner) in tally.parts.items():
+                if part.size > _MAIN_PART * tally.size:
+                    name, value = name + path, inner
+            if tally.size >= _SMALLEST:
+                filler = source.filler(name, self._frames) if name != _UNNAMED and len(found) < 3 else None
+                summary = "" if value is None else summarize(value)
+                sizes = int(tally.graph), tally.largest
+                found.append(Holder(name, int(tally.size), summary, *sizes, filler.frame if filler else None))
+        return tuple(found)
+
+    def tensors(self) -> tuple[LiveTensor, ...]:
+        """A model or a list counts as one, with its total."""
+        return tuple(
+            LiveTensor(
+                name,
+                int(t.size),
+                f"{t.tensors:.0f} tensors, the largest " * (t.tensors > 1) + t.largest_tensor,
+            )
+            for name, t, _ in self._tallies[:_MOST_SHOWN]
+            if t.tensors
+        )
+
+    def _count_variable(self, value: Any) -> _Tally:
+        self._deadline = min(time.monotonic() + _SECONDS_EACH, self._last_deadline)
+        named = {} if id(value) in self._seen else _named_parts(value)
+        parts = {path: (self._count([part]), part) for path, part in named.items()}
+        total = self._count([value])
+        for part, _ in parts.values():
+            total.size, total.graph = total.size + part.size, total.graph + part.graph
+            total.tensors += part.tensors
+            if part.largest > total.largest:
+                total.largest, total.largest_tensor = part.largest, part.largest_tensor
+        total.parts = parts
+        return total
+
+    def _count(self, roots: list[Any]) -> _Tally:
+        """Each entry of the queue has a weight, which is above 1 in a sample, and says if a graph holds it."""
+        tally, queue = _Tally(), collections.deque((root, 1.0, False) for root in roots)
+        for step in itertools.count():
+            if not queue or (step % 256 == 255 and time.monotonic() > self._deadline):
+                break
+            value, weight, in_graph = queue.popleft()
+            if id(value) in self._seen or _is_shared(value):
+                continue
+            self._seen[id(value)] = value
+            # Sparse tensors, freed graphs and half-built objects refuse some of the questions.
+            with contextlib.suppress(
+                RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError
+            ):
+                size = self._own_size(value, tally, weight)
+                tally.size += size * weight
+                tally.graph += size * weight * in_graph
+                tally.largest = max(tally.largest, size)
+                in_graph = in_graph or _is_node(value)
+                inside = _inside(value)
+                if len(inside) > 2 * _SAMPLED:
+                    stride = (
+                        len(inside) // _SAMPLED | 1
+                    )  # It is odd, since a dict gives keys and values in turn.
+                    inside, weight = inside[::stride], weight * len(inside) / len(inside[::stride])
+                queue.extend((part, weight, in_graph) for part in inside)
+        return tally
+
+    def _own_size(self, value: Any, tally: _Tally, weight: float) -> int:
+        if is_dense_tensor(value):
+            storage = value.untyped_storage()
+            key, size = (value.device.type, storage.data_ptr()), int(storage.nbytes())
+            if value.device.type not in self._devices or key in self._seen:
+                return 0
+            self._seen[key] = None
+            tally.tensors += weight
+            if size >= tally.largest:
+                tally.largest_tensor = summarize(value)
+            return size
+        if not self._on_host:
+            return 0
+        if is_library_instance(value, "numpy", "ndarray"):
+            is_counted_at_root = is_library_instance(
+                root := root_of(value), "numpy", "ndarray"
+            ) or _is_tensor(root)
+            is_file = type(root).__name__ == "mmap" or type(root) in (bytes, bytearray)
+            return int(value.nbytes) if value is root or not (is_counted_at_root or is_file) else 0
+        library = str(type(value).__module__).partition(".")[0]
+        if library == "pyarrow" and hasattr(type(value), "get_total_buffer_size"):
+            return int(value.get_total_buffer_size())
+        if library == "polars" and hasattr(type(value), "estimated_size"):
+            return int(value.estimated_size())
+        if is_library_instance(value, "PIL.Image", "Image"):
+            return int(value.size[0] * value.size[1] * (1 if len(value.mode) == 1 else 4))
+        # Other classes may work their size out at length, and count what they hold.
+        is_builtin = library in ("builtins", "collections", "array", "_io")
+        return sys.getsizeof(value) if is_builtin else int(type(value).__basicsize__)
+
+
+def _named_parts(value: Any) -> dict[str, Any]:
+    """An object's attributes and a small dict's entries, by what follows its name in their paths."""
+    if _is_shared(value) or _is_tensor(value):
+        return {}
+    if issubclass(type(value), dict):
+        is_record = dict.__len__(value) <= 20 and all(
+            type(key) is str and key.isidentifier() for key in value
+        )
+        return {f"[{key!r}]": item for key, item in dict.items(value)} if is_record else {}
+    attributes = inspect.getattr_static(value, "__dict__", None)
+    if type(attributes) is not types.GetSetDescriptorType:
+        return {}
+    return {
+        f".{key}": item for key, item in attributes.__get__(value).items() if not str(key).startswith("_")
+    }
+
+
+def _inside(value: Any) -> Sequence[Any]:
+    if _is_tensor(value):
+        return [value.grad_fn, value.grad if value.is_leaf else None]
+    if _is_node(value):
+        return [*(node for node, _ in value.next_functions), *_saved_by(value)]
+    if is_library_instance(value, "numpy", "ndarray"):
+        return value.ravel() if value.dtype == object and value.flags.forc else [root_of(value)]
+    return value if type(value) in (list, tuple) else gc.get_referents(value)
+
+
+def _saved_by(node: Any) -> Iterator[Any]:
+    """Unpacking a saved tensor can run a hook, and a checkpoint's hook runs the whole forward pass again."""
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError):  # The backward pass has freed it.
+                saved = getattr(node, name)
+                for one in saved if isinstance(saved, tuple) else [saved]:
+                    if hasattr(one, "data"):
+                        yield one.data
+                    elif not getattr(one, "unpack_hook", None):
+                        yield getattr(node, name.removeprefix("_raw"))
+
+
+def _is_shared(value: Any) -> bool:
+    """IPython's objects hold every variable."""
+    kind = type(value)
+    return issubclass(kind, _SHARED) or str(kind.__module__).startswith(("IPython", "ipykernel", "ipytriage"))
+
+
+def _is_node(value: Any) -> bool:
+    return hasattr(type(value), "next_functions")
+
+
+def _is_tensor(value: Any) -> bool:
+    return is_library_instance(value, "torch", "Tensor")
+
+
+def _is_model(value: Any) -> bool:
+    return is_library_instance(value, "torch.nn", "Module")

@@ -1,0 +1,195 @@
+"""What is wrong with the values that reached the call, as the dying process found them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...report import Confidence, Flaw, FlawKind
+from ..causes import flaw_sentence
+from ..entry import Depth, Entry, Finding, Rule, Run, found
+from ..facts import Facts
+from ..remedies import native, values
+
+_CLOSURE = r"^ @ $|ffi_closure|closure_fcn|_CallPythonObject|@ .*(?:libffi|_ctypes)"
+JIT_EXAMPLE = Run(
+    "import numba, numpy\n@numba.njit\ndef mark(grid, place):\n    grid[place] = 1\nmark(numpy.zeros(4), 2**44)"
+)
+_LOCATE = "`%triage locate` re-runs the cell to find the line that {}."
+
+
+def about(
+    facts: Facts, flaws: list[Flaw], confidence: Confidence, depth: float = Depth.CAUSE
+) -> Finding | None:
+    """A finding that rests on these flaws, in the family of whatever the death looks like without them."""
+    if not flaws:
+        return None
+    at_fault = [flaw for flaw in flaws if flaw.at_fault]
+    shown = [*at_fault, *(flaw for flaw in flaws if not flaw.at_fault)][:3]
+    owned = f"The address that faulted belongs to `{at_fault[0].name}`" if at_fault else None
+    first, *rest = map(flaw_sentence, shown)
+    finding = found(
+        "certain" if at_fault else confidence, first, *rest, owned, facts.death, facts.stack.where
+    )
+    return finding and replace(finding, depth=depth, flaw=shown[0])
+
+
+def flawed(kind: FlawKind, detail: str = "") -> Rule:
+    """The rule for a flaw that is enough to crash whatever uses the value."""
+
+    def rule(facts: Facts) -> Finding | None:
+        flaws = [flaw for flaw in facts.report.flaws if flaw.kind == kind and detail in flaw.detail]
+        return about(facts, flaws, "likely") if facts.signal else None
+
+    return rule
+
+
+def _callback(facts: Facts) -> Finding | None:
+    """The flaw only says that the source makes a callback which nothing keeps, so the crash has to fit too."""
+    return flawed("callback")(facts) if facts.crash.quote_top(_CLOSURE) or _in_closure(facts) else None
+
+
+def _in_closure(facts: Facts) -> bool:
+    python = next((index for index, frame in enumerate(facts.crash.frames) if frame.kind == "python"), 0)
+    inner = facts.crash.frames[:python]
+    return any(
+        "closure" in (frame.function or "") or "CallPythonObject" in (frame.function or "") for frame in inner
+    )
+
+
+def _is_in_one_call(facts: Facts) -> bool:
+    """Whether the cell was stopped in native code, on a line that it had not left for half of its time."""
+    report, frame = facts.report, facts.report.user_frame
+    late = [
+        sample for sample in report.memory.samples if sample.t > (report.duration or 0) / 2 and sample.line
+    ]
+    is_native = any(stack.foreign and stack.wait is None for stack in facts.stuck)
+    return bool(
+        frame and is_native and (facts.in_worker or all(sample.line == frame.line for sample in late))
+    )
+
+
+def _not_finite(facts: Facts) -> Finding | None:
+    flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "nan"]
+    if facts.hung:
+        return about(facts, flaws, "likely") if _is_in_one_call(facts) else None
+    # Masks and bounds hold inf on purpose.
+    sure = any("NaN" in flaw.detail for flaw in flaws)
+    return about(facts, flaws, "likely" if sure else "possible", Depth.ECHO + 0.5) if facts.signal else None
+
+
+def _empty(facts: Facts) -> Finding | None:
+    flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "empty"]
+    return about(facts, flaws, "likely", Depth.ECHO + 0.4) if facts.signal or _is_in_one_call(facts) else None
+
+
+def _jitted(facts: Facts) -> Finding | None:
+    """Compiled code that belongs to no library has no name either."""
+    top = next((frame for frame in facts.crash.frames if frame.kind == "native"), None)
+    is_jitted = top is not None and not top.library and facts.libraries(r"/numba/")
+    if not is_jitted or facts.signal not in ("SIGSEGV", "SIGBUS"):
+        return None
+    finding = found("likely", "The fault is in code that numba compiled", facts.death, facts.stack.where)
+    return finding and replace(finding, follows=True)
+
+
+ENTRIES = (
+    Entry(
+        "read-only-write",
+        "segfault",
+        Depth.CAUSE,
+        "A tensor or array in read-only memory was written to",
+        "numpy refuses to write to a read-only array, but a tensor made from it and native code know nothing of "
+        "that flag. An in-place operation then writes to pages that are not writable.",
+        flawed("read-only"),
+        Run(
+            "import mmap, torch\npages = mmap.mmap(-1, 4096, prot=mmap.PROT_READ)\n"
+            "row = torch.frombuffer(pages, dtype=torch.uint8)\nrow += 1"
+        ),
+        (values.COPY_FIRST, values.COPY_ON_WRITE, native.NO_MMAP.if_in_cell),
+        "Copy it before you change it, or use the operation that is not in place.",
+    ),
+    Entry(
+        "strides-beyond-buffer",
+        "segfault",
+        Depth.CAUSE,
+        "A view's strides reach beyond its buffer",
+        "as_strided checks nothing, and numpy counts strides in bytes, so they must follow the array's itemsize. "
+        "A view also outgrows a storage that has been made smaller.",
+        flawed("strides"),
+        Run(
+            "import numpy\nfrom numpy.lib.stride_tricks import as_strided\nsamples = numpy.ones(8, 'float32')\n"
+            "windows = as_strided(samples, (4, 2), (2**44, 4))\nwindows.max()"
+        ),
+        next_step="Use sliding_window_view or Tensor.unfold, or take the strides from the array's own `.strides`.",
+    ),
+    Entry(
+        "pointer-cut",
+        "segfault",
+        Depth.CAUSE,
+        "A pointer was cut to 32 bits on its way through ctypes",
+        "Unless a function has `restype` and `argtypes`, ctypes takes its result and its integer arguments for C "
+        "ints, and drops the upper half of an address.",
+        flawed("cut-pointer"),
+        Run(
+            "import ctypes\nlibc = ctypes.CDLL('libc.so.6')\nhandle = libc.calloc(2**26, 1)\n"
+            "libc.memset(handle, 1, 8)"
+        ),
+        next_step="Declare it as `c_void_p`, in the `restype` and `argtypes` of each function that passes it.",
+    ),
+    Entry(
+        "callback-freed",
+        "segfault",
+        Depth.CAUSE,
+        "Native code called a ctypes callback that had been garbage-collected",
+        "A library keeps only the callback's address. Once no variable refers to the callback object, it is freed, "
+        "and the next call jumps into whatever is there now.",
+        _callback,
+        Run(
+            "import ctypes\nprototype = ctypes.CFUNCTYPE(None)\n"
+            "address = int(ctypes.cast(prototype(print), ctypes.c_void_p).value)\n"
+            "import gc; gc.collect()\nlater = prototype(address)\nlater()"
+        ),
+        next_step="Keep a reference to the callback in a variable for as long as the library may call it.",
+    ),
+    Entry(
+        "nan-input",
+        "segfault",
+        Depth.ECHO,
+        "The call was given NaN or inf",
+        "Native code seldom checks for them. Cast to an integer they become a wild index, and an iteration that "
+        "compares with them never converges.",
+        _not_finite,
+        Run(
+            "import ctypes, numpy\nweights = numpy.zeros(4) / 0\n"
+            "ctypes.string_at(int(weights.astype('int64')[0]) + 2**63 + 16)"
+        ),
+        (values.ANOMALY,),
+        f"{_LOCATE.format('first made it')} Check with `isfinite` before the call.",
+    ),
+    Entry(
+        "empty-input",
+        "segfault",
+        Depth.ECHO,
+        "The call was given an empty input",
+        "An input with no elements has no first element and often no buffer, and is the case that a library's "
+        "tests most often miss.",
+        _empty,
+        Run(
+            "import ctypes, torch\nboxes = torch.zeros(0, 4)\nctypes.c_float.from_address(boxes.data_ptr()).value"
+        ),
+        (native.UPGRADE_TORCH,),
+        "Skip the call when the input is empty, and see whether a newer release of the library has fixed it.",
+    ),
+    Entry(
+        "jit-out-of-bounds",
+        "segfault",
+        Depth.ERROR,
+        "A function compiled by numba probably indexed out of bounds",
+        "numba checks no bounds unless `boundscheck` is on, so an index that is out of range reads or writes "
+        "other memory.",
+        _jitted,
+        JIT_EXAMPLE,
+        (values.BOUNDS_CHECK,),
+        _LOCATE.format("indexes out of bounds, inside the jitted function"),
+    ),
+)

@@ -1,0 +1,104 @@
+"""Where the damage was done, as far as the evidence of the death tells it with no re-run."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+from dataclasses import dataclass
+
+from ..report import Cause, CauseKind, Flaw, FlawKind, Frame, Holder
+from . import timeline
+from .facts import Facts
+from .timeline import MIB, SIZE, size_in, size_text
+
+CAUSE_OF_FLAW: dict[FlawKind, CauseKind] = {"stale": "buffer", "callback": "buffer", "read-only": "buffer"}
+_REQUESTS = (
+    rf"tried to allocate (?:more than )?{SIZE}",
+    rf"Unable to allocate {SIZE} for",
+    rf"allocation of {SIZE} failed",
+)
+_LEAST_REQUEST = 96 * MIB
+_LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def flaw_sentence(flaw: Flaw) -> str:
+    name, _, place = flaw.name.partition(" in ")
+    return f"`{name}`{place and f' in {place}'} {flaw.detail}"
+
+
+def cause_of_flaw(flaw: Flaw, facts: Facts) -> Cause | None:
+    if flaw.made_by is None:
+        return None
+    shown = facts.report.user_frame.locals if facts.report.user_frame else {}
+    known = {name: summary for name, summary in shown.items() if name == flaw.name}
+    return at(flaw.made_by, CAUSE_OF_FLAW.get(flaw.kind, "value"), flaw_sentence(flaw), known)
+
+
+def at(frame: Frame, kind: CauseKind, detail: str, variables: dict[str, str] | None = None) -> Cause:
+    return Cause(
+        kind, frame.file, frame.line, frame.source, frame.locals if variables is None else variables, detail
+    )
+
+
+@dataclass(frozen=True)
+class Filling:
+    """How memory came to run out. At most one of these is set."""
+
+    request: int | None = None  # The size of one huge request.
+    holder: Holder | None = None  # It grew, and holds much of what was used.
+    one_call: bool = False  # It all went in one call that had not returned, and no variable holds it.
+
+
+@functools.lru_cache(maxsize=1)
+def filling(facts: Facts) -> Filling:
+    memory, frame = facts.report.memory, facts.report.user_frame
+    on_gpu = bool(memory.tensors)
+    climb = None if on_gpu else timeline.growth(memory.samples, lambda sample: sample.host)
+    used = climb.peak - climb.start if climb else sum(holder.size for holder in memory.holders)
+    holder = next((one for one in memory.holders if one.filled_by and one.size >= used / 4), None)
+    if (hit := facts.find(*_REQUESTS)) and (size := size_in(hit.groups[0])) > max(used, _LEAST_REQUEST):
+        return Filling(request=size)
+    if holder and (on_gpu or holder.largest < holder.size / 2):
+        return Filling(holder=holder)
+    in_workers = sum(one.peak - one.start for one in timeline.growing_workers(memory.samples).values())
+    if climb is None or frame is None or in_workers >= used / 2:
+        return Filling(holder=holder)
+    # The system hands out a large block at once, and its pages only as they are touched.
+    asked = [sample for sample in memory.samples if sample.requested is not None]
+    steps = (((b.requested or 0) - (a.requested or 0), b.line, b.file) for a, b in itertools.pairwise(asked))
+    jump = max((size for size, *place in steps if place == [frame.line, frame.file]), default=0)
+    if max(jump, holder.largest if holder else 0) >= max(0.6 * used, _LEAST_REQUEST):
+        return Filling(request=max(jump, holder.largest if holder else 0))
+    is_one_call = holder is None and climb.source == frame.source and not _in_loop(facts)
+    return Filling(holder=holder, one_call=is_one_call)
+
+
+def _in_loop(facts: Facts) -> bool:
+    cell = facts.cell
+    loops = ((part, node) for part in cell.parts for node in part.parent if isinstance(node, _LOOPS))
+    return any(part.ran(loop, cell.frames) for part, loop in loops)
+
+
+def holding(holder: Holder) -> str:
+    graph = (
+        f", {size_text(holder.graph)} of it in autograd graphs" if holder.graph >= holder.size / 10 else ""
+    )
+    return f"`{holder.name}` keeps {size_text(holder.size)} alive{graph}"
+
+
+def cause_of_memory(facts: Facts) -> Cause | None:
+    found, frame = filling(facts), facts.report.user_frame
+    if found.holder and found.holder.filled_by:
+        return at(
+            found.holder.filled_by, "memory", holding(found.holder), {found.holder.name: found.holder.summary}
+        )
+    if found.request:
+        large = (one for one in facts.report.memory.holders if one.largest >= 0.9 * found.request)
+        frame = next((one.filled_by for one in large if one.filled_by), frame)
+        return at(frame, "memory", f"One request asked for {size_text(found.request)}") if frame else None
+    return (
+        at(frame, "memory", "This one call took the memory, and had not returned")
+        if frame and found.one_call
+        else None
+    )

@@ -1,0 +1,36 @@
+"""Switches for numba that work in a process which has compiled its functions already."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ...capture.child.summaries import is_library_instance
+
+
+def check_bounds(shell: Any) -> None:
+    _set("BOUNDSCHECK")
+    for function in _jitted(shell.user_ns).values():
+        function.recompile()
+
+
+def interpret(shell: Any) -> None:
+    """numba's error has no line. As plain Python the function is slow, but its traceback has one."""
+    _set("DISABLE_JIT")
+    shell.user_ns.update({name: function.py_func for name, function in _jitted(shell.user_ns).items()})
+
+
+def _set(switch: str) -> None:
+    os.environ[f"NUMBA_{switch}"] = "1"
+    if numba := sys.modules.get("numba"):
+        setattr(numba.config, switch, 1)
+
+
+def _jitted(namespace: dict[str, Any]) -> dict[str, Any]:
+    found = namespace.items()
+    return {
+        name: value
+        for name, value in found
+        if is_library_instance(value, "numba.core.registry", "CPUDispatcher")
+    }

@@ -1,0 +1,44 @@
+"""Notes that outlast the process which makes them: a folder with a file for each key."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...report import Cause, from_json, to_json
+
+
+class Journal:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._files: dict[str, int] = {}
+        self._root = 0
+
+    def open(self) -> None:
+        """In the throwaway copy, before it starts any worker."""
+        self._root = os.getpid()
+
+    def put(self, key: str, value: Any) -> None:
+        """One write replaces the last, so this is cheap enough for every line of a cell."""
+        if key not in self._files:
+            self._files[key] = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o600)
+        os.pwrite(self._files[key], f"{json.dumps(value)}\n".encode(), 0)
+
+    def put_cause(self, cause: Cause) -> None:
+        self.put("cause", to_json(cause))
+
+    def end_run(self) -> NoReturn:
+        """The rest of the cell would tell nothing more. Its other processes end with it."""
+        os.kill(self._root, signal.SIGKILL)
+        os._exit(0)
+
+    def get(self, key: str) -> Any:
+        path = self._folder / key
+        return json.loads(path.read_text().partition("\n")[0] or "null") if path.exists() else None
+
+    def cause(self) -> Cause | None:
+        found = self.get("cause")
+        return from_json(Cause, found, "cause") if found else None

@@ -1,0 +1,143 @@
+"""Finds the line that loses references.
+
+Counts rise and fall all the time. The proof of a loss is that an object's count is below the number of references
+to it that can be seen, and the line is the one whose falls add up to that.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import inspect
+import itertools
+import linecache
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ...capture import is_user_file
+from ...capture.child import source
+from ...report import Cause
+from .journal import Journal
+from .steps import Steps, cause_at
+
+# From Python 3.12 these are immortal.
+_SINGLETONS = (None, True, False, Ellipsis, NotImplemented, ()) if sys.version_info < (3, 12) else ()
+_NEW_LOW = 0.8  # A singleton's references are counted each time that its count has fallen to this share.
+_MOST_AUDITS = 60
+_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+Place = tuple[str, int]
+
+
+class ReferenceProbe(Steps):
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal)
+        self._runs: collections.Counter[Place] = collections.Counter()
+        self._falls: collections.Counter[tuple[int | str, Place]] = collections.Counter()
+        self._shortfalls: list[list[tuple[Place, int]]] = [[] for _ in _SINGLETONS]
+        self._named: dict[
+            int, list[tuple[str, Any, int]]
+        ] = {}  # By thread: a path, its object and its count.
+        self._first: list[int] = []
+        self._last: list[int] = []
+        self._audited: list[int] = []
+
+    def before(self, frame: types.FrameType) -> None:
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        self._runs[file, line] += 1
+        values = source.values_of(source.paths_at(file, line), frame)
+        named = [(text, value, 0) for text, value in values.items() if not callable(value)]
+        del values
+        self._named[threading.get_ident()] = named
+        for index in range(len(named)):
+            named[index] = (*named[index][:2], sys.getrefcount(named[index][1]))
+
+    def after(self, frame: types.FrameType, line: int, passed: Iterable[Any]) -> None:
+        place = frame.f_code.co_filename, line
+        self._follow_named(frame, place)  # It lets go of what the line has dropped, so it comes first.
+        self._follow_singletons(frame, place, passed)
+
+    def _follow_named(self, frame: types.FrameType, place: Place) -> None:
+        named = self._named.pop(threading.get_ident(), [])
+        for index in range(len(named)):
+            path = named[index][0]
+            # `before` counted while it was building the entry anew, which held one reference more.
+            lost = named[index][2] - 1 - sys.getrefcount(named[index][1])
+            if lost > 0 and source.evaluate(source.paths_at(*place)[path], frame) is named[index][1]:
+                self._falls[path, place] += 1
+                times = self._falls[path, place]
+                if times & (times - 1) == 0 and _shortfall(named[index]) > 0:
+                    self._conclude(frame, place, path, lost)
+
+    def _follow_singletons(self, frame: types.FrameType, place: Place, passed: Iterable[Any]) -> None:
+        returned = passed if type(passed) is list else ()  # The interpreter and that list each hold it.
+        counts = [sys.getrefcount(one) - 2 * any(one is other for other in returned) for one in _SINGLETONS]
+        if not self._first:
+            self._first, self._last, self._audited = counts, counts, list(counts)
+        for index, (now, before) in enumerate(zip(counts, self._last, strict=True)):
+            if now != before:
+                self._falls[index, place] += before - now
+            is_followed = 0 < len(self._shortfalls[index]) < _MOST_AUDITS
+            if is_followed or now < self._audited[index] * _NEW_LOW:
+                self._audited[index] = now
+                missing = _shortfall(("", _SINGLETONS[index], 0)) + any(
+                    _SINGLETONS[index] is one for one in returned
+                )
+                if missing > 0:
+                    self._shortfalls[index].append((place, missing))
+                    self._blame(index, self._first[index] - now, frame)
+        self._last = counts
+
+    def _blame(self, index: int, lost: int, frame: types.FrameType) -> None:
+        """One line may free what another allocates, so the guilty one is that whose falls come to about the loss.
+
+        If it does both, the shortfall is counted after each of the next steps, which is dear but exact.
+        """
+        totals = {place: total for (key, place), total in self._falls.items() if key == index}
+        counted = self._shortfalls[index][:_MOST_AUDITS]
+        steps = collections.Counter((place, b - a) for (_, a), (place, b) in itertools.pairwise(counted))
+        each = {place: loss for (place, loss), times in steps.items() if times > 2 and loss > 0}
+        estimates = totals | {place: loss * self._runs[place] for place, loss in each.items()}
+        place = min(estimates, key=lambda place: abs(estimates[place] - lost))
+        if lost / 1.5 <= estimates[place] <= 1.5 * lost:
+            self._conclude(
+                frame, place, repr(_SINGLETONS[index]), estimates[place] / max(self._runs[place], 1)
+            )
+
+    def _conclude(self, frame: types.FrameType, place: Place, name: str, each: float) -> None:
+        amount = f"{each:.2g}" if each < 10 else f"{each:,.0f}"
+        detail = f"`{name}` loses {amount} reference{'s' * (amount != '1')} each time that this line runs"
+        cause = Cause("refcount", *place, linecache.getline(*place).strip(), detail=detail, found_by="re-run")
+        if place in self._places(frame):
+            cause = cause_at(frame, place[1], "refcount", detail)
+        self.journal.put_cause(cause)
+        self.journal.end_run()
+
+    @staticmethod
+    def _places(frame: types.FrameType) -> set[Place]:
+        """The lines whose variables the frame has."""
+        return {(frame.f_code.co_filename, line or 0) for _, _, line in frame.f_code.co_lines()}
+
+
+def _shortfall(entry: tuple[str, Any, int]) -> int:
+    """How many more references to `entry[1]` can be seen than it has counted. No local variable holds it here."""
+    holders = gc.get_referrers(entry[1])
+    seen = sum(found is entry[1] for found in gc.get_referents(*holders))
+    seen += not any(holder is entry for holder in holders)
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            code = frame.f_code
+            if (
+                code.co_flags & inspect.CO_OPTIMIZED
+                and not code.co_flags & _SUSPENDING
+                and frame not in holders
+            ):
+                names = (
+                    set(code.co_varnames) - set(code.co_cellvars) if is_user_file(code.co_filename) else ()
+                )
+                seen += sum(frame.f_locals.get(name, entry) is entry[1] for name in names)
+    return int(seen) - (sys.getrefcount(entry[1]) - 1)

@@ -1,0 +1,118 @@
+"""Follows the user's code line by line, in every thread and forked worker, with `sys.settrace`.
+
+A step is a stretch of one line, with all the library and native code that it calls. A line that calls another
+function of the user's is several steps.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ...capture import is_user_file
+from ...capture.child import source
+from ...capture.child.summaries import is_definition, summarize, summarize_locals
+from ...capture.stacks.origin import starts_process
+from ...report import Cause, CauseKind
+from .journal import Journal
+
+_MOST_LOCALS, _MOST_FRAMES = 16, 4
+
+
+class Steps:
+    """A probe overrides `before` and `after`. It is pickled, and then called with the throwaway copy's shell."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.count = 0  # Of the steps that this process has finished.
+        self.process = "0"  # The same in every run: "0.2" is the second that the first process forked.
+        self.running: dict[int, tuple[types.FrameType, int]] = {}  # Each thread's frame and line.
+        self._forks = 0
+
+    def __call__(self, shell: Any) -> None:
+        self.journal.open()
+        os.register_at_fork(before=self._count_fork, after_in_child=self._enter_fork)
+        self.start(shell.user_ns)
+        getattr(threading, "settrace_all_threads", threading.settrace)(self._on_call)
+        sys.settrace(self._on_call)
+
+    def start(self, namespace: dict[str, Any]) -> None:
+        pass
+
+    def before(self, frame: types.FrameType) -> None:
+        """A line is about to begin."""
+
+    def after(self, frame: types.FrameType, line: int, passed: Iterable[Any]) -> None:
+        """A step has ended. It `passed` these values to a function of the user's, or returned them."""
+
+    def _count_fork(self) -> None:
+        self._forks += 1
+
+    def _enter_fork(self) -> None:
+        self.process, self.count, self._forks, self.running = f"{self.process}.{self._forks}", 0, 0, {}
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if not is_user_file(frame.f_code.co_filename):
+            return None
+        self._end_step(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())
+        return self._on_line
+
+    def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        passed, argument = [argument] if event == "return" else [], ...  # An idle reference would be counted.
+        if event == "line":
+            self._end_step(passed)
+            self.running[threading.get_ident()] = frame, frame.f_lineno
+            self.before(frame)
+        elif event == "return":
+            self._end_step(passed)
+            if caller := next(iter(user_frames(frame.f_back)), None):
+                self.running[threading.get_ident()] = caller, caller.f_lineno
+        return self._on_line
+
+    def _end_step(self, passed: Iterable[Any]) -> None:
+        if step := self.running.pop(threading.get_ident(), None):
+            self.count += 1
+            _ = step[
+                0
+            ].f_locals  # Before Python 3.13 it is a copy, which keeps what the step has dropped until now.
+            self.after(*step, passed)
+
+
+def user_frames(frame: types.FrameType | None) -> Iterable[types.FrameType]:
+    """From this one outwards."""
+    for found, _ in traceback.walk_stack(frame) if frame else ():
+        if starts_process(found.f_code.co_filename, found.f_code.co_name):
+            return
+        if is_user_file(found.f_code.co_filename):
+            yield found
+
+
+def cause_at(frame: types.FrameType, line: int, kind: CauseKind, detail: str) -> Cause:
+    """Its locals are the values on the line, then the numbers that tell which turn of a loop it is, then the rest."""
+    file = frame.f_code.co_filename
+    own = source.values_of(source.paths_at(file, line), frame)
+    shown = {name: summarize(value, name=name) for name, value in own.items() if not callable(value)}
+    frames = [found for found, _ in zip(user_frames(frame), range(_MOST_FRAMES), strict=False)]
+    others = {name: text for found in reversed(frames) for name, text in summarize_locals(found).items()}
+    shown |= dict(sorted(others.items(), key=lambda item: not item[1].lstrip("-").isdigit()))
+    shown = {name: text for name, text in shown.items() if name not in own or not is_definition(own[name])}
+    text = linecache.getline(file, line).strip() or None
+    return Cause(kind, file, line, text, dict(list(shown.items())[:_MOST_LOCALS]), detail, "re-run")
+
+
+def turn_of(frame: types.FrameType) -> str:
+    """Such as " at step = 32", from the counters of the loops that are running."""
+    counters = {
+        name: value
+        for found in reversed(list(user_frames(frame)))
+        for name in source.loop_variables(found)
+        if type(value := found.f_locals.get(name)) is int
+    }
+    listed = ", ".join(f"{name} = {value}" for name, value in list(counters.items())[:4])
+    return listed and f", at {listed}"

@@ -1,0 +1,281 @@
+"""The ways in which `locate` looks for a cause. Each re-runs the cell with one probe, as often as it needs."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..capture.native.heap import can_check_heap
+from ..diagnosis.causes import CAUSE_OF_FLAW, at, flaw_sentence
+from ..diagnosis.facts import Facts
+from ..diagnosis.rewrites.items import Loop, running_loops, with_loops
+from ..isolation import Cell
+from ..report import BadItem, Cause, Frame, Report
+from .bench import Bench, OutOfTimeError, describe, ending, patience
+from .probes import jit
+from .probes.heap import HeapProbe, Stretch
+from .probes.items import WRAPPER, DatasetProbe, LoopProbe
+from .probes.journal import Journal
+from .probes.references import ReferenceProbe
+from .probes.values import ValueProbe
+
+_MOST_HEAP_RUNS, _MOST_SOUND_RUNS = 14, 3
+_LEAST_INTERPRETED = 20.0  # Seconds for running jitted functions as Python.
+_CHECKS = {
+    "sparse-invariants": "torch's check of sparse tensors",
+    "launch-blocking": "With synchronous launches, CUDA",
+    "anomaly-mode": "Anomaly mode",
+}
+
+Probe = Callable[[Any], None]
+
+
+class NotFoundError(Exception):
+    """The message says what was seen instead, as a sentence."""
+
+
+class Searches:
+    """Each method returns a cause or raises NotFoundError. One that does not apply returns None, and runs nothing."""
+
+    def __init__(self, report: Report, bench: Bench, folder: str, announce: Callable[[str], None]) -> None:
+        self._report, self._bench, self._folder, self._announce = report, bench, folder, announce
+        self._facts = Facts(report)
+        self._cell = self._with_limit(bench.original(report))
+        self._files: dict[
+            str | None, str | None
+        ] = {}  # The cell's own file, by the names that re-runs gave it.
+
+    def heap(self) -> Cause | None:
+        if not self._report.signal or not can_check_heap():
+            return None
+        stretch, sound_runs = None, 0
+        for _ in range(_MOST_HEAP_RUNS):
+            doing = (
+                f"checking the heap between steps {stretch.good} and {stretch.bad}"
+                if stretch
+                else "checking the heap"
+            )
+            run, journal = self._run(doing, functools.partial(HeapProbe, stretch=stretch))
+            if description := journal.get("earlier"):
+                detail = f"The heap was damaged before the cell began, so by an earlier one: {description}"
+                return Cause(
+                    "heap", detail=f"{detail}. `%triage restart` gives you a sound one", found_by="re-run"
+                )
+            if cause := journal.cause():
+                return self._ours(cause)
+            if damaged := journal.get("damaged"):
+                stretch = Stretch(*damaged)
+                continue
+            self._require_failure(run)
+            process, good, last = journal.get(f"progress-{run.culprit.pid if run.culprit else 0}") or (
+                "0",
+                0,
+                0,
+            )
+            sound_runs += 1
+            if sound_runs == _MOST_SOUND_RUNS and good != last:
+                raise NotFoundError("The heap added up wherever it was checked.")
+            if good == last:
+                raise NotFoundError("The heap added up until the line that crashed began.")
+            stretch = Stretch(process, good, last)
+        raise NotFoundError("The heap was damaged at another step in each run, as by a race between threads.")
+
+    def references(self) -> Cause | None:
+        if not self._report.signal:
+            return None
+        run, journal = self._run("following reference counts", ReferenceProbe)
+        if cause := journal.cause():
+            return self._ours(cause)
+        self._require_failure(run)
+        raise NotFoundError("No object on a line of yours lost references.")
+
+    def value(self) -> Cause | None:
+        """Its cause has no line if the value came with the flaw."""
+        told = " ".join(line for diagnosis in self._report.diagnoses for line in diagnosis.evidence)
+        flaws = (
+            flaw for flaw in self._report.flaws if flaw_sentence(flaw) in told and flaw.kind != "callback"
+        )
+        flaw, target = next(flaws, None), self._report.user_frame
+        if flaw is None or target is None or flaw.kind == "cut-pointer":
+            return None
+        kind, names = (
+            CAUSE_OF_FLAW.get(flaw.kind, "value"),
+            [variable.name for variable in self._report.variables],
+        )
+        probe = functools.partial(ValueProbe, flaw=flaw.kind, kind=kind, target=target, names=names)
+        run, journal = self._run(f"following `{flaw.name}` back", probe)
+        if cause := journal.cause():
+            origin = cause.detail if cause.line else "It was so before any line of this cell touched it"
+            return self._ours(
+                replace(cause, kind=kind, detail=f"{flaw_sentence(flaw)}. {origin}", found_by="re-run")
+            )
+        self._require_failure(run)
+        raise NotFoundError(
+            f"{flaw_sentence(flaw)}, but no variable showed that before the line that failed."
+        )
+
+    def dataset_item(self) -> Cause | None:
+        getter = next((frame for frame in reversed(self._frames()) if frame.function == "__getitem__"), None)
+        if getter is None:
+            return None
+        run, journal = self._run("counting the dataset's items", lambda j: DatasetProbe(j, getter.line, None))
+        self._require_failure(run)
+        index, name = journal.get(f"index-{run.culprit.pid if run.culprit else 0}") or (None, None)
+        if index is None:
+            raise NotFoundError("The dataset was not asked for one item by its number.")
+        run, journal = self._run(f"item {index} alone", lambda j: DatasetProbe(j, getter.line, index))
+        if journal.get("item") is None:
+            raise NotFoundError(f"It failed at item {index} of `{name}`, but so did that item's neighbour.")
+        if journal.get("survived") or not self._is_same(run):
+            raise NotFoundError(
+                f"It failed at item {index} of `{name}`, but that item passes when it is run alone."
+            )
+        detail = f"Item {index} of `{name}` fails when it is run alone, and its neighbour passes"
+        cause = at(self._report.user_frame or getter, "item", detail, journal.get("item"))
+        return replace(cause, found_by="re-run", item=BadItem(index, name))
+
+    def loop_item(self) -> Cause | None:
+        cell, frames = self._facts.cell, self._facts.cell.frames
+        loops = running_loops(cell, frames)
+
+        def wrap(loop: Loop) -> Any:
+            return loop.wrapped(f"{WRAPPER}({loops.index(loop)}, {{}}, {loop.is_map})")
+
+        if not loops or (body := with_loops(cell, wrap, loops, ())) is None:
+            return None
+        counting = self._with_limit(self._bench.original(self._report, body))
+        run, journal = self._run("counting the items of its loops", lambda j: LoopProbe(j, {}), counting)
+        self._require_failure(run)
+        found = {number: self._index(number, loop, run, journal) for number, loop in enumerate(loops)}
+        places = {number: range(index, index + 1) for number, index in found.items() if index is not None}
+        if not places:
+            raise NotFoundError("No loop was in the middle of an item.")
+        # Where every loop is at its first item, the outermost one's second item has to show that others pass.
+        number = next((number for number, place in places.items() if place.start), min(places))
+        index, chosen = places[number].start, {key: place for key, place in places.items() if key <= number}
+        run, journal = self._run(f"item {index} alone", lambda j: LoopProbe(j, chosen), counting)
+        if not self._is_same(run):
+            raise NotFoundError(
+                f"It failed at item {index} of `{loops[number].source}`, but not with that alone."
+            )
+        if index == 0:
+            run, other = self._run("item 1 alone", lambda j: LoopProbe(j, {number: range(1, 2)}), counting)
+            if other.get(f"item-{number}") is None or self._is_same(run):
+                raise NotFoundError("It failed at its first item, and no other was seen to pass.")
+        detail = f"Item {index} of this loop, counted from 0, fails when it is run alone, and others pass"
+        cause = at(self._header(loops[number]), "item", detail, journal.get(f"item-{number}"))
+        return replace(cause, found_by="re-run", item=BadItem(index))
+
+    def check(self) -> Cause | None:
+        """Tries the checking modes of the libraries that are in play."""
+        tried = []
+        if self._report.signal and self._facts.libraries(r"/numba/") and self._uses_jit():
+            tried.append("numba's bounds check")
+            if cause := self._bounds():
+                return cause
+        for workaround in self._report.workarounds:
+            if workaround.cell and (name := _CHECKS.get(workaround.id)):
+                tried.append(workaround.id)
+                self._announce(workaround.title)
+                run = self._bench.run(self._with_limit(self._bench.parse(workaround.cell)))
+                if run.exception and not run.signal and run.user_frame:
+                    return self._checked(run, f"{name} says: {_error_of(run)}")
+        if tried:
+            raise NotFoundError(f"No checking mode raised an error ({', '.join(tried)}).")
+        return None
+
+    def _bounds(self) -> Cause | None:
+        compiled, _ = self._run("numba's bounds check", lambda _: jit.check_bounds)
+        found = compiled if _is_index_error(compiled) else None
+        limit = max(_LEAST_INTERPRETED, 5 * (self._report.duration or 0))
+        try:
+            cell = self._cell.with_options(timeout=limit)
+            plain, _ = self._run("the jitted functions as Python", lambda _: jit.interpret, cell)
+            found = plain if _is_index_error(plain) else found
+        except OutOfTimeError:
+            if found is None:
+                raise
+        if found is None:
+            return None
+        return self._checked(found, f"With numba's bounds checked (NUMBA_BOUNDSCHECK=1): {_error_of(found)}")
+
+    def _uses_jit(self) -> bool:
+        is_mentioned = self._facts.code.mentions(r"jit\b", "numba") or self._facts.has_variable(
+            "CPUDispatcher"
+        )
+        return bool(is_mentioned or any(one.code == "jit-out-of-bounds" for one in self._report.diagnoses))
+
+    def _checked(self, run: Report, detail: str) -> Cause:
+        """A workaround's cell has other line numbers, so the line is found again by its text."""
+        frame = run.user_frame or Frame("python")
+        lines = [line.strip() for line in (self._report.cell or "").split("\n")]
+        if frame.file == run.cell_file and frame.source in lines:
+            line = frame.line if run.cell == self._report.cell else lines.index(frame.source) + 1
+            frame = replace(frame, file=self._report.cell_file, line=line)
+        return replace(at(frame, "value", detail), found_by="check")
+
+    def _frames(self) -> list[Frame]:
+        """The user's, in the thread that failed."""
+        return [frame for frame in self._facts.stack.frames if frame.user]
+
+    def _index(self, number: int, loop: Loop, run: Report, journal: Journal) -> int | None:
+        """A pool's item is known by the first argument of the function that its worker was in."""
+        if not loop.is_map:
+            index: int | None = journal.get(f"index-{number}")
+            return index
+        frames = [
+            frame for frame in (run.culprit.frames if run.culprit else ()) if frame.user and frame.locals
+        ]
+        given = {next(iter(frame.locals.values())) for frame in frames if frame.function != "<module>"}
+        items = journal.get(f"mapped-{number}") or ()
+        matches = [index for index, summaries in enumerate(items) if given.intersection(summaries)]
+        return matches[0] if len(matches) == 1 else None
+
+    def _header(self, loop: Loop) -> Frame:
+        if loop.part is self._facts.cell:
+            return Frame("python", None, self._report.cell_file, loop.items.lineno, loop.source)
+        for frame in self._facts.cell.frames:  # It is in a function of an earlier cell.
+            lines = [line.strip() for line in linecache.getlines(frame.file or "")][: frame.line]
+            if loop.source in lines:
+                return Frame(
+                    "python", None, frame.file, len(lines) - lines[::-1].index(loop.source), loop.source
+                )
+        return Frame("python", source=loop.source)
+
+    def _with_limit(self, cell: Cell) -> Cell:
+        """A probe slows the cell, so a timeout stays only if that is how the cell failed."""
+        hung = ending(self._report)[0] == "hung"
+        return cell.with_options(timeout=(cell.options.timeout or patience(self._report)) if hung else None)
+
+    def _run(
+        self, doing: str, make: Callable[[Journal], Probe], cell: Cell | None = None
+    ) -> tuple[Report, Journal]:
+        self._announce(doing)
+        journal = Journal(tempfile.mkdtemp(dir=self._folder))
+        run = self._bench.run(cell or self._cell, probe=make(journal))
+        self._files[run.cell_file] = self._report.cell_file
+        return run, journal
+
+    def _ours(self, cause: Cause) -> Cause:
+        return replace(cause, file=self._files.get(cause.file, cause.file))
+
+    def _is_same(self, run: Report) -> bool:
+        if run.signal and self._report.signal:  # A worker's death may end a cell in several ways.
+            return run.signal == self._report.signal or run.outcome == self._report.outcome == "crashed"
+        return ending(run) == ending(self._report)
+
+    def _require_failure(self, run: Report) -> None:
+        if not self._is_same(run):
+            raise NotFoundError(f"A re-run did not fail in the same way: it {describe(run)}.")
+
+
+def _is_index_error(run: Report) -> bool:
+    return bool(run.exception and run.exception.type == "IndexError" and not run.signal)
+
+
+def _error_of(run: Report) -> str:
+    return describe(replace(run, outcome="raised", attempts=())).removeprefix("raised ")

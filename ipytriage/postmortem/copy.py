@@ -1,0 +1,165 @@
+"""Takes the post-mortem copy, and is its life. All of it runs inside a signal handler, with one thread.
+
+It forks by the bare system call. Libraries' at-fork handlers would wait for threads that are held, and
+Python's would free the other threads' frames, which the debugger needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from ..capture.child.channels import Question
+from ..capture.child.inquiry import Stacks
+from ..capture.memory.ceiling import Ceiling
+from ..capture.native.machine import THIS
+from ..capture.native.maps import Maps, read_maps
+from ..capture.system.procfs import POST_MORTEM_NAME, ProcTable
+from ..common.syscalls import OwnSyscalls, libc, move_descriptor, open_path, put_dead_descriptor
+from ..fencing import descriptors, devices, shared_memory
+from . import addresses
+
+_CLONE_UNTRACED = 0x00800000
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
+_FASTEST_GROWTH = 8 * 2**30  # Bytes a second that the next cell may take.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.5
+
+
+@dataclass
+class Death:
+    """What a request is served from."""
+
+    shell: Any
+    stacks: Stacks
+    ident: int | None  # Of the thread that crashed or was busy.
+    saved_gpu: Any = None  # A `state.cuda.Saved`, if the GPU's memory was copied to the host at the death.
+    unreadable: list[range] = field(default_factory=list)  # Memory that a fork does not get.
+
+
+@dataclass
+class Copier:
+    shell: Any = None
+    keeper: int | None = None  # The process that was started as the kernel. With none, no copy is taken.
+    save_gpu: Callable[[], Any] | None = None
+
+    def __call__(self, stacks: Stacks, question: Question) -> None:
+        if self.keeper is None:
+            return
+        if question.is_first:
+            addresses.release(self.keeper)
+        ceiling, original = Ceiling.find(), os.getpid()
+        if question.holders and _would_starve(ceiling):
+            return
+        saved = self.save_gpu() if question.save_devices and self.save_gpu else None
+        maps, (outlet, inlet) = read_maps(original), os.pipe()
+        name = ctypes.create_string_buffer(16)
+        libc().prctl(_PR_GET_NAME, name, 0, 0, 0)
+        libc().prctl(_PR_SET_NAME, POST_MORTEM_NAME.encode(), 0, 0, 0)
+        if _fork() == 0:
+            try:
+                death = Death(self.shell, stacks, question.ident, saved, _let_go(maps, inlet))
+                server = addresses.listen(self.keeper, original)
+                os.close(inlet)
+                _wait(server, death, self.keeper, ceiling)
+            finally:
+                os._exit(0)
+        libc().prctl(_PR_SET_NAME, name, 0, 0, 0)
+        os.close(inlet)
+        os.read(outlet, 1)  # Until the copy has let go, it holds the ports and locks that the standby needs.
+        os.close(outlet)
+
+
+def _would_starve(ceiling: Ceiling) -> bool:
+    """The cell that follows a memory limit is likely to want as much again."""
+    room, own = ceiling.room(), ProcTable().resident(os.getpid())
+    return room is not None and own is not None and room - 2 * ceiling.margin < own.size
+
+
+def _fork() -> int:
+    assert THIS
+    flags = _CLONE_UNTRACED | signal.SIGCHLD
+    return int(ctypes.PyDLL(None).syscall(*map(ctypes.c_long, (THIS.clone, flags, 0, 0, 0, 0))))
+
+
+def _let_go(maps: Maps, kept: int) -> list[range]:
+    """Hold nothing that the kernel or another program could notice, and share nothing that either could change."""
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
+    call, table = OwnSyscalls(), descriptors.read_table(os.getpid())
+    table.pop(kept, None)
+    unreadable = devices.let_go(call, table, maps, ())
+    shared, room = read_maps(call.pid).shared(), shared_memory.MOST_SAVED
+    for mapping in sorted(filter(shared_memory.is_unnamed, shared), key=lambda mapping: mapping.size):
+        if (room := room - mapping.size) >= 0:
+            shared_memory.detach(call, mapping)
+    mapped = {mapping.inode for mapping in shared if not shared_memory.is_unnamed(mapping)}
+    for number, found in table.items():
+        is_needed = found.kind == "file" and (found.access == os.O_RDONLY or found.identity[1] in mapped)
+        if number <= 2:
+            move_descriptor(call, open_path(call, os.devnull, os.O_RDWR), number)
+        elif is_needed and (anew := open_path(call, f"/proc/self/fd/{number}", found.access)) >= 0:
+            call("lseek", anew, found.offset, os.SEEK_SET)  # Opened anew, it shares no lock and no offset.
+            move_descriptor(call, anew, number)
+        else:
+            put_dead_descriptor(call, number)
+    return unreadable
+
+
+def _wait(server: socket.socket, death: Death, keeper: int, ceiling: Ceiling) -> None:
+    poller, prefix = select.poll(), addresses.prefix_for(keeper)
+    poller.register(server, select.POLLIN)
+    while (
+        (entry := ProcTable().entry(keeper)) and not entry.zombie and addresses.prefix_for(keeper) == prefix
+    ):
+        room = ceiling.room()
+        slack = float("inf") if room is None else room - 2 * ceiling.margin
+        if slack < 0:
+            return
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+        if poller.poll(1000 * min(max(slack / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)):
+            with (
+                contextlib.suppress(OSError, EOFError),
+                contextlib.closing(addresses.trusted(server.accept()[0])) as channel,
+            ):
+                request, _ = channel.receive()
+                if request == addresses.RELEASE:
+                    return
+                if _fork() == 0:
+                    server.close()
+                    _serve(request, channel, death)
+
+
+def _serve(request: Callable[..., None], channel: Any, death: Death) -> NoReturn:
+    try:
+        libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        channel.send(os.getpid())
+        _use_one_thread()
+        request(channel, death)
+    finally:
+        os._exit(0)
+
+
+def _use_one_thread() -> None:
+    """The pools of OpenMP and OpenBLAS have no threads here, and would wait for them for ever."""
+    setters = ("omp_set_num_threads", "openblas_set_num_threads", "scipy_openblas_set_num_threads")
+    for path in read_maps(os.getpid()).libraries():
+        if any(word in os.path.basename(path) for word in ("omp", "openblas")):
+            with contextlib.suppress(OSError):
+                library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+                for name in (name + ending for name in setters for ending in ("", "64_")):
+                    getattr(library, name, int)(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)

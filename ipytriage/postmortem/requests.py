@@ -1,0 +1,39 @@
+"""The kernel's side of one request to a post-mortem copy."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+from ..capture.system.tree import send_signal
+from ..common.channel import Channel
+from . import addresses
+from .copy import Death
+
+Request = Callable[[Channel, Death], None]  # It is pickled, and runs in a fork of the copy.
+
+
+class NoCopyError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def served(keeper: int, original: int, request: Request) -> Iterator[Channel]:
+    """The channel to the process that serves the request. EOFError from it means that this process has died."""
+    try:
+        channel = addresses.connect(keeper, original)
+    except OSError:
+        raise NoCopyError from None
+    with contextlib.closing(channel):
+        channel.send(request)
+        try:
+            pid, _ = channel.receive()
+        except EOFError:
+            raise NoCopyError from None
+        try:
+            yield channel
+        except KeyboardInterrupt:  # It may be stuck, and would not notice that the channel has closed.
+            if channel.poll() or not channel.ended:
+                send_signal(pid, signal.SIGKILL)
+            raise
