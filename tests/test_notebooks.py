@@ -12,13 +12,26 @@ from .support.processes import run_program
 # What the lesson's outputs must show. "proven" is the verdict of a verification.
 PROMISES = {
     "01-tour": ["(20, True)", "Segmentation fault in line 4", "A worker died", "proven"],
-    "02-reference-counts": ["[0, 1, 2, 3, 4]", "Segmentation fault"]
-    + ["deallocating None", "Attempt 1: SIGABRT"] * (sys.version_info < (3, 12)),
+    "02-reference-counts": ["[0, 1, 2, 3, 4]", "Segmentation fault", "`image` loses 1 reference"]
+    + ["deallocating None", "Attempt 1: SIGABRT", "`None` loses 1 reference"] * (sys.version_info < (3, 12)),
     "03-handles-and-workers": ["double free", "key = 2", "fixes the bug, proven", "avoids the bug, proven"],
     "04-races": ["threads were running replica at once", "Unchanged, the cell failed"],
-    "05-heap-corruption": ["invalid pointer", "number = 11", "did not finish", "all 12 batches", "[7]"],
+    "05-heap-corruption": [
+        "invalid pointer",
+        "number = 11",
+        "revealed nothing",
+        "at number = 7",
+        "all 12 batches",
+        "[7]",
+    ],
     "06-hangs": ["Hung in", "proven"],
-    "07-memory": ["Stopped at the memory limit", "proven", "torch.Size([4000, 4000])"],
+    "07-memory": [
+        "Stopped at the memory limit",
+        "proven",
+        "`total` keeps",
+        "One request asked for 1.9 GiB",
+        "torch.Size([4000, 4000])",
+    ],
     "08-device-side-asserts": ["Segmentation fault", "It raised RuntimeError"],
     "09-reading-a-trace": ["Bus error", "features.bin", "proven", "400000.0"],
 }

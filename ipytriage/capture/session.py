@@ -36,7 +36,7 @@ class Session:
         self._stall = StallClock(self._tree, observer.pollers)
         self._scene = Scene()
         self._stopped_by: StopReason | None = None
-        self._started = self._stall_shown = self._uses_gpu = False
+        self._started = self._stall_shown = False
         self._running_since: float | None = None
         self._time_spent = 0.0
         self._ended: float | None = None
@@ -84,7 +84,7 @@ class Session:
                 flaws=not is_memory,
                 holders=is_memory,
                 wants_copy=not self._recorder.is_at_ceiling,
-                save_devices=self._uses_gpu and reason != "interrupt",
+                save_devices=reason != "interrupt",
             )
             scene = self.observer.look(question)
             self._scene = scene if scene.threads else self._scene
@@ -103,7 +103,6 @@ class Session:
     def sample(self) -> None:
         for reading in self.observer.channels.allocator_readings():
             self._recorder.gpu.record(reading)
-            self._uses_gpu = True
         self._recorder.sample(self.observer.user_line())
 
     def tick(self) -> list[Event]:

@@ -46,8 +46,13 @@ def holders(proxy: int) -> set[int]:
     found = set()
     for pid in processes.descendants(proxy):
         with contextlib.suppress(OSError):  # It has ended.
-            paths = [one.target for one in descriptors.read_table(pid).values()]
-            paths += [one.path for one in read_maps(pid).of_devices()]
-            if os.getpgid(pid) == os.getpgrp() and any(map(DRIVER_FILES.search, paths)):
+            if os.getpgid(pid) == os.getpgrp() and is_holder(pid):
                 found.add(pid)
     return found
+
+
+def is_holder(pid: int) -> bool:
+    paths = [one.path for one in read_maps(pid).of_devices()]
+    with contextlib.suppress(OSError):  # It has ended.
+        paths += [one.target for one in descriptors.read_table(pid).values()]
+    return any(map(DRIVER_FILES.search, paths))

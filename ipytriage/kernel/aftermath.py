@@ -96,11 +96,11 @@ class Aftermath:
             raise AftermathError(f"Nothing was kept. {failure}") from None
         notices, refused = [], set()
         for error, (name,) in kept.problems:
-            is_refused = error.code == keeping.ON_GPU or type(kept.values[name]) is Placeholder
+            is_refused = error.remedy == keeping.ON_GPU or type(kept.values[name]) is Placeholder
             refused |= {name} if is_refused else set()
             if error.code != "graph-cut":
                 ending = "so it was not kept" if is_refused else "which did not come with it"
-                remedy = error.remedy if error.code == keeping.ON_GPU else ""
+                remedy = error.remedy if error.remedy == keeping.ON_GPU else ""
                 notices.append(
                     Notice("not-kept", (name,), f"`{name}` held {error.what}, {ending}. {remedy}".strip())
                 )

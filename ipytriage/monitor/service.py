@@ -219,7 +219,7 @@ class KernelService:
     def _open(self, session: KernelSession) -> None:
         self.session = session
         if isinstance(self.observer, Tracer):
-            self.observer.before_exit = session.end
+            self.observer.before_exit, self.observer.saves_devices = session.end, True
 
     def _note_standby(self) -> None:
         if not self.standbys.all:

@@ -21,6 +21,7 @@ from ..capture.stacks.dump import FATAL, parse_dump
 from ..capture.stacks.origin import is_user_file
 from ..capture.system.procfs import number_after, read_text, thread_ids
 from ..capture.system.tree import ProcessTree
+from ..fencing import devices
 from ..report import Notice
 from . import ptrace
 from .blocking import system_call, untraced_writer
@@ -43,6 +44,9 @@ class Tracer(Peeker):
         if not stops.is_queued(tree.root) and not ptrace.request(ptrace.INTERRUPT, tree.root):
             ptrace.seize(tree.root, options)  # A child kernel may be ours already.
         super().__init__(tree, channels, None)
+        self.saves_devices = (
+            False  # Whether the root can answer between two bytecodes, as a child kernel does.
+        )
         self.before_exit: Callable[[], None] = lambda: None
         self._stops = stops
         self._strikes: dict[int, deque[Strike]] = defaultdict(lambda: deque(maxlen=4))
@@ -125,7 +129,7 @@ class Tracer(Peeker):
             flaws=question.flaws and busy is not None,
             is_first=is_root and not self.deaths,
         )
-        if question.save_devices and is_root and self.tree.table.catches(pid, signal.SIGURG):
+        if question.save_devices and is_root and self.saves_devices and devices.is_holder(pid):
             if answer := interview_running(pid, self._stops, self.channels, question):
                 return answer
             held = self._stops.hold(thread_ids(pid))

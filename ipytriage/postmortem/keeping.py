@@ -17,8 +17,7 @@ from ..state.memory import Block
 from .copy import Death
 from .requests import served
 
-ON_GPU = "on-gpu"
-_ONLY_IF_IT_ANSWERS = (
+ON_GPU = (
     "A copy taken at a fault cannot read the GPU. Its tensors can be kept only from a cell that ran in place and "
     "could still answer, as at a timeout or a memory limit."
 )
@@ -134,10 +133,10 @@ class _Devices:
             return None
         copy = (self._saved.copies.find(start, size) if size else 0) if self._saved else None
         if copy is None:
-            raise CannotTravelError("tensors on the GPU", _ONLY_IF_IT_ANSWERS, ON_GPU)
+            raise CannotTravelError("tensors on the GPU", ON_GPU)
         return Block(copy, size)
 
     def generator_state(self, generator: Any) -> bytes:
         if self._saved is None:
-            raise CannotTravelError("a random generator on the GPU", _ONLY_IF_IT_ANSWERS, ON_GPU)
+            raise CannotTravelError("a random generator on the GPU", ON_GPU)
         return bytes(self._saved.generator_state(generator))

@@ -106,3 +106,24 @@ def test_the_route_needs_authentication(server):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         opener.open(route)
     assert opener.open(f"{route}?token=for-tests").read() == b"[]"
+
+
+def test_locate_and_keep_by_their_buttons(open_notebook, tmp_path):
+    case = load_case("zoo", "s09_next_word")
+    book = open_notebook(
+        [f"%load_ext ipytriage\n{case.source('setup')}", case.source("isolate"), "print('at', step)"]
+    )
+    book.command("notebook:run-all-cells")
+    report = visible(book.cells.nth(1), ".ipt-live")
+    report.get_by_role("button", name="Locate").click()
+    report.get_by_role("button", name="Re-run the cell").click()
+    expect(report).to_contain_text("The cause: line 4 of this cell")
+    expect(report).to_contain_text("at step = 32")
+    report.get_by_role("button", name="Keep…").click()
+    report.get_by_placeholder("Names").fill("lstm step")
+    report.screenshot(path=tmp_path / "located.png")
+    report.get_by_role("button", name="Keep", exact=True).click()
+    expect(report).to_contain_text("Kept from the death")
+    book.cells.nth(2).locator(".cm-content").click()
+    book.command("notebook:run-cell")
+    expect(book.cells.nth(2)).to_contain_text("at 39")

@@ -12,6 +12,8 @@ LIVE = [entry for entry in CATALOGUE if isinstance(entry.example, Run)]
 def test_example(shared_kernel, entry):
     shared_kernel.ok("import numpy, torch")
     result = shared_kernel.run(entry.example.cell.replace("%%isolate", "%%isolate --discard", 1))
+    if entry.example.locate:
+        result = shared_kernel.ok("%triage locate --yes")
     diagnoses = shared_kernel.report()["diagnoses"]
     assert [diagnosis["code"] for diagnosis in diagnoses][:1] == [entry.code], (
         result.added_text + result.traceback

@@ -254,3 +254,47 @@ def test_the_first_cell_to_use_the_gpu(new_kernel, start):
     assert ("restarted" in codes(report)) == bool(start)
     assert new_kernel.evaluate(f"{WORKS}, count") == (True, 7)
     assert new_kernel.run("next(rows)").error == ("LeftBehindError" if start else None)
+
+
+def test_keep_takes_gpu_tensors_from_a_timeout_and_refuses_them_after_a_fault(kernel):
+    kernel.ok(f"{MODEL}\n{STEP}\nimport time\nstep(); count = 0")
+    cell = "step(); count = 1\nprint(model.weight.tolist(), flush=True)\nwhile True: time.sleep(0.01)"
+    result = kernel.run(f"%%isolate --timeout 2\n{cell}", timeout=280)
+    assert (result.error, "model" in kernel.report()["keepable"]) == ("CellCrashed", True), result.added_text
+    assert f"{kernel.evaluate('model.weight.tolist()')}\n" != result.stdout
+    kernel.ok("%triage keep model opt")
+    assert f"{kernel.evaluate('model.weight.tolist()')}\n" == result.stdout
+    assert kernel.evaluate("model.weight.is_cuda, opt.param_groups[0]['params'][0] is model.weight") == (
+        True,
+        True,
+    )
+
+    dies(kernel, f"%%isolate\nstep(); count = 2\n{CRASH}")
+    told = " ".join(kernel.ok("%triage keep model count").added_text.split())
+    assert "`model` held tensors on the GPU, so it was not kept" in told
+    assert (kernel.evaluate("count"), f"{kernel.evaluate('model.weight.tolist()')}\n") == (2, result.stdout)
+
+
+def test_running_out_of_gpu_memory_is_blamed_on_the_line_that_fills_it(kernel):
+    cell = """%%isolate
+weight = torch.ones(torch.cuda.mem_get_info()[0] // 200, device='cuda', requires_grad=True)
+total = 0
+for _ in range(200):
+    total += weight.exp().sum()
+    scratch = [weight.detach() * n for n in range(4)]
+"""
+    assert kernel.run(cell).error == "OutOfMemoryError"
+    report = kernel.report()
+    assert (report["cause"]["kind"], report["cause"]["source"]) == ("memory", "total += weight.exp().sum()")
+    assert (report["diagnoses"][0]["code"], report["memory"]["holders"][0]["name"]) == (
+        "gpu-graph-kept",
+        "total",
+    )
+    kernel.run("1 / 0")  # IPython holds the last exception's frames.
+
+
+def test_locate_finds_the_line_of_a_device_side_assert(kernel):
+    dies(kernel, f"%%isolate\nbefore = torch.ones(2, device='cuda')\n{ASSERT}\nafter = before * 2")
+    kernel.ok("%triage locate --yes", timeout=280)
+    cause = kernel.report()["cause"]
+    assert (cause["source"], "device-side assert" in cause["detail"]) == (ASSERT, True)

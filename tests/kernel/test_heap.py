@@ -99,3 +99,44 @@ def test_only_damage_from_before_the_cell_is_told_and_a_restart_cures_it(start_k
     assert front.run(SEGFAULT).error == "CellCrashed"
     assert "heap-damaged" not in codes(front)
     assert front.evaluate("scores") == [0.9]
+
+
+@pytest.mark.parametrize("size", [56, 808, 2008], ids=["fastbin", "tcache", "bin"])
+@pytest.mark.parametrize("in_thread", [False, True], ids=["main", "thread"])
+def test_a_write_to_a_freed_block_is_seen_in_any_arena(size, in_thread):
+    code = f"""
+import os, threading
+def work():
+    blocks = sorted(libc.malloc({size}) for _ in range(200))[100::2]
+    for block in blocks[: 1 if {size} == 808 else 9]:  # A thread's cache takes the first seven.
+        libc.free(block)
+    before = is_heap_damaged()
+    for block in blocks[0:1] if {size} == 808 else blocks[7:9]:
+        ctypes.memset(block, 0x41, 8)
+    os.write(1, f"{{before}} {{is_heap_damaged()}}".encode())
+    os._exit(0)
+is_heap_damaged()
+threading.Thread(target=work).start() if {in_thread} else work()
+"""
+    assert printed(code) == ["False", "True"]
+
+
+def test_arenas_of_several_heaps_that_threads_are_using_are_no_damage():
+    code = """
+import os, random, threading
+grown = threading.Barrier(4)
+def churn(seed):
+    dice, held = random.Random(seed), [libc.malloc(100_000) for _ in range(1500)]
+    grown.wait()
+    while True:
+        place = dice.randrange(len(held))
+        libc.free(held[place])
+        held[place] = libc.malloc(dice.choice([24, 100, 900, 3000, 100_000]))
+for seed in range(3):
+    threading.Thread(target=churn, args=[seed], daemon=True).start()
+sys = __import__("sys"); sys.setswitchinterval(1e-5)
+grown.wait()
+print(any(is_heap_damaged() for _ in range(15)), flush=True)
+os._exit(0)
+"""
+    assert printed(code) == ["False"]

@@ -1,5 +1,6 @@
 """Look at the processes that a test has started."""
 
+import contextlib
 import os
 import select
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import time
 
 import psutil
+
+from ipytriage.capture.system.procfs import POST_MORTEM_NAME
 
 from .limits import cap_resources, user_environment
 
@@ -24,8 +27,18 @@ def has_ended(pid, seconds=20):
         os.close(handle)
 
 
-def descendants(pid):
-    return {process.pid for process in psutil.Process(pid).children(recursive=True)}
+def descendants(pid, post_mortem=False):
+    """A post-mortem copy is meant to outlive its cell, so it is listed only when asked for, and then alone."""
+    found = set()
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (process.name() == POST_MORTEM_NAME) == post_mortem:
+                found.add(process.pid)
+    return found
+
+
+def post_mortem_copies(kernel):
+    return [pid for pid in descendants(kernel.pid, post_mortem=True) if not has_ended(pid, 0)]
 
 
 def standbys(kernel, lasting):

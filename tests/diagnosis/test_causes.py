@@ -1,0 +1,197 @@
+"""The first report names the real cause, from what the dying process could tell."""
+
+import json
+
+import pytest
+
+from ..support.cases import fail, load_kinds
+from ..support.processes import CRASH, ipytriage, when_printed
+
+CASES = load_kinds("causes")
+# The diagnosis, words of its evidence, and the line that is the cause with no re-run.
+VALUES = {
+    "scipy-index": (
+        "sparse-index",
+        "`clicks` has column indices out of range: 89,000,000",
+        "clicks = sparse",
+    ),
+    "torch-sparse-index": ("sparse-index", "`graph` has column indices", "graph = torch"),
+    "read-only-map": ("read-only-write", "`rows` lies in read-only memory, a mapping of rows.npy", None),
+    "strides": (
+        "strides-beyond-buffer",
+        "its buffer has 8,000,000; its itemsize is 2",
+        "windows = as_strided",
+    ),
+    "resized-array": ("freed-storage", "`recent` points at memory", None),
+    "closed-shared-memory": ("closed-mapping", "`table` is a view", None),
+    "freed-pointer": ("freed-storage", "`address` points at memory", None),
+    "cut-handle": ("pointer-cut", "`text` is a 64-bit pointer", "text = libc.calloc"),
+    "lost-callback": ("callback-freed", "`Hook(double)` is a callback", "lib.set_hook"),
+    "nan-from-a-division": ("nan-input", "`scores` holds NaN", None),
+    "empty-selection": ("empty-input", "`confident` is empty", "confident = scores"),
+    "nan-in-a-hang": ("nan-input", "`error` holds NaN", None),
+    "jitted-line": ("jit-out-of-bounds", "numba", None),
+    "result-thread-dies": ("thread-died", "missing 1 required positional argument", None),
+    "openmp-in-a-fork": ("openmp-after-fork", "libgomp", None),
+    "rayon-in-a-fork": ("pool-after-fork", "polars", None),
+    "unread-output": ("full-pipe", "`seq` is blocked", None),
+}
+MEMORY = {
+    "list-beside-a-sleep": ("host-steady-growth", "`batches` keeps", "batches.append(x)"),
+    "graph-beside-a-training-step": ("host-graph-kept", "in autograd graphs", "validation += "),
+    "attribute-in-an-earlier-cell": (
+        "host-steady-growth",
+        "`trainer.history` keeps",
+        "self.history[step] = ",
+    ),
+    "broadcast": ("host-huge-request", "1.9 GiB", "differences = "),
+    "broadcast-in-a-loop": ("host-huge-request", "1.5 GiB", "widest.append("),
+    "clustering": ("host-one-call", "had not returned", "labels = DBSCAN"),
+}
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("name", VALUES | MEMORY)
+def test_the_first_diagnosis_names_it(shared_kernel, name):
+    code, evidence, line = (VALUES | MEMORY)[name]
+    result, report = fail(shared_kernel, CASES[name])
+    first, cause = report["diagnoses"][0], report["cause"]
+    assert (first["code"], evidence in " ".join(first["evidence"])) == (code, True), result.added_text
+    assert (cause and cause["source"][: len(line or "")]) == line
+    if cause:
+        assert cause["source"] in first["evidence"][0] and (cause["kind"] == "memory") == (name in MEMORY)
+
+
+def test_the_line_that_filled_memory_is_the_one_shown_everywhere(shared_kernel):
+    result, report = fail(shared_kernel, CASES["list-beside-a-sleep"])
+    shown = words(result.added_text)
+    assert "Stopped at the memory limit with memory filled by line 5 of this cell" in shown
+    assert "> 5 | batches.append(x)" in shown and "line 5 of this cell: batches.append(x)" in shown
+    sizes = {holder["name"]: holder["size"] for holder in report["memory"]["holders"]}
+    assert sizes["dataset"] == 2**28 and sizes["batches"] == pytest.approx(200 * 2**20, rel=0.35)
+
+
+@pytest.mark.parametrize("workaround", ["copy-first", "copy-on-write"])
+def test_a_write_to_read_only_memory_can_be_fixed(shared_kernel, workaround):
+    _, report = fail(shared_kernel, CASES["read-only-map"])
+    shared_kernel.ok(next(w["cell"] for w in report["diagnoses"][0]["workarounds"] if w["id"] == workaround))
+    assert shared_kernel.evaluate("round(first.max().item() * 255), images.max().item() <= 1") == (1, True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "results.append(ctypes.string_at(8))",
+        "ctypes.string_at(len(sound) + len(batch['ids']))",
+        "mask = ctypes.string_at(8)",
+    ],
+)
+def test_values_that_do_not_reach_the_call_are_not_blamed(shared_kernel, line):
+    shared_kernel.ok(
+        "import ctypes, numpy as np\nresults, sound, mask = [], np.ones(4)[::-1], np.full(3, np.nan)\n"
+        "batch = {'ids': np.arange(4), 'labels': mask}"
+    )
+    shared_kernel.run(f"%%isolate\n{line}")
+    report = shared_kernel.report()
+    assert (report["flaws"], report["cause"], report["diagnoses"][0]["code"]) == ([], None, "foreign-call")
+
+
+def test_locals_show_lengths_keys_and_paths_but_no_secret(shared_kernel):
+    folder = "/data/" + "long-folder-name/" * 5
+    shared_kernel.ok(f"""
+import collections, pathlib, pyarrow
+class Rows(list):
+    def __len__(self): raise SystemExit
+def load():
+    counts, table = collections.Counter(range(50)), pyarrow.chunked_array([[1, 2, 3]])
+    config, rows = {{"rate": 0.1, "api_key": "abc", "sizes": [1, 2]}}, Rows(range(7))
+    name, path = "{folder}img_37.png", pathlib.Path("a/b.csv")
+    {CRASH}
+""")
+    shared_kernel.run("load()")
+    assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals") == {
+        "counts": "Counter of 50",
+        "table": "ChunkedArray of 3",
+        "config": "{'rate': 0.1, 'api_key': (hidden), 'sizes': list of 2}",
+        "rows": "Rows of 7",
+        "name": repr(f"{folder}img_37.png"),
+        "path": "PosixPath('a/b.csv')",
+    }
+
+
+def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
+    shared_kernel.run(
+        "%%isolate\nimport ctypes\nnames = [b'a', 31337]\nfor name in names:\n    ctypes.string_at(name)"
+    )
+    shared_kernel.ok("%triage locate --yes")
+    shared_kernel.ok("%triage export cause.json --overwrite")
+    exported = json.loads((shared_kernel.folder / "cause.json").read_text())
+    assert shared_kernel.report()["cause"]["locals"] == {"item": "31337"}
+    assert (exported["cause"]["item"]["index"], exported["cause"]["locals"], exported["keepable"]) == (
+        1,
+        {},
+        {},
+    )
+
+
+def test_a_script_gets_its_values_checked_too(tmp_path):
+    (tmp_path / "run.py").write_text(
+        f"{CASES['cut-handle'].source('setup')}\n{CASES['cut-handle'].source('isolate')}"
+    )
+    assert "`text` is a 64-bit pointer" in words(ipytriage("run", "run.py", folder=tmp_path).stderr)
+
+
+DEADLOCK = """
+import threading, time
+accounts, audit, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
+def check():
+    with audit:
+        both.wait()
+        with accounts:
+            pass
+def announce():
+    while not all(open(f'/proc/self/task/{t.native_id}/syscall').read().split()[0] in ('202', '98') for t in stuck) or both.n_waiting or not audit.locked():
+        pass
+    print('ready', flush=True)
+stuck = [threading.current_thread(), threading.Thread(target=check, name='auditor')]
+with accounts:
+    stuck[1].start()
+    both.wait()
+    threading.Timer(0.3, announce).start()
+    with audit:
+        pass
+"""
+
+
+def test_stop_on_a_deadlock_names_the_threads_and_their_locks(shared_kernel, backend):
+    stop = when_printed("ready", lambda _: shared_kernel.interrupt())
+    result = shared_kernel.run(f"%%isolate --backend {backend}{DEADLOCK}", on_message=stop)
+    threads = {thread["name"]: thread for thread in shared_kernel.report()["threads"]}
+    main, other = threads["MainThread"], threads["auditor"]
+    assert (main["wait"], other["wait"]) == (
+        {"kind": "lock", "detail": "audit", "tid": other["tid"]},
+        {"kind": "lock", "detail": "accounts", "tid": main["tid"]},
+    )
+    assert (result.error, "Exception ignored" in result.stderr) == ("KeyboardInterrupt", False)
+    assert shared_kernel.report()["diagnoses"][0]["code"] == "lock-cycle"
+
+
+def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel, backend):
+    cell = "import ctypes\ndef spin(rounds):\n    lock = ctypes.c_int(); print('ready', flush=True); ctypes.PyDLL(None).pthread_spin_lock(ctypes.byref(lock))\nspin(7)"
+    stop = when_printed("ready", lambda _: shared_kernel.interrupt())
+    result = shared_kernel.run(f"%%isolate --backend {backend}\n{cell}", on_message=stop)
+    assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals['rounds']") == "7"
+    assert "Exception ignored" not in result.stderr
+
+
+def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):
+    shared_kernel.ok(
+        "import hashlib, time\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))"
+    )
+    shared_kernel.ok(
+        "%%isolate --hang 0.7\nThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()"
+    )
