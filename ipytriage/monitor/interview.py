@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
 import signal
-import struct
-import sys
 import time
 from dataclasses import replace
 
 from ..capture.child.channels import ANSWERED_SIGNAL, INQUIRY_SIGNAL, Channels, Question
 from ..capture.child.inquiry import Answer, ThreadAnswer
 from ..capture.findings import Scene
-from ..capture.native.maps import address_in, own_place, read_maps
 from ..capture.system.procfs import thread_ids
 from ..report import Frame, Thread, from_json
 from . import ptrace
@@ -32,12 +26,11 @@ _STUCK_POLLS = 10
 def interview(
     pid: int, stop: Stop, stops: Stops, channels: Channels, question: Question
 ) -> tuple[Answer | None, Stop | None]:
-    """Run the child's handler in one thread, with all the others held. Returns that thread's new stop too."""
+    """Run the child's handler in one thread. Returns that thread's new stop too."""
     tid = stop.tid
     channels.ask(pid, question)
     if question.is_final:
         ptrace.unblock_signals(tid)
-        _make_singletons_immortal(pid)
     if not stop.signal:
         ptrace.signal_thread(pid, tid, INQUIRY_SIGNAL)
     ptrace.request(ptrace.CONTINUE, tid, INQUIRY_SIGNAL if stop.signal else 0)
@@ -48,8 +41,8 @@ def interview(
             break
         now = stops.take(tid)
         if now is None:
-            # Every other thread is held, so a lock that it waits for will never be freed.
-            stuck = stuck + 1 if system_call(pid, tid)[0] == "futex" else 0
+            # For a final question every other thread is held, so a lock that it waits for will never be freed.
+            stuck = stuck + 1 if question.is_final and system_call(pid, tid)[0] == "futex" else 0
             channels.drain()
             time.sleep(_POLL)
         elif (
@@ -85,20 +78,6 @@ def interview_running(pid: int, stops: Stops, channels: Channels, question: Ques
                 return _answer(pid, channels)
         time.sleep(_POLL)
     return _answer(pid, channels)
-
-
-def _make_singletons_immortal(pid: int) -> None:
-    """Before Python 3.12, a process that has died of deallocating None would die again at its next bytecode."""
-    if sys.version_info < (3, 12):
-        maps = read_maps(pid)
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-            for address in filter(None, (address_in(maps, place) for place in _singleton_places())):
-                os.pwrite(memory.fileno(), struct.pack("n", 2**40), address)
-
-
-@functools.cache
-def _singleton_places() -> list[tuple[str, int] | None]:
-    return [own_place(id(singleton)) for singleton in (None, True, False)]
 
 
 def _answer(pid: int, channels: Channels) -> Answer | None:

@@ -47,6 +47,13 @@ class Portrait:
     fault: Fault | None
     message: str | None
 
+    @property
+    def has_gil_waiters(self) -> bool:
+        """A thread that is caught between two of its waits shows only by its frames."""
+        names = (frame.function or "" for thread in self.threads for frame in thread.frames[:8])
+        waits = (thread.wait.kind for thread in self.threads if thread.wait)
+        return "gil" in waits or any(name.startswith(_GIL_WAITS) for name in names)
+
 
 def portray(
     pid: int, tids: Sequence[int], strikes: Mapping[int, Sequence[Strike]], culprit: int | None

@@ -25,6 +25,7 @@ from ..fencing import devices
 from ..report import Notice
 from . import ptrace
 from .blocking import system_call, untraced_writer
+from .first_aid import give_first_aid
 from .interview import interview, interview_running, scene_of
 from .peeker import Peeker
 from .portrait import Portrait, Strike, portray
@@ -102,8 +103,8 @@ class Tracer(Peeker):
                 asked = replace(question, wants_copy=question.wants_copy and len(scenes) <= _MOST_DEATHS)
                 answer = self._last_words(pid, portrait, held, asked)
                 time_left -= time.monotonic() - began if scenes else 0
-            elif question and not scenes and _is_deadlocked(portrait):
-                answer = self._ask_in_passing(pid, portrait, held, question)
+            elif question and not scenes and _waits_for_lock(portrait):
+                answer = self._ask_in_passing(pid, held, question)
             scenes.append(scene_of(portrait, answer))
         if not scenes:
             return Scene()
@@ -136,20 +137,26 @@ class Tracer(Peeker):
             portrait = portray(pid, list(held), {}, None)
         if not (witness := self._witness(pid, portrait, held, pid)):
             return None
+        give_first_aid(pid, portrait.has_gil_waiters)
         stop = self._stops.take(witness) or held[witness]
         return interview(pid, stop, self._stops, self.channels, replace(question, save_devices=False))[0]
 
-    def _ask_in_passing(
-        self, pid: int, portrait: Portrait, held: dict[int, Stop], question: Question
-    ) -> Answer | None:
+    def _ask_in_passing(self, pid: int, held: dict[int, Stop], question: Question) -> Answer | None:
         """The main thread waits for a lock with the GIL released, so Python can run in it and do no harm."""
-        if self._witness(pid, portrait, held, pid) != pid or not held[pid].is_interrupt:
+        if not (pid in held and held[pid].is_interrupt and self.tree.table.catches(pid, INQUIRY_SIGNAL)):
             return None
+        for tid, stop in held.items():
+            if tid != pid and stop.is_interrupt and self._stops.take(tid):
+                stop.resume()
         answer, after = interview(
             pid, self._stops.take(pid) or held[pid], self._stops, self.channels, question
         )
         if after and after.signal == ANSWERED_SIGNAL:
             ptrace.request(ptrace.CONTINUE, pid)
+            # A Stop that came before it waits again would not wake it.
+            deadline = time.monotonic() + _INTERVIEW_TIME
+            while system_call(pid, pid)[0] != "futex" and time.monotonic() < deadline:
+                os.sched_yield()
         elif after and not after.is_end:
             self.handle(after, pid)
         return answer
@@ -174,6 +181,8 @@ class Tracer(Peeker):
             wants_copy=True,
             is_first=not self.deaths,
         )
+        if witness:
+            give_first_aid(pid, portrait.has_gil_waiters)
         if witness == stop.tid:
             answer, after = interview(pid, stop, self._stops, self.channels, question)
             last = after or Stop(stop.tid, 0)
@@ -244,13 +253,15 @@ def _ident(portrait: Portrait, tid: int | None) -> int | None:
     return next((ident for ident, own in portrait.idents.items() if own == tid), None)
 
 
-def _is_deadlocked(portrait: Portrait) -> bool:
-    """Whether it may be: the main thread waits for one of Python's locks, and no thread is running."""
+def _waits_for_lock(portrait: Portrait) -> bool:
+    """Whether the main thread waits for one of Python's locks, and could get the GIL."""
     main = portrait.threads[0]
-    if not main.wait or main.wait.kind not in ("lock", "futex", "join") or main.wait.detail:
-        return False
-    return all(
-        thread.wait and thread.wait.kind != "gil" and not thread.holds_gil for thread in portrait.threads
+    frames = (frame.function or "" for frame in main.frames[:8])
+    is_pythons = any(
+        name.startswith(("PyThread_acquire_lock", "_PyParkingLot", "_PySemaphore")) for name in frames
+    )
+    return bool(main.wait and is_pythons) and not any(
+        thread.holds_gil and thread.wait for thread in portrait.threads
     )
 
 

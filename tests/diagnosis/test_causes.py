@@ -145,7 +145,7 @@ def test_a_script_gets_its_values_checked_too(tmp_path):
 
 
 DEADLOCK = """
-import threading, time
+import linecache, os, sys, threading, time
 accounts, audit, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
 def check():
     with audit:
@@ -153,14 +153,18 @@ def check():
         with accounts:
             pass
 def announce():
-    while not all(open(f'/proc/self/task/{t.native_id}/syscall').read().split()[0] in ('202', '98') for t in stuck) or both.n_waiting or not audit.locked():
-        pass
+    def is_stuck(ident, tid):
+        line = linecache.getline((top := sys._current_frames()[ident]).f_code.co_filename, top.f_lineno)
+        call = open(f'/proc/self/task/{tid}/syscall').read().split()
+        return line.strip().startswith('with a') and call[0] in ('202', '98') and call[4] == '0x0'  # A futex, untimed.
+    while not (is_stuck(main, os.getpid()) and is_stuck(auditor.ident, auditor.native_id)):
+        time.sleep(0.01)
     print('ready', flush=True)
-stuck = [threading.current_thread(), threading.Thread(target=check, name='auditor')]
+main, auditor = threading.get_ident(), threading.Thread(target=check, name='auditor')
 with accounts:
-    stuck[1].start()
+    auditor.start()
+    threading.Thread(target=announce).start()
     both.wait()
-    threading.Timer(0.3, announce).start()
     with audit:
         pass
 """

@@ -178,3 +178,18 @@ def test_the_copy_lasts_until_the_next_death_and_no_longer_than_the_kernel(start
     (last,) = post_mortem_copies(kernel)
     psutil.Process(kernel.pid).kill()
     assert has_ended(last) and not addresses.copies(kernel.pid)
+
+
+@pytest.mark.parametrize("python", EVERY_STACK)
+def test_a_thread_that_waits_for_the_gil_at_the_fault_costs_nothing(start_kernel, python):
+    kernel = start_kernel(python=python)
+    kernel.run("""
+import ctypes, functools, threading
+def busy():
+    while True: pass
+threading.Thread(target=busy, daemon=True).start()
+work, holding = [5], ctypes.PyDLL(None)
+list(map(functools.partial.__call__, [functools.partial(holding.usleep, 50_000), functools.partial(holding.strlen, 8)]))
+""")
+    kernel.ok("%triage keep work")
+    assert kernel.evaluate("work") == [5]

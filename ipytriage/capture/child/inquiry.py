@@ -125,7 +125,6 @@ def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None
 def answer(sender: Sender, question: Question, copier: Copier | None) -> None:
     collecting, interval = gc.isenabled(), sys.getswitchinterval()
     gc.disable()  # A collection would walk the objects that the crash has damaged.
-    sys.setswitchinterval(10)
 
     def send(**parts: Any) -> None:
         sender.send("answer", to_json(parts))
@@ -135,6 +134,7 @@ def answer(sender: Sender, question: Question, copier: Copier | None) -> None:
             sys.settrace(None)
             sys.setrecursionlimit(sys.getrecursionlimit() + 500)
             if not question.save_devices:
+                sys.setswitchinterval(10)
                 arenas.start_afresh()
         stacks = {ident: _frames(top) for ident, top in sys._current_frames().items()}
         send(threads=_threads(stacks), rank=_rank(), variables=relevant_variables(os.environ))

@@ -7,6 +7,7 @@ the child, and finds each by searching its own structures for a value that it kn
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import threading
 import types
@@ -106,6 +107,36 @@ def _first_line_offset(code: types.CodeType, span: int) -> int:
 def tid_offset() -> int:
     """Where the C library keeps a thread's id, from the address that `threading.get_ident` gives."""
     return _numbers(threading.get_ident(), 1024, ctypes.c_int32).index(threading.get_native_id()) * 4
+
+
+@functools.cache
+def drop_request_offsets() -> tuple[list[int], list[int]]:
+    """In the interpreter and in a thread: the flags that a thread sets once it has waited for the GIL.
+
+    They are what changes while this thread holds it in C. No bytecode runs in between, or it would let go.
+    """
+    starts = _api("PyInterpreterState_Head")(), _api("PyThreadState_Get")()
+    holding, gate = ctypes.PyDLL(None), threading.Lock()
+    spans = _RUNTIME_SPAN, _THREAD_SPAN
+    before, during = ([ctypes.create_string_buffer(span) for span in spans] for _ in range(2))
+
+    def copying(buffers: list[Any]) -> list[functools.partial[Any]]:
+        places = zip(buffers, map(ctypes.c_void_p, starts), map(ctypes.c_size_t, spans), strict=True)
+        return [functools.partial(holding.memcpy, *place) for place in places]
+
+    gate.acquire()
+    helper = threading.Thread(target=gate.acquire)
+    helper.start()
+    pause = functools.partial(holding.usleep, int(4e6 * sys.getswitchinterval()))
+    steps = [*copying(before), functools.partial(gate.release), pause, *copying(during)]
+    list(map(functools.partial.__call__, steps))
+    helper.join()
+    changes = (zip(old.raw, new.raw, strict=True) for old, new in zip(before, during, strict=True))
+    in_interpreter, in_thread = (
+        [at for at, (old, new) in enumerate(pairs) if at % 4 == 0 and new == old + 1 and new & 1]
+        for pairs in changes
+    )
+    return in_interpreter, in_thread
 
 
 def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, tuple[bool, int], int]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..native.maps import Maps, address_in, read_maps
 from ..native.memory import Memory
-from .layout import C_FRAMES, FRAME_SPAN, Layout, discover
+from .layout import C_FRAMES, FRAME_SPAN, Layout, discover, drop_request_offsets
 
 _MOST_THREADS = 20_000
 _MOST_FRAMES = 300_000
@@ -94,6 +94,13 @@ class Interpreter:
             found[state] = PythonThread(state, ident, word(ident + layout.tid, 4), state == holder)
             state = word(state + layout.next_thread)
         return list(found.values())
+
+    def drop_requests(self) -> list[int]:
+        """The addresses of the bytes whose lowest bit asks the GIL's holder to drop it."""
+        interpreter = self._memory.word(self._runtime + self._layout.interpreter) or 0
+        in_interpreter, in_thread = drop_request_offsets()
+        found = [interpreter + offset for offset in in_interpreter]
+        return found + [thread.state + offset for thread in self.threads() for offset in in_thread]
 
     def frames(self, thread: PythonThread) -> Iterator[PythonFrame]:
         return (frame for _, frame in self._chain(thread) if frame)
