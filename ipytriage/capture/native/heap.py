@@ -116,8 +116,8 @@ class _Walk:
                 return None
             while index < count:
                 field = words[index + 1]
-                flags = field & mask
-                if field < _MINSIZE or (flags != _PREV_INUSE and (flags or words[index] != 8 * step)):
+                # Most chunks pass the first test, which is kept short because it runs a million times.
+                if (field & mask != 1 or field < 32) and _is_bad(field, mask, words[index] == 8 * step):
                     return chunk + 8 * index
                 step = field >> 3
                 index += step
@@ -164,3 +164,8 @@ class _Walk:
                 break
             previous, chunk = chunk, _CHUNK.unpack(data)[1]
         return None
+
+
+def _is_bad(field: int, mask: int, is_size_before_right: bool) -> bool:
+    flags = field & mask
+    return field < _MINSIZE or (flags != _PREV_INUSE and (flags != 0 or not is_size_before_right))
