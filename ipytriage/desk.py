@@ -71,7 +71,7 @@ class Desk:
         """In the place of IPython's debugger, which `%debug` and `%pdb` call."""
         error = getattr(sys, "last_value", None)
         is_about_death = isinstance(error, (CellCrashed, UsageError)) or id(error) in self._errors_at_death
-        if not (self.aftermath.death and is_about_death and (force or self._shell.call_pdb)):
+        if not (self.aftermath.is_debuggable and is_about_death and (force or self._shell.call_pdb)):
             own(force)
             return
         try:
@@ -151,7 +151,7 @@ class Desk:
         report = diagnose(run.report)
         if run.died and report.backend == "fork" and (damage := _remaining_damage(report)):
             report = replace(report, notices=(*report.notices, damage))
-        Latest.report = report = self.aftermath.record(report, run.died)
+        Latest.report = report = self.aftermath.record(report, run.died, run.exception)
         if self.aftermath.death is report:
             self._errors_at_death = id(getattr(sys, "last_value", None)), id(run.exception or report)
         if report.outcome != "finished" and report.cell is not None:
@@ -177,6 +177,7 @@ class Desk:
     def take_keepsakes(self, keepsakes: list[Any]) -> None:
         self._failed, self._drift, unchanged, self.interceptor.automatic, *reports = keepsakes
         self._failure, self.aftermath.death = reports
+        self.aftermath.is_debuggable = self.aftermath.death is not None
         if self._drift:
             self._drift.accept(unchanged)
 

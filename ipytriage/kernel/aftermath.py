@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..capture import is_user_file
 from ..capture.child.summaries import is_library_instance, summarize
 from ..isolation.scope import scope_of
 from ..report import Notice, Report
@@ -33,27 +35,34 @@ class Aftermath:
         """`keeper` gives the process that was started as the kernel."""
         self._shell, self._keeper = shell, keeper
         self.death: Report | None = None
+        self.is_debuggable = False  # Otherwise the failure was an exception, whose frames IPython has.
         self._had_copy = False
+        self._error = 0  # The id of that exception. Holding it would hold its frames' memory.
 
-    def record(self, report: Report, died: bool) -> Report:
-        """Drop the copies that this report has no use for. It lists nothing to keep if it has none."""
-        is_death = died or report.signal is not None or report.exit_code is not None
-        if sys.platform != "linux" or not (is_death or report.attempts or report.notices):
+    def record(self, report: Report, died: bool, error: BaseException | None) -> Report:
+        """Drop the copies that this report has no use for. It lists nothing to keep if it has none.
+
+        A plain exception, such as a typing mistake in the next cell, does not count as the next failure.
+        """
+        has_failed = report.outcome != "finished" and (died or bool(report.signal or report.diagnoses))
+        if sys.platform != "linux" or not (has_failed or report.attempts or report.notices):
             return replace(report, keepable={})
         from ..postmortem import addresses
 
-        if is_death and report.outcome != "finished":
-            self.death = report
+        if has_failed:
+            self.death, self._error = report, id(error)
         wanted = {_own_pid(self.death), _debugged_pid(self.death)} if self.death else set()
         addresses.release(self._keeper(), but=wanted)
         present = addresses.copies(self._keeper()) & wanted
-        if self.death is not report:
-            return replace(report, keepable={})
-        self._had_copy = bool(present)
-        if _own_pid(report) not in present or not died:
+        if not (has_failed and died and _own_pid(report) in present):
             report = replace(report, keepable={})
-        self.death = replace(report, notices=(*report.notices, *(_doubts(report) if report.keepable else ())))
-        return self.death
+        if has_failed:
+            self._had_copy = bool(present)
+            self.is_debuggable = died or bool(present or report.signal)
+            self.death = report = replace(
+                report, notices=(*report.notices, *(_doubts(report) if report.keepable else ()))
+            )
+        return report
 
     def close(self) -> None:
         if self.death:
@@ -83,9 +92,7 @@ class Aftermath:
             )
         report, namespace = self._last_death(), self._shell.user_ns
         if report.state == "committed":
-            raise AftermathError(
-                "Only a worker died, so the cell's changes to your variables are there already."
-            )
+            return self._keep_from_traceback(names)
         from ..postmortem import keeping, requests
 
         try:
@@ -122,6 +129,22 @@ class Aftermath:
             *doubts,
         ]
 
+    def _keep_from_traceback(self, names: Sequence[str]) -> list[Notice]:
+        """The cell only raised, so all that it has lost is the variables of the functions that it was in."""
+        error, namespace = getattr(sys, "last_value", None), self._shell.user_ns
+        steps = traceback.walk_tb(error.__traceback__) if error and id(error) == self._error else ()
+        frames = [frame for frame, _ in steps if is_user_file(frame.f_code.co_filename)]
+        found = {name: value for frame in reversed(frames) for name, value in frame.f_locals.items()}
+        if missing := [name for name in names if name not in namespace and name not in found]:
+            raise AftermathError(
+                f"Nothing was kept. There is no variable `{missing[0]}`, nor one in the last traceback."
+            )
+        new = {name: found[name] for name in names if name not in namespace}
+        namespace.update(new)
+        taken = ", ".join(f"`{name}`" for name in new)
+        text = "The cell raised and did not die, so its changes to your variables are there already."
+        return [Notice("kept", (), text + (taken and f" Kept from its functions: {taken}."))]
+
     def _last_death(self) -> Report:
         if self.death is None:
             raise AftermathError(
@@ -138,6 +161,8 @@ class Aftermath:
             why = "the process was not traced"
         elif report.stopped_by == "memory-limit":
             why = "it would have held memory that the next cell needs"
+        elif report.outcome in ("raised", "interrupted") and not (report.signal or report.stopped_by):
+            why = "the cell raised in another process, whose changes were discarded"
         elif report.outcome == "exited" or (report.exit_code is not None and not report.signal):
             why = "the process exited, which leaves no moment to take one"
         elif report.outcome == "crashed" and not report.signal:

@@ -6,6 +6,7 @@ import pytest
 from ipytriage.postmortem import addresses
 
 from ..support.cases import fail, load_case
+from ..support.confinement import SmallMachine
 from ..support.frontend import EVERY_STACK
 from ..support.kernel import ANSI
 from ..support.processes import CRASH, has_ended, post_mortem_copies
@@ -150,7 +151,15 @@ list(torch.utils.data.DataLoader(Items(), num_workers=1))
 """)
     lines, _ = debug(shared_kernel, "p index", "p int((big @ big)[0, 0])", "q")
     assert {"3", "500"} <= set(lines)
-    assert "there already" in words(shared_kernel.run("%triage keep big"))
+    assert "there already" in words(shared_kernel.ok("%triage keep big"))
+
+
+def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_nothing_older(shared_kernel):
+    shared_kernel.run(f"work = [1]\n{CRASH}")
+    cell = "import numpy\nwork = [2]\ndef main():\n    weights = [3]\n    numpy.ones(2**50)\nmain()"
+    assert shared_kernel.run(f"%%isolate\n{cell}").error == "MemoryError"
+    shared_kernel.ok("%triage keep work weights")
+    assert (shared_kernel.evaluate("work, weights"), post_mortem_copies(shared_kernel)) == (([2], [3]), [])
 
 
 def test_debug_opens_the_thread_that_crashed(shared_kernel):
@@ -193,3 +202,18 @@ list(map(functools.partial.__call__, [functools.partial(holding.usleep, 50_000),
 """)
     kernel.ok("%triage keep work")
     assert kernel.evaluate("work") == [5]
+
+
+def test_the_copy_gives_way_when_memory_is_short(start_kernel, tmp_path):
+    machine = SmallMachine(tmp_path)
+    kernel = start_kernel(python=machine.python)
+    kernel.run(f"work = [1]\n{CRASH}")
+    (copy,) = post_mortem_copies(kernel)
+    machine.set_available(100 * 2**20)
+    assert has_ended(copy)
+    assert "dropped when memory ran short" in words(kernel.run("%triage keep work"))
+
+    machine.set_available(250 * 2**20)
+    kernel.run("%%isolate --memory-limit 150M\nimport time\nwork = b'x' * 2**28; time.sleep(600)")
+    assert (kernel.report()["stopped_by"], post_mortem_copies(kernel)) == ("memory-limit", [])
+    assert "memory that the next cell needs" in words(kernel.run("%triage keep work"))
