@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -73,6 +74,9 @@ class Desk:
         is_about_death = isinstance(error, (CellCrashed, UsageError)) or id(error) in self._errors_at_death
         if not (self.aftermath.is_debuggable and is_about_death and (force or self._shell.call_pdb)):
             own(force)
+            return
+        if hasattr(self._shell, "kernel") and inspect.isbuiltin(input):  # A standby has no request to ask in.
+            print("Run `%debug` to open the dead cell's frames.", file=sys.stderr)
             return
         try:
             self.aftermath.debug()

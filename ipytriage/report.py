@@ -225,6 +225,7 @@ class Holder:
     graph: int = 0  # The part of `size` that autograd graphs have saved.
     largest: int = 0  # Its largest single buffer.
     filled_by: Frame | None = None
+    before: int | None = None  # What its variable held before the cell, where the cell was rolled back.
 
 
 @dataclass(frozen=True)

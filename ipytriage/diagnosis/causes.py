@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from ..report import Cause, CauseKind, Flaw, FlawKind, Frame, Holder
 from . import timeline
@@ -56,7 +57,8 @@ def filling(facts: Facts) -> Filling:
     on_gpu = bool(memory.tensors)
     climb = None if on_gpu else timeline.growth(memory.samples, lambda sample: sample.host)
     used = climb.peak - climb.start if climb else sum(holder.size for holder in memory.holders)
-    holder = next((one for one in memory.holders if one.filled_by and one.size >= used / 4), None)
+    grown = (_with_filler(one, facts) for one in memory.holders if one.size - (one.before or 0) >= used / 4)
+    holder = next((one for one in grown if one.filled_by), None)
     if (hit := facts.find(*_REQUESTS)) and (size := size_in(hit.groups[0])) > max(used, _LEAST_REQUEST):
         return Filling(request=size)
     if holder and (on_gpu or holder.largest < holder.size / 2):
@@ -72,6 +74,23 @@ def filling(facts: Facts) -> Filling:
         return Filling(request=max(jump, holder.largest if holder else 0))
     is_one_call = holder is None and climb.source == frame.source and not _in_loop(facts)
     return Filling(holder=holder, one_call=is_one_call)
+
+
+def _with_filler(holder: Holder, facts: Facts) -> Holder:
+    """A cache or a buffer fills itself. If it is known to have grown, the line of a loop that calls it stands in."""
+    if holder.filled_by or holder.before is None:
+        return holder
+    cell, name = facts.cell, re.split(r"[.\[]", holder.name)[0]
+    calls = (call for call in cell.nodes(ast.Call) if re.match(rf"{re.escape(name)}\b", cell.text(call.func)))
+    lines = [
+        call.lineno for call in calls if any(isinstance(outer, _LOOPS) for outer in cell.ancestors(call))
+    ]
+    if not lines:
+        return holder
+    source = cell.source.split("\n")[min(lines) - 1].strip()
+    return replace(
+        holder, filled_by=Frame("python", None, facts.report.cell_file, min(lines), source, user=True)
+    )
 
 
 def _in_loop(facts: Facts) -> bool:

@@ -34,10 +34,11 @@ def locate(report: Report, bench: Bench, progress: Progress) -> Report:
         try:
             while plan and not (cause and (cause.line or cause.item or cause.kind == "heap")):
                 cause = _try(plan.pop(0), seen) or cause
-            if cause and cause.found_by != "check" and cause.kind in ("value", "item"):
+            if cause and cause.found_by != "check" and cause.kind in ("value", "item", "heap"):
                 checked = _try(searches.check, [])
                 if checked and checked.detail not in cause.detail:
-                    cause = replace(cause, detail=f"{cause.detail}. {checked.detail}")
+                    place = f", at `{checked.source}`" if checked.source not in (None, cause.source) else ""
+                    cause = replace(cause, detail=f"{cause.detail}. {checked.detail}{place}")
         except OutOfTimeError:
             seen.append(
                 f"The {bench.budget:.0f} s ran out. Give more with `%triage locate --budget SECONDS`."

@@ -90,14 +90,14 @@ class MonitorLine:
             inquiry.install(self._sender, self.copier)
 
     def _answer_between_bytecodes(self, *_: object) -> None:
-        """That this runs at all tells the monitor that Stop can be handled. Before a limit, it asks for more."""
+        """That this runs tells the monitor that Stop can be handled. At a limit, it is where CUDA can be used."""
         self._sender.send("stop", None)
-        if (question := self._sender.question()).save_devices:
+        if self._sender.question(peek=True).save_devices:
             try:
-                inquiry.answer(self._sender, question, self.copier)
+                self.copier.save_devices()
             finally:
                 self._sender.send("answer", {"is_whole": True})
-                while True:  # The monitor ends this process next.
+                while True:  # The monitor asks its last question here, and then ends this process.
                     signal.pause()
 
     def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:

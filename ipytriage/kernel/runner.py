@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import blackbox
 from ..capture import Monitor
+from ..capture.child.holders import with_earlier_sizes
 from ..isolation import Cell, Isolator, Observer, Options, Request, Run
 from ..isolation.launch import Child, Choice
 from ..isolation.variables import describe_variables
@@ -191,6 +192,9 @@ class Runner:
                 source = self._shell.transform_cell(source)
             names = names_used(source, self._shell.user_ns)
             report = replace(report, variables=describe_variables(self._shell.user_ns, names))
+        if run.died and report.state == "rolled-back" and report.memory.holders:
+            holders = with_earlier_sizes(report.memory.holders, self._shell.user_ns)
+            report = replace(report, memory=replace(report.memory, holders=holders))
         report = replace(
             report,
             cell=cell.body,

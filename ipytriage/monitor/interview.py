@@ -60,24 +60,23 @@ def interview(
     return _answer(pid, channels), stops.take(tid)
 
 
-def interview_running(pid: int, stops: Stops, channels: Channels, question: Question) -> Answer | None:
-    """Let every thread go on, and ask through Python's own handler for SIGURG, in which CUDA can be used.
+def save_devices(pid: int, stops: Stops, channels: Channels) -> None:
+    """Let every thread go on, until Python's own handler for SIGURG has copied the GPU's memory to the host.
 
-    None if the main thread does not come to a bytecode in time.
+    It gives up if the main thread does not come to a bytecode in time.
     """
-    channels.ask(pid, question)
+    channels.ask(pid, Question(save_devices=True))
     channels.stop_answered = False
     ptrace.signal_thread(pid, pid, signal.SIGURG)
     began = time.monotonic()
-    while not channels.answer_so_far(pid).get("is_whole") and (tids := thread_ids(pid)):
+    while not channels.answer_so_far(pid) and (tids := thread_ids(pid)):
         if time.monotonic() - began > (_SAVING if channels.stop_answered else 2 * _DEADLINE):
-            break
+            return
         for stop in filter(None, map(stops.take, tids)):
             stop.resume()
             if stop.tid == pid and (stop.is_end or stop.event == ptrace.EXITING):
-                return _answer(pid, channels)
+                return
         time.sleep(_POLL)
-    return _answer(pid, channels)
 
 
 def _answer(pid: int, channels: Channels) -> Answer | None:

@@ -26,7 +26,7 @@ from ..report import Notice
 from . import ptrace
 from .blocking import system_call, untraced_writer
 from .first_aid import give_first_aid
-from .interview import interview, interview_running, scene_of
+from .interview import interview, save_devices, scene_of
 from .peeker import Peeker
 from .portrait import Portrait, Strike, portray
 from .threads import FAULTS, Stop, Stops
@@ -130,9 +130,14 @@ class Tracer(Peeker):
             flaws=question.flaws and busy is not None,
             is_first=is_root and not self.deaths,
         )
-        if question.save_devices and is_root and self.saves_devices and devices.is_holder(pid):
-            if answer := interview_running(pid, self._stops, self.channels, question):
-                return answer
+        if (
+            question.save_devices
+            and question.wants_copy
+            and is_root
+            and self.saves_devices
+            and devices.is_holder(pid)
+        ):
+            save_devices(pid, self._stops, self.channels)
             held = self._stops.hold(thread_ids(pid))
             portrait = portray(pid, list(held), {}, None)
         if not (witness := self._witness(pid, portrait, held, pid)):

@@ -50,6 +50,11 @@ class Copier:
     shell: Any = None
     keeper: int | None = None  # The process that was started as the kernel. With none, no copy is taken.
     save_gpu: Callable[[], Any] | None = None
+    _saved_gpu: Any = None
+
+    def save_devices(self) -> None:
+        """For a cell that is about to be stopped, and can still call CUDA."""
+        self._saved_gpu = self.save_gpu() if self.save_gpu else None
 
     def __call__(self, stacks: Stacks, question: Question) -> None:
         if self.keeper is None:
@@ -59,14 +64,13 @@ class Copier:
         ceiling, original = Ceiling.find(), os.getpid()
         if question.holders and _would_starve(ceiling):
             return
-        saved = self.save_gpu() if question.save_devices and self.save_gpu else None
         maps, (outlet, inlet) = read_maps(original), os.pipe()
         name = ctypes.create_string_buffer(16)
         libc().prctl(_PR_GET_NAME, name, 0, 0, 0)
         libc().prctl(_PR_SET_NAME, POST_MORTEM_NAME.encode(), 0, 0, 0)
         if _fork() == 0:
             try:
-                death = Death(self.shell, stacks, question.ident, saved, _let_go(maps, inlet))
+                death = Death(self.shell, stacks, question.ident, self._saved_gpu, _let_go(maps, inlet))
                 server = addresses.listen(self.keeper, original)
                 os.close(inlet)
                 _wait(server, death, self.keeper, ceiling)

@@ -44,6 +44,8 @@ MEMORY = {
         "`trainer.history` keeps",
         "self.history[step] = ",
     ),
+    "cache-beside-a-large-dataset": ("host-steady-growth", "`load` keeps", "total = load("),
+    "hook-of-an-earlier-cell": ("host-steady-growth", "`seen['relu']` keeps", "seen.setdefault("),
     "broadcast": ("host-huge-request", "1.9 GiB", "differences = "),
     "broadcast-in-a-loop": ("host-huge-request", "1.5 GiB", "widest.append("),
     "clustering": ("host-one-call", "had not returned", "labels = DBSCAN"),
@@ -189,6 +191,8 @@ def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel,
     result = shared_kernel.run(f"%%isolate --backend {backend}\n{cell}", on_message=stop)
     assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals['rounds']") == "7"
     assert "Exception ignored" not in result.stderr
+    shared_kernel.ok("%triage keep rounds")
+    assert shared_kernel.evaluate("rounds") == 7
 
 
 def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):

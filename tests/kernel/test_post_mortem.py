@@ -217,3 +217,11 @@ def test_the_copy_gives_way_when_memory_is_short(start_kernel, tmp_path):
     kernel.run("%%isolate --memory-limit 150M\nimport time\nwork = b'x' * 2**28; time.sleep(600)")
     assert (kernel.report()["stopped_by"], post_mortem_copies(kernel)) == ("memory-limit", [])
     assert "memory that the next cell needs" in words(kernel.run("%triage keep work"))
+
+
+def test_pdb_on_opens_the_debugger_at_an_isolated_death_and_points_to_it_at_another(kernel):
+    kernel.ok("%pdb on")
+    result = kernel.run(f"%%isolate\ncount = 41\n{CRASH}", answers=["p count + 1", "q"])
+    assert (result.error, "42" in result.stdout.splitlines()) == ("CellCrashed", True)
+    assert "Run `%debug`" in kernel.run(f"count = 6\n{CRASH}").stderr
+    assert "7" in debug(kernel, "p count + 1", "q")[0]

@@ -209,3 +209,17 @@ def test_ordinary_cells_and_the_prompt_are_protected(open_terminal, python):
     assert terminal.show("kept") == "1"
     terminal.screen.sendcontrol("d")
     assert terminal.status() == 0
+
+
+def test_debug_locate_and_keep(open_terminal):
+    terminal = open_terminal(sys.executable, "loaded")
+    terminal.run("import ctypes\ndone = []\nfor name in (b'a', 16):\n    done.append(ctypes.string_at(name))")
+    terminal.type("%debug")
+    terminal.wait_for("ipdb> ")
+    terminal.screen.sendline("p name * 101")
+    assert "1616" in terminal.wait_for("ipdb> ")
+    terminal.screen.sendline("q")
+    terminal.wait_for(READING)
+    assert "The cause: item 1, at line 3 of this cell" in terminal.run("%triage locate --yes")
+    terminal.run("%triage keep done")
+    assert terminal.show("done") == "[b'a']"

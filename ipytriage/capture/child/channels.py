@@ -47,7 +47,7 @@ class Question:
     holders: bool = False  # Memory has run out, so what holds it is wanted.
     wants_copy: bool = False
     is_first: bool = True  # No other process has left a copy for this failure, so older copies are dropped.
-    save_devices: bool = False  # It is asked between two bytecodes, where it can still use its GPU.
+    save_devices: bool = False  # It is to copy its GPU's memory to the host, when it comes to a bytecode.
 
     def pack(self, pid: int) -> bytes:
         """It is not JSON, since reading that calls malloc, which the crash may have left locked."""
@@ -126,6 +126,7 @@ class Sender:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._inode = os.fstat(fd).st_ino
+        self._unanswered = b""
 
     def send(self, kind: str, body: Any) -> None:
         data = f"\n{json.dumps([kind, os.getpid(), body])}\n".encode()
@@ -134,9 +135,9 @@ class Sender:
             while data and os.fstat(self._fd).st_ino == self._inode:
                 data = data[os.write(self._fd, data) :]
 
-    def question(self) -> Question:
+    def question(self, peek: bool = False) -> Question:
         """The last one for this process. Any other that is still unread was never going to be answered."""
-        last = b""
+        last = self._unanswered
         with contextlib.suppress(OSError):
             poller = select.poll()
             poller.register(self._fd, select.POLLIN)
@@ -144,6 +145,7 @@ class Sender:
                 if not (data := os.read(self._fd, _QUESTION.size)):
                     break
                 last = data
+        self._unanswered = last if peek else b""
         return Question.unpack(last, os.getpid())
 
 

@@ -7,11 +7,12 @@ import contextlib
 import gc
 import inspect
 import itertools
+import re
 import sys
 import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...report import Holder, LiveTensor
@@ -47,9 +48,8 @@ class Census:
     ) -> None:
         """`frames` are the user's, innermost first."""
         self._frames, self._devices, self._on_host = frames, devices, "cpu" in devices
-        self._seen: dict[Any, Any] = {
-            id(namespace): namespace
-        }  # It holds what it has seen, so that no id recurs.
+        self._seen: dict[Any, Any] = {id(vars(sys.modules["__main__"])): None}
+        self._seen |= {id(namespace): namespace}  # It holds what it has seen, so that no id recurs.
         self._deadline = self._last_deadline = time.monotonic() + _SECONDS
         scopes = [namespace, *(frame.f_locals for frame in reversed(frames))]
         variables = [item for scope in scopes for item in list(scope.items()) if type(item[0]) is str]
@@ -80,6 +80,9 @@ class Census:
                 sizes = int(tally.graph), tally.largest
                 found.append(Holder(name, int(tally.size), summary, *sizes, filler.frame if filler else None))
         return tuple(found)
+
+    def sizes(self) -> dict[str, int]:
+        return {name: int(tally.size) for name, tally, _ in self._tallies}
 
     def tensors(self) -> tuple[LiveTensor, ...]:
         """A model or a list counts as one, with its total."""
@@ -163,6 +166,15 @@ class Census:
         # Other classes may work their size out at length, and count what they hold.
         is_builtin = library in ("builtins", "collections", "array", "_io")
         return sys.getsizeof(value) if is_builtin else int(type(value).__basicsize__)
+
+
+def with_earlier_sizes(holders: Sequence[Holder], namespace: Mapping[str, Any]) -> tuple[Holder, ...]:
+    """For a kernel whose variables have gone back to before the cell. It shows which holders the cell has filled."""
+    roots = [re.split(r"[.\[]", holder.name)[0] for holder in holders]
+    sizes = Census((), {name: namespace[name] for name in roots if name in namespace}, HOST).sizes()
+    return tuple(
+        replace(holder, before=sizes.get(root, 0)) for holder, root in zip(holders, roots, strict=True)
+    )
 
 
 def _named_parts(value: Any) -> dict[str, Any]:

@@ -115,14 +115,14 @@ def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(BaseException):
                 question = question or sender.question()
-                answer(sender, question, copier)
+                _answer(sender, question, copier)
                 break
         with contextlib.suppress(BaseException):
             sender.send("answer", {"is_whole": True})
             signal.pthread_kill(threading.get_ident(), ANSWERED_SIGNAL)  # The monitor holds the thread here.
 
 
-def answer(sender: Sender, question: Question, copier: Copier | None) -> None:
+def _answer(sender: Sender, question: Question, copier: Copier | None) -> None:
     collecting, interval = gc.isenabled(), sys.getswitchinterval()
     gc.disable()  # A collection would walk the objects that the crash has damaged.
 
@@ -133,9 +133,8 @@ def answer(sender: Sender, question: Question, copier: Copier | None) -> None:
         if question.is_final:
             sys.settrace(None)
             sys.setrecursionlimit(sys.getrecursionlimit() + 500)
-            if not question.save_devices:
-                sys.setswitchinterval(10)
-                arenas.start_afresh()
+            sys.setswitchinterval(10)
+            arenas.start_afresh()
         stacks = {ident: _frames(top) for ident, top in sys._current_frames().items()}
         send(threads=_threads(stacks), rank=_rank(), variables=relevant_variables(os.environ))
         if question.is_final:

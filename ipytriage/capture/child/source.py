@@ -196,15 +196,17 @@ def targets(node: ast.stmt) -> set[str]:
 def filler(path: str, frames: Sequence[types.FrameType]) -> Statement | None:
     """The statement that adds to a variable or an attribute, or failing that binds it.
 
-    Code that is running comes before other cells, and an attribute is known by its last name alone.
+    Code that is running comes before other cells, and an attribute is known by its own name, or else by its owner's.
     """
     running = [frame.f_code.co_filename for frame in frames]
+    names = re.findall(r"[^\W\d]\w*", path)[::-1]
     ranked = (
-        ((-strength, file not in running, not one.in_loop), one)
+        ((-strength, depth, file not in running, not one.in_loop), one)
+        for depth, name in enumerate(names)
         for file in user_files(running)
-        if _last_name(path) in "".join(linecache.getlines(file))
+        if name in "".join(linecache.getlines(file))
         for one in statements(file, tree_of(file))
-        if (strength := fills(one.node, _last_name(path))) > (file not in running)
+        if (strength := fills(one.node, name)) > (file not in running or depth > 0)
     )
     return min(ranked, key=lambda pair: pair[0], default=(None, None))[1]
 
@@ -218,10 +220,6 @@ def unkept_calls(file: str) -> Iterator[ast.Call]:
             assignments = (one for one in ast.walk(node) if isinstance(one, ast.Assign))
             local = (one.value for one in assignments if isinstance(one.targets[0], ast.Name))
             yield from (value for value in local if isinstance(value, ast.Call))
-
-
-def _last_name(path: str) -> str:
-    return str(re.findall(r"[^\W\d]\w*", path)[-1])
 
 
 def fills(node: ast.stmt, name: str) -> int:
@@ -240,7 +238,11 @@ def fills(node: ast.stmt, name: str) -> int:
             target
         ):
             is_item = isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) != name
-            return 2 if is_item or any(map(is_named, ast.walk(value))) else 1
+            return (
+                2
+                if is_item or any(ast.unparse(part) == ast.unparse(target) for part in ast.walk(value))
+                else 1
+            )
         case ast.Expr() | ast.Assign() | ast.Return():
             methods = (call.func for call in ast.walk(node) if isinstance(call, ast.Call))
             adding = (one.value for one in methods if isinstance(one, ast.Attribute) and one.attr in _ADDING)

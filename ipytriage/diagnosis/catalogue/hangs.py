@@ -9,7 +9,19 @@ from ..remedies import gpu, native, workers
 from ..stacks import LAUNCHER, Stack
 
 _BARRIER = r"^_wait @ .*threading\.py|^_*pthread_barrier_wait"
-_BLOCKED = ("lock", "join", "barrier", "gil", "openmp", "pipe", "process", "queue", "condition", "event")
+_BLOCKED = (
+    "lock",
+    "join",
+    "barrier",
+    "gil",
+    "openmp",
+    "pipe",
+    "process",
+    "queue",
+    "condition",
+    "event",
+    "future",
+)
 _AWAITING = ("process", "join", "pipe", "sleep")
 _LOADER = r"^_(?:try_)?get_(?:data|batch) @ .*dataloader\.py"
 _HANG = "--hang 1"
@@ -93,7 +105,7 @@ def _full_pipe(facts: Facts) -> Finding | None:
     writer = next((s for s in facts.stuck if s.thread.wait and s.thread.wait.detail == FULL_PIPE), None)
     awaiting = next((s for s in facts.stuck if s.user and s is not writer and s.wait in _AWAITING), None)
     if writer and (awaiting or writer.user):
-        who = writer.where or f"The program `{writer.thread.name}`"
+        who = writer.title if writer.frames else f"The program `{writer.thread.name}`"
         return found(
             "likely",
             f"{who} is blocked on a full pipe that nothing reads",
