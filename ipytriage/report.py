@@ -24,7 +24,9 @@ Effect = Literal["fixes", "avoids", "reveals"]
 Phase = Literal["receiving", "running", "sending", "exiting"]
 StopReason = Literal["timeout", "hang", "memory-limit", "interrupt"]
 CauseKind = Literal["heap", "refcount", "buffer", "value", "item", "memory"]
-FlawKind = Literal["stale", "callback", "cut-pointer", "read-only", "strides", "sparse", "nan", "empty"]
+FlawKind = Literal[
+    "stale", "not-inherited", "callback", "cut-pointer", "read-only", "strides", "sparse", "nan", "empty"
+]
 
 
 class ReportFormatError(ValueError):

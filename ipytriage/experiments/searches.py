@@ -100,7 +100,7 @@ class Searches:
             flaw for flaw in self._report.flaws if flaw_sentence(flaw) in told and flaw.kind != "callback"
         )
         flaw, target = next(flaws, None), self._report.user_frame
-        if flaw is None or target is None or flaw.kind == "cut-pointer":
+        if flaw is None or target is None or flaw.kind in ("cut-pointer", "not-inherited"):
             return None
         kind, names = (
             CAUSE_OF_FLAW.get(flaw.kind, "value"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ..support.cases import fail, load_kinds
+from ..support.cases import fail, load_case, load_kinds
 from ..support.processes import CRASH, ipytriage, when_printed
 
 CASES = load_kinds("causes")
@@ -203,3 +203,9 @@ def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):
     shared_kernel.ok(
         "%%isolate --hang 0.7\nThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()"
     )
+
+
+def test_memory_that_a_worker_did_not_inherit_is_not_called_freed(shared_kernel):
+    first = fail(shared_kernel, load_case("zoo", "s04_frame_reader"))[1]["diagnoses"][0]
+    assert first["code"] == "worker-segfault"
+    assert "`self.reader` points at memory that the parent process has" in first["evidence"][-1]

@@ -187,7 +187,7 @@ def _buffer_flaw(buffer: Buffer, on_host: bool, address: int | None) -> Found | 
         )
         return "strides", detail, at_fault
     if on_host and not is_mapped(reach):
-        return "stale", "points at memory that has been freed or unmapped", at_fault
+        return _unmapped(reach.start, at_fault)
     mapping = read_maps(os.getpid()).at(address) if on_host and address and address in reach else None
     if mapping and mapping.permissions.startswith("r-"):
         where = f", a mapping of {os.path.basename(mapping.path)}" if mapping.path.startswith("/") else ""
@@ -208,8 +208,21 @@ def _pointer_flaw(pointer: int, address: int | None) -> Found | None:
         return "cut-pointer", "is a 64-bit pointer, of which the call got only the low 32 bits", True
     is_near = address is None or -_PAGE <= address - pointer < _NEAR
     if is_near and pointer > _LOW_BITS and not is_mapped(range(pointer, pointer + 1)):
-        return "stale", "points at memory that has been freed or unmapped", address is not None
+        return _unmapped(pointer, address is not None)
     return None
+
+
+def _unmapped(start: int, at_fault: bool) -> Found:
+    """A library can keep its memory out of forks, and then a worker lacks what was never freed."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing.parent_process() if multiprocessing and at_fault else None
+    if parent and read_maps(parent.pid).at(start):
+        return (
+            "not-inherited",
+            "points at memory that the parent process has, and this worker does not",
+            at_fault,
+        )
+    return "stale", "points at memory that has been freed or unmapped", at_fault
 
 
 def _could_be_cut(number: int) -> bool:

@@ -51,7 +51,11 @@ def _freed_storage(facts: Facts) -> str | None:
 
 
 def _stale(facts: Facts) -> Finding | None:
-    return None if flawed("stale", _CLOSED)(facts) else flawed("stale")(facts)
+    """In a fresh interpreter, a raw pointer from the kernel points at nothing although nothing was freed."""
+    if flawed("stale", _CLOSED)(facts):
+        return None
+    is_foreign = any(notice.code == "native-state" for notice in facts.report.notices)
+    return None if is_foreign and flawed("stale", "unmapped")(facts) else flawed("stale")(facts)
 
 
 def _closed_mapping(facts: Facts) -> str | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .. import timeline
+from ..causes import flaw_sentence
 from ..entry import Depth, Entry, Finding, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
@@ -103,7 +106,9 @@ def _worker_death(facts: Facts) -> Finding | None:
 
 
 def _worker_crash(facts: Facts) -> Finding | None:
-    return _worker_death(facts) if facts.signal == "SIGSEGV" else None
+    finding = _worker_death(facts) if facts.signal == "SIGSEGV" else None
+    lacking = [flaw_sentence(flaw) for flaw in facts.report.flaws if flaw.kind == "not-inherited"]
+    return finding and replace(finding, evidence=(*finding.evidence, *lacking[:1]))
 
 
 ENTRIES = (
