@@ -7,6 +7,7 @@ import pytest
 
 from .support.cases import ZOO, load_case
 
+FLAWS = {"s01": ["sparse"], "s02": ["stale"], "s04": ["not-inherited"], "s13": ["nan"]}
 X86_ONLY = {"s13_bucket_offsets", "s16_fused_kernel"}
 
 
@@ -43,5 +44,6 @@ def test_case(kernel, backend, name):
     assert [function for function in facts["native"] if function not in functions] == [], result.added_text
     assert report["diagnoses"][0]["family"] in (facts["family"], *facts["also_ok"]), result.added_text
     assert report["diagnoses"][0]["title"][:30] in " ".join(result.added_text.split())
+    assert [flaw["kind"] for flaw in report["flaws"]][:1] == FLAWS.get(name[:3], []), result.added_text
     assert report["memory"]["samples"]
     assert len(result.contents("error")) == 1

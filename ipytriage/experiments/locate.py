@@ -14,6 +14,11 @@ from .searches import NotFoundError, Searches
 
 _NOT_LOCATED = "not-located"
 _RUNS_A_SEARCH = 2  # For the progress bar.
+_NOT_BY_ONE_LINE = {
+    *("host-oom", "cuda-oom", "file-descriptors", "shared-memory", "resource-limit"),
+    *("deadlock", "fork-unsafe", "collective-hang"),
+}
+_NOT_BY_DAMAGE = {"stack-overflow", "illegal-instruction", "arithmetic-fault", "bus-error"}
 
 Search = Callable[[], Cause | None]
 
@@ -22,7 +27,7 @@ def locate(report: Report, bench: Bench, progress: Progress) -> Report:
     """The report with its cause, or with a notice of what was ruled out."""
     seen: list[str] = []
     cause = report.cause
-    with tempfile.TemporaryDirectory(prefix="ipytriage-") as folder:
+    with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
         plan: list[Search] = []
         searches = Searches(
             report,
@@ -60,9 +65,7 @@ def locate(report: Report, bench: Bench, progress: Progress) -> Report:
 def _plan(report: Report, searches: Searches) -> list[Search]:
     """What the diagnoses point to comes first. Earlier damage can show as any crash, so the rest follows."""
     families = {diagnosis.family for diagnosis in report.diagnoses}
-    if families & {"host-oom", "cuda-oom"}:
-        return [searches.dataset_item]
-    if families & {"deadlock", "fork-unsafe", "collective-hang"} and not report.signal:
+    if families & _NOT_BY_ONE_LINE and report.outcome != "crashed" and report.signal in (None, "SIGKILL"):
         return [searches.dataset_item]
     pointed: list[Search] = [
         *([searches.references] if "refcount" in families else []),
@@ -70,13 +73,16 @@ def _plan(report: Report, searches: Searches) -> list[Search]:
         *([searches.check] if families & {"cuda-assert", "cuda-illegal-access"} else []),
     ]
     every = [searches.dataset_item, searches.value, searches.loop_item, searches.check]
-    return list(dict.fromkeys([*pointed, *every, searches.heap, searches.references]))
+    is_explained = report.diagnoses and report.diagnoses[0].family in _NOT_BY_DAMAGE
+    return list(
+        dict.fromkeys([*pointed, *every, *([] if is_explained else [searches.heap, searches.references])])
+    )
 
 
 def _try(search: Search, seen: list[str]) -> Cause | None:
     try:
         return search()
-    except (NotFoundError, IsolationError) as error:
+    except (NotFoundError, IsolationError, OSError) as error:
         seen.append(str(error))
         return None
 

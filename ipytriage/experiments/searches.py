@@ -109,9 +109,8 @@ class Searches:
         probe = functools.partial(ValueProbe, flaw=flaw.kind, kind=kind, target=target, names=names)
         run, journal = self._run(f"following `{flaw.name}` back", probe)
         if cause := journal.cause():
-            origin = cause.detail if cause.line else "It was so before any line of this cell touched it"
             return self._ours(
-                replace(cause, kind=kind, detail=f"{flaw_sentence(flaw)}. {origin}", found_by="re-run")
+                replace(cause, kind=kind, detail=f"{flaw_sentence(flaw)}. {cause.detail}", found_by="re-run")
             )
         self._require_failure(run)
         raise NotFoundError(
@@ -124,16 +123,28 @@ class Searches:
             return None
         run, journal = self._run("counting the dataset's items", lambda j: DatasetProbe(j, getter.line, None))
         self._require_failure(run)
-        index, name = journal.get(f"index-{run.culprit.pid if run.culprit else 0}") or (None, None)
+        index, name, length = journal.get(f"index-{run.culprit.pid if run.culprit else 0}") or (
+            None,
+            None,
+            None,
+        )
         if index is None:
             raise NotFoundError("The dataset was not asked for one item by its number.")
-        run, journal = self._run(f"item {index} alone", lambda j: DatasetProbe(j, getter.line, index))
+        run, journal = self._run(
+            f"item {index} alone", lambda j: DatasetProbe(j, getter.line, (index, length))
+        )
+        where, error = f"It failed at item {index} of `{name}`", self._report.exception
+        is_same_error = error and not self._report.signal and journal.get("raised") == error.type
         if journal.get("item") is None:
-            raise NotFoundError(f"It failed at item {index} of `{name}`, but so did that item's neighbour.")
-        if journal.get("survived") or not self._is_same(run):
-            raise NotFoundError(
-                f"It failed at item {index} of `{name}`, but that item passes when it is run alone."
-            )
+            raise NotFoundError(f"{where}, but a re-run without workers did not come to that dataset.")
+        if not is_same_error and (journal.get("passed") or journal.get("raised") or not self._is_same(run)):
+            raise NotFoundError(f"{where}, but not with that item alone and no workers.")
+        neighbour = index - 1 if index else 1
+        _, control = self._run(
+            f"item {neighbour} alone", lambda j: DatasetProbe(j, getter.line, (neighbour, length))
+        )
+        if not control.get("passed"):
+            raise NotFoundError(f"{where}, but so did that item's neighbour.")
         detail = f"Item {index} of `{name}` fails when it is run alone, and its neighbour passes"
         cause = at(self._report.user_frame or getter, "item", detail, journal.get("item"))
         return replace(cause, found_by="re-run", item=BadItem(index, name))
@@ -162,10 +173,12 @@ class Searches:
             raise NotFoundError(
                 f"It failed at item {index} of `{loops[number].source}`, but not with that alone."
             )
-        if index == 0:
-            run, other = self._run("item 1 alone", lambda j: LoopProbe(j, {number: range(1, 2)}), counting)
-            if other.get(f"item-{number}") is None or self._is_same(run):
-                raise NotFoundError("It failed at its first item, and no other was seen to pass.")
+        if index == 0 or loops[number].is_map:  # Otherwise the items before it have passed.
+            other = index - 1 if index else 1
+            control = chosen | {number: range(other, other + 1)}
+            run, seen = self._run(f"item {other} alone", lambda j: LoopProbe(j, control), counting)
+            if seen.get(f"item-{number}") is None or self._is_same(run):
+                raise NotFoundError(f"It failed at item {index}, and no other was seen to pass.")
         detail = f"Item {index} of this loop, counted from 0, fails when it is run alone, and others pass"
         cause = at(self._header(loops[number]), "item", detail, journal.get(f"item-{number}"))
         return replace(cause, found_by="re-run", item=BadItem(index))

@@ -182,7 +182,8 @@ class Tracer(Peeker):
             is_final=True,
             ident=_ident(portrait, next((thread.tid for thread in portrait.threads if thread.culprit), None)),
             flaws=True,
-            address=portrait.fault.address if portrait.fault else None,
+            # A bus error is about the file behind an address, and says nothing against the value that is there.
+            address=portrait.fault.address if portrait.fault and portrait.signal == signal.SIGSEGV else None,
             wants_copy=True,
             is_first=not self.deaths,
         )

@@ -161,3 +161,8 @@ def test_a_workaround_that_reveals_has_succeeded(shared_kernel):
     shown = " ".join(shared_kernel.ok("%triage verify --yes").added_text.split())
     assert "(reveals the cause, proven) It raised RuntimeError: `0 <= col_indices" in shown
     assert "did not finish" not in shown
+
+
+def test_an_item_that_fails_only_in_a_worker_is_not_called_bad(shared_kernel):
+    fail(shared_kernel, load_case("zoo", "s06_rnn_from_db"))
+    assert "but not with that item alone" in why_not(locate(shared_kernel)[1])

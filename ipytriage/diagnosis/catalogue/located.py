@@ -67,8 +67,8 @@ ENTRIES = (
         "segfault",
         Depth.LOCATED,
         "One item makes the cell fail",
-        "Other items pass, and this one fails when it is run alone. So the cause is in that item, and neither "
-        "workers nor threads are to blame.",
+        "Other items pass, and this one fails when it is run alone. So loading in the main process would not "
+        "help.",
         _located("item", follows=True),
         Run(
             "import ctypes\nnames = [b'a', b'b', 16, b'd']\nfor name in names:\n    ctypes.string_at(name)",

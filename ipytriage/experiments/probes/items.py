@@ -13,14 +13,13 @@ from typing import Any
 from ...capture import is_user_file
 from ...capture.child import source
 from ...capture.child.flaws import as_array, is_sound, with_parts
-from ...capture.child.summaries import is_definition, summarize
+from ...capture.child.summaries import is_definition, is_library_instance, summarize
 from .journal import Journal
 from .steps import Steps
 
 WRAPPER = "_ipytriage_items"  # The rewritten cell passes each loop's items through this builtin.
 _MOST_MAPPED = 20_000
 _MOST_PARTS = 6
-_CONTROLS = 2
 
 
 def describe(values: Mapping[str, Any]) -> dict[str, str]:
@@ -63,35 +62,39 @@ def _first_argument(item: Any) -> list[str]:
 
 
 class DatasetProbe(Steps):
-    def __init__(self, journal: Journal, line: int | None, alone: int | None) -> None:
-        """It watches the `__getitem__` that has this line. With `alone`, its first call tries that index instead."""
+    def __init__(self, journal: Journal, line: int | None, alone: tuple[int, int | None] | None) -> None:
+        """It watches the `__getitem__` that has this line.
+
+        `alone` is an index and a length. The first dataset of that length is then asked for that item instead, with
+        no workers, since they may be what the failure needs.
+        """
         super().__init__(journal)
         self._line, self._alone = line, alone
         self._values: dict[str, str] | None = None
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        lines = (line for _, _, line in code.co_lines())
+        if self._alone and code.co_name == "__iter__":
+            if is_library_instance(loader := frame.f_locals.get("self"), "torch.utils.data", "DataLoader"):
+                vars(loader).update(num_workers=0, timeout=0)
+            return None
         if code.co_name != "__getitem__" or code.co_argcount < 2 or not is_user_file(code.co_filename):
             return None
-        if self._line not in lines:
+        if self._line not in (line for _, _, line in code.co_lines()):
             return None
         if self._values is not None:
             return self._on_line
         dataset, index = (frame.f_locals[name] for name in code.co_varnames[:2])
+        length = len(dataset) if hasattr(type(dataset), "__len__") else None
         if self._alone is None:
             number = index.__index__() if hasattr(type(index), "__index__") else None
-            self.journal.put(f"index-{os.getpid()}", [number, type(dataset).__name__])
-            return None
-        sys.call_tracing(self._try, (dataset, self._alone))
-        return self.journal.end_run()
+            self.journal.put(f"index-{os.getpid()}", [number, type(dataset).__name__, length])
+        elif length == self._alone[1]:
+            sys.call_tracing(self._try, (dataset, self._alone[0]))
+            self.journal.end_run()
+        return None
 
     def _try(self, dataset: Any, index: int) -> None:
-        """The neighbours come first, to show that not every item fails."""
-        sys.settrace(None)
-        near = (other for other in (index - 1, index + 1, index + 2) if 0 <= other < len(dataset))
-        for other in itertools.islice(near, _CONTROLS if index == 0 else 1):
-            dataset[other]
         self._values = {}
         self.journal.put("item", self._values)
         sys.settrace(self._on_call)
@@ -99,7 +102,8 @@ class DatasetProbe(Steps):
             dataset[index]
         except Exception as error:
             self.journal.put("raised", type(error).__name__)
-        self.journal.put("survived", True)
+        else:
+            self.journal.put("passed", True)
 
     def before(self, frame: types.FrameType) -> None:
         assert self._values is not None

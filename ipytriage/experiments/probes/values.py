@@ -25,7 +25,6 @@ _MOST_WATCHED = 400
 _MOST_REREAD = 2**23  # Bytes of the watched arrays that are searched for NaN after each step.
 _MOST_ORIGINS = 2000
 _LOWEST_POINTER = 2**40
-_ON_ARRIVAL = Cause("value")  # The origin of what was flawed before any line of the cell could touch it.
 _VERBS = {"stale": "freed, resized or closed its memory", "nan": "first made it"}
 
 
@@ -42,11 +41,11 @@ class ValueProbe(Steps):
         self._inherited: dict[int, Cause | None] = {}  # By thread, from what its line has read.
 
     def start(self, namespace: dict[str, Any]) -> None:
-        for _, value in with_parts({name: namespace[name] for name in self._names if name in namespace}):
-            self._judge(value, _ON_ARRIVAL)
+        for path, value in with_parts({name: namespace[name] for name in self._names if name in namespace}):
+            self._judge(value, path)
 
     def before(self, frame: types.FrameType) -> None:
-        origins = (self._judge(value, _ON_ARRIVAL) for _, value in with_parts(source.operands(frame)))
+        origins = (self._judge(value, path) for path, value in with_parts(source.operands(frame)))
         origin = self._inherited[threading.get_ident()] = next(iter(list(filter(None, origins))), None)
         here = frame.f_lineno, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
         if origin and here == (self._target.line, self._target.source):
@@ -74,14 +73,15 @@ class ValueProbe(Steps):
         if (
             isinstance(statement, ast.For) and self._flaw != "stale"
         ):  # It only takes the value out of the data.
-            return _ON_ARRIVAL
+            return Cause("value", detail=f"It came with the items of `{ast.unparse(statement.iter)}`")
         verb = _VERBS.get(self._flaw, "made it so")
         return replace(cause_at(frame, line, self._kind, ""), detail=f"This line {verb}{turn_of(frame)}")
 
-    def _judge(self, value: Any, origin: Cause) -> Cause | None:
-        """The origin of the value's flaw, if it has one. `origin` stands for one that is not known."""
+    def _judge(self, value: Any, path: str) -> Cause | None:
+        """The origin of the value's flaw, if it has one. One that no line was seen to make has no line."""
         if self._is_new(value):
-            self._remember(value, origin)
+            detail = f"It comes from `{path}`, which was so before any line of this cell touched it"
+            self._remember(value, Cause("value", detail=detail))
         return self._origins.get(_key(value), (None, None))[1]
 
     def _is_new(self, value: Any) -> bool:
