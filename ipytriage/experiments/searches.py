@@ -151,7 +151,9 @@ class Searches:
 
     def loop_item(self) -> Cause | None:
         cell, frames = self._facts.cell, self._facts.cell.frames
-        loops = running_loops(cell, frames)
+        # A DataLoader's worker runs ahead of the loop, so the loop's item is not the one that it died of.
+        is_prefetch = self._facts.stack.has(r"^_worker_loop ")
+        loops = running_loops(cell, self._frames() if is_prefetch else frames)
 
         def wrap(loop: Loop) -> Any:
             return loop.wrapped(f"{WRAPPER}({loops.index(loop)}, {{}}, {loop.is_map})")

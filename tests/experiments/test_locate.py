@@ -88,6 +88,7 @@ def test_the_bad_item_is_named_skipped_and_listed(shared_kernel, name):
     cause, first = report["cause"], report["diagnoses"][0]
     assert (first["code"], cause["kind"], cause["item"]["index"]) == ("bad-item", "item", index), shown
     assert summary in " ".join(cause["locals"].values())
+    assert name != "dataset-item" or cause["detail"].endswith("at `canvas[place] = 1`")
     skip, list_all = first["workarounds"]
     lines = shared_kernel.ok(
         list_all["cell"].replace("%%isolate", "%%isolate --discard", 1)

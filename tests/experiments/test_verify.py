@@ -43,11 +43,14 @@ def test_the_zoo_gets_proven_workarounds(kernel, name):
 
 
 def test_another_error_is_no_pass(kernel):
-    fail_in_zoo(kernel, "s01_graph_conv")
+    pool = f"from concurrent.futures import ProcessPoolExecutor\ndef work(home):\n    assert os.getpid() != home\n    {CRASH}"
+    kernel.run(f"%%isolate\nimport os\n{pool}\nProcessPoolExecutor(1).submit(work, os.getpid()).result()")
     kernel.ok("%triage verify --yes")
-    tried = [found["verified"] for found in workarounds(kernel.report()) if found["verified"]]
-    assert {verified["verdict"] for verified in tried} == {"failed"}
-    assert any("RuntimeError" in verified["detail"] for verified in tried)
+    (threads,) = [found for found in workarounds(kernel.report()) if found["id"] == "threads-for-processes"]
+    assert (threads["verified"]["verdict"], "AssertionError" in threads["verified"]["detail"]) == (
+        "failed",
+        True,
+    )
 
 
 def test_an_intermittent_crash_proves_nothing_by_luck(kernel):

@@ -53,7 +53,7 @@ class LoopProbe:
                 if chosen:
                     self._journal.put(f"item-{number}", describe({"item": item}))
                 yield item
-        self._journal.put(f"index-{number}", None)
+                self._journal.put(f"index-{number}", None)  # Fetching the next item is no part of this one.
 
 
 def _first_argument(item: Any) -> list[str]:

@@ -18,6 +18,14 @@ def check_bounds(shell: Any) -> None:
 def interpret(shell: Any) -> None:
     """numba's error has no line. As plain Python the function is slow, but its traceback has one."""
     _set("DISABLE_JIT")
+    if data := sys.modules.get("torch.utils.data"):  # A worker's traceback would arrive only as text.
+        iterate = data.DataLoader.__iter__
+
+        def without_workers(loader: Any) -> Any:
+            vars(loader).update(num_workers=0, timeout=0)
+            return iterate(loader)
+
+        data.DataLoader.__iter__ = without_workers
     shell.user_ns.update({name: function.py_func for name, function in _jitted(shell.user_ns).items()})
 
 
