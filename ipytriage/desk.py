@@ -49,9 +49,8 @@ class Desk:
         self._deferred: list[Callable[[], None]] = []
         self._failure: Report | None = None
         self.aftermath = Aftermath(shell, lambda: self.runner.first_pid)
-        self._errors_at_death: tuple[
-            int, ...
-        ] = ()  # By id, the exceptions after which `%debug` means the death.
+        # By id, the exceptions after which `%debug` means the death.
+        self._errors_at_death: tuple[int, ...] = ()
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(replaced(shell, "debugger", functools.partial(self._debug, shell.debugger)))
 
@@ -202,15 +201,15 @@ class Desk:
     def verify(
         self, report: Report, progress: Progress, only: str | None = None, budget: float | None = None
     ) -> Report:
-        return self._keep(report, experiments.verify(report, self._bench(report, budget), progress, only))
+        return self._update(report, experiments.verify(report, self._bench(report, budget), progress, only))
 
     def minimize(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
-        return self._keep(report, experiments.minimize(report, self._bench(report, budget), progress))
+        return self._update(report, experiments.minimize(report, self._bench(report, budget), progress))
 
     def locate(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
         from .experiments.locate import locate  # It needs the whole catalogue, which most cells never load.
 
-        return self._keep(report, locate(report, self._bench(report, budget), progress))
+        return self._update(report, locate(report, self._bench(report, budget), progress))
 
     def _bench(self, report: Report, budget: float | None) -> Bench:
         if not self.can_rerun(report):
@@ -240,7 +239,7 @@ class Desk:
 
         return views.Actions(verify, minimize, lambda: self.warning(latest[0]), locate, keep)
 
-    def _keep(self, old: Report, new: Report) -> Report:
+    def _update(self, old: Report, new: Report) -> Report:
         if self.last_failure is old:
             Latest.report = new
         if self._failure and (self._failure.cell, self._failure.duration) == (old.cell, old.duration):

@@ -302,9 +302,8 @@ class Report:
     restored: str | None = None  # When the variables are from, if not the cell's start: "after cell [4]".
     cause: Cause | None = None
     flaws: tuple[Flaw, ...] = ()
-    keepable: dict[str, str] = field(
-        default_factory=dict
-    )  # Summaries of what is worth `%triage keep`, by name.
+    # Summaries of what is worth `%triage keep`, by name.
+    keepable: dict[str, str] = field(default_factory=dict)
 
     @property
     def culprit(self) -> Thread | None:

@@ -45,9 +45,8 @@ class Searches:
         self._report, self._bench, self._folder, self._announce = report, bench, folder, announce
         self._facts = Facts(report)
         self._cell = self._with_limit(bench.original(report))
-        self._files: dict[
-            str | None, str | None
-        ] = {}  # The cell's own file, by the names that re-runs gave it.
+        # The cell's own file, by the names that re-runs gave it.
+        self._files: dict[str | None, str | None] = {}
 
     def heap(self) -> Cause | None:
         if not self._report.signal or not can_check_heap():

@@ -93,9 +93,8 @@ def _serve(where: tuple[str | None, int | None] | None, channel: Channel, death:
         traceback = types.TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
     terminal: Any = _Terminal(channel)
     sys.stdin = sys.stdout = sys.stderr = terminal
-    vars(builtins)["input"] = (
-        terminal.ask
-    )  # ipykernel's own would wait for a front end that this copy cannot reach.
+    # ipykernel's own would wait for a front end that this copy cannot reach.
+    vars(builtins)["input"] = terminal.ask
     debugger = _Debugger(stdin=terminal, stdout=terminal, nosigint=True, readrc=False)
     debugger.prompt = _PROMPT
     debugger.reset()

@@ -5,12 +5,18 @@ import sys
 import pytest
 
 from ..support.cases import fail, load_case, load_kinds
+from ..support.frontend import EVERY_STACK
 from ..support.processes import CRASH
 
 CASES = load_kinds("causes") | {
     name: load_case("zoo", name) for name in ("s02_offload_params", "s07_lstm_grid_search", "s09_next_word")
 }
-MORTAL_NONE = ("s07_lstm_grid_search", "none-beside-honest-lines", "none-on-a-line-that-also-frees")
+MORTAL_NONE = (
+    "s07_lstm_grid_search",
+    "none-in-a-function",
+    "none-beside-honest-lines",
+    "none-on-a-line-that-also-frees",
+)
 # The kind of cause, the start of its line, and words of its detail.
 CAUSES = {
     "s09_next_word": ("heap", "lib.histogram_add(", "at step = 32"),
@@ -20,6 +26,7 @@ CAUSES = {
     "s07_lstm_grid_search": ("refcount", "lib.meter_update(value)", "`None` loses 1 reference each"),
     "none-beside-honest-lines": ("refcount", "list(map(", "loses 4 references"),
     "none-on-a-line-that-also-frees": ("refcount", "result = ctypes", "loses 2 references"),
+    "none-in-a-function": ("refcount", "ctypes.pythonapi.Py_DecRef(", "`None` loses 1 reference each"),
     "lost-references": ("refcount", "ctypes.pythonapi.Py_DecRef(", "`config['block']` loses 1 reference"),
     "s02_offload_params": ("buffer", "p.untyped_storage().resize_(0)", "resized to 0"),
     "resized-array": ("buffer", "store.resize(", "`recent`"),
@@ -100,6 +107,20 @@ def test_the_bad_item_is_named_skipped_and_listed(shared_kernel, name):
     else:  # The next bad item is reached.
         assert shared_kernel.run(skip["cell"]).error
         assert locate(shared_kernel)[1]["cause"]["item"]["index"] == listed[1]
+
+
+@pytest.mark.parametrize("python", EVERY_STACK[1:])
+def test_it_works_on_every_python(start_kernel, python):
+    kernel = start_kernel(python=python)
+    for name, line in [
+        ("write-after-free", 6),
+        ("lost-references", 5),
+        ("cut-handle", 1),
+        ("mapped-item", 2),
+    ]:
+        fail(kernel, CASES[name])
+        shown, report = locate(kernel)
+        assert report["cause"] and report["cause"]["line"] == line, shown
 
 
 def test_it_works_on_the_fresh_back_end(shared_kernel):

@@ -130,9 +130,8 @@ class Census:
                 in_graph = in_graph or _is_node(value)
                 inside = _inside(value)
                 if len(inside) > 2 * _SAMPLED:
-                    stride = (
-                        len(inside) // _SAMPLED | 1
-                    )  # It is odd, since a dict gives keys and values in turn.
+                    # It is odd, since a dict gives keys and values in turn.
+                    stride = len(inside) // _SAMPLED | 1
                     inside, weight = inside[::stride], weight * len(inside) / len(inside[::stride])
                 queue.extend((part, weight, in_graph) for part in inside)
         return tally

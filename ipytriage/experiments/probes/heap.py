@@ -43,9 +43,8 @@ class HeapProbe(Steps):
         self._stretch, self._good, self._due = stretch, {"0": 0}, 0.0
 
     def start(self, namespace: dict[str, Any]) -> None:
-        libc().mallopt(
-            _M_MMAP_MAX, 0
-        )  # Large blocks then lie in the heap too, where their headers are checked.
+        # Large blocks then lie in the heap too, where their headers are checked.
+        libc().mallopt(_M_MMAP_MAX, 0)
         if self._stretch is None and (damage := heap_damage(_SECONDS)):
             self.journal.put("earlier", damage.description)
             self.journal.end_run()

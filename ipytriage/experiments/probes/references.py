@@ -39,9 +39,8 @@ class ReferenceProbe(Steps):
         self._runs: collections.Counter[Place] = collections.Counter()
         self._falls: collections.Counter[tuple[int | str, Place]] = collections.Counter()
         self._shortfalls: list[list[tuple[Place, int]]] = [[] for _ in _SINGLETONS]
-        self._named: dict[
-            int, list[tuple[str, Any, int]]
-        ] = {}  # By thread: a path, its object and its count.
+        # By thread: each path on its line, with the object and its count.
+        self._named: dict[int, list[tuple[str, Any, int]]] = {}
         self._first: list[int] = []
         self._last: list[int] = []
         self._audited: list[int] = []

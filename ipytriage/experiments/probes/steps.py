@@ -60,11 +60,13 @@ class Steps:
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if not is_user_file(frame.f_code.co_filename):
             return None
+        del argument  # It is None, whose references a probe counts.
         self._end_step(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())
         return self._on_line
 
     def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        passed, argument = [argument] if event == "return" else [], ...  # An idle reference would be counted.
+        passed = [argument] if event == "return" else []
+        del argument
         if event == "line":
             self._end_step(passed)
             self.running[threading.get_ident()] = frame, frame.f_lineno
