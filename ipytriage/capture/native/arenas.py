@@ -92,7 +92,7 @@ def heaps(memory: Memory, arena: int) -> Iterator[tuple[int, int]]:
 
 
 def start_afresh() -> None:
-    """For a thread whose fellows will never run again: free their locks, and leave its old arena and cache.
+    """For a process that is about to end: free every arena's lock, and leave this thread's arena and cache.
 
     The crash may have left that arena locked or damaged. glibc gives the thread another at its next `malloc`.
     """

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ...capture.native import arenas
 from ...capture.native.heap import heap_damage
 from ...common.syscalls import libc
 from .journal import Journal
@@ -54,6 +55,7 @@ class HeapProbe(Steps):
         if self._is_due():
             began = time.monotonic()
             if damage := heap_damage(_SECONDS):
+                arenas.start_afresh()  # Describing the line allocates, and must not run into the damage.
                 self.journal.put("damaged", [self.process, good, step])
                 if good == step - 1:
                     detail = (
