@@ -108,7 +108,7 @@ def test_the_route_needs_authentication(server):
     assert opener.open(f"{route}?token=for-tests").read() == b"[]"
 
 
-def test_locate_and_keep_by_their_buttons(open_notebook, tmp_path):
+def test_locate_and_keep_by_their_buttons(open_notebook):
     case = load_case("zoo", "s09_next_word")
     book = open_notebook(
         [f"%load_ext ipytriage\n{case.source('setup')}", case.source("isolate"), "print('at', step)"]
@@ -121,7 +121,6 @@ def test_locate_and_keep_by_their_buttons(open_notebook, tmp_path):
     expect(report).to_contain_text("at step = 32")
     report.get_by_role("button", name="Keep…").click()
     report.get_by_placeholder("Names").fill("lstm step")
-    report.screenshot(path=tmp_path / "located.png")
     report.get_by_role("button", name="Keep", exact=True).click()
     expect(report).to_contain_text("Kept from the death")
     book.cells.nth(2).locator(".cm-content").click()

@@ -13,16 +13,15 @@ import itertools
 import linecache
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from ...capture import is_user_file
 from ...capture.child import source
 from ...report import Cause
 from .journal import Journal
-from .steps import Steps, cause_at
+from .steps import Steps, cause_at, user_frames
 
 # From Python 3.12 these are immortal.
 _SINGLETONS = (None, True, False, Ellipsis, NotImplemented, ()) if sys.version_info < (3, 12) else ()
@@ -33,27 +32,42 @@ _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GEN
 Place = tuple[str, int]
 
 
+@dataclass(slots=True)
+class _Named:
+    """An object on the line that is running, as it was when the line began."""
+
+    path: str
+    value: Any
+    count: int = 0
+    shortfall: int | None = None
+
+
 class ReferenceProbe(Steps):
     def __init__(self, journal: Journal) -> None:
         super().__init__(journal)
         self._runs: collections.Counter[Place] = collections.Counter()
         self._falls: collections.Counter[tuple[int | str, Place]] = collections.Counter()
         self._shortfalls: list[list[tuple[Place, int]]] = [[] for _ in _SINGLETONS]
-        # By thread: each path on its line, with the object and its count.
-        self._named: dict[int, list[tuple[str, Any, int]]] = {}
+        self._named: dict[int, list[_Named]] = {}  # By thread.
+        # Their shortfall is counted before and after they run.
+        self._suspects: set[tuple[str, Place]] = set()
+        self._fallen: set[int] = set()  # The ids of the objects whose count has fallen.
         self._first: list[int] = []
         self._last: list[int] = []
         self._audited: list[int] = []
 
     def before(self, frame: types.FrameType) -> None:
-        file, line = frame.f_code.co_filename, frame.f_lineno
-        self._runs[file, line] += 1
-        values = source.values_of(source.paths_at(file, line), frame)
-        named = [(text, value, 0) for text, value in values.items() if not callable(value)]
+        place = frame.f_code.co_filename, frame.f_lineno
+        self._runs[place] += 1
+        runs, values = self._runs[place], source.values_of(source.paths_at(*place), frame)
+        named = [_Named(path, value) for path, value in values.items() if not callable(value)]
         del values
         self._named[threading.get_ident()] = named
-        for index in range(len(named)):
-            named[index] = (*named[index][:2], sys.getrefcount(named[index][1]))
+        for one in named:
+            if (one.path, place) in self._suspects and (runs < _MOST_AUDITS or runs & (runs - 1) == 0):
+                one.shortfall = _shortfall(one)
+        for one in named:
+            one.count = sys.getrefcount(one.value)
 
     def after(self, frame: types.FrameType, line: int, passed: Iterable[Any]) -> None:
         place = frame.f_code.co_filename, line
@@ -61,16 +75,23 @@ class ReferenceProbe(Steps):
         self._follow_singletons(frame, place, passed)
 
     def _follow_named(self, frame: types.FrameType, place: Place) -> None:
-        named = self._named.pop(threading.get_ident(), [])
-        for index in range(len(named)):
-            path = named[index][0]
-            # `before` counted while it was building the entry anew, which held one reference more.
-            lost = named[index][2] - 1 - sys.getrefcount(named[index][1])
-            if lost > 0 and source.evaluate(source.paths_at(*place)[path], frame) is named[index][1]:
-                self._falls[path, place] += 1
-                times = self._falls[path, place]
-                if times & (times - 1) == 0 and _shortfall(named[index]) > 0:
-                    self._conclude(frame, place, path, lost)
+        for one in self._named.pop(threading.get_ident(), []):
+            key, lost = (one.path, place), one.count - sys.getrefcount(one.value)
+            if lost <= 0 or source.evaluate(source.paths_at(*place)[one.path], frame) is not one.value:
+                continue
+            self._falls[key] += 1
+            if self._falls[key] == 1:
+                # It may not run again, so it is guilty if nothing else has lowered this count.
+                if id(one.value) not in self._fallen and _shortfall(one) > 0:
+                    self._conclude(frame, place, one.path, lost)
+                self._fallen.add(id(one.value))
+                self._suspects.add(key)
+            elif one.shortfall is not None:
+                missing = _shortfall(one)
+                if missing <= one.shortfall:  # It only dropped a reference of its own.
+                    self._suspects.discard(key)
+                elif missing > 0:
+                    self._conclude(frame, place, one.path, missing - one.shortfall)
 
     def _follow_singletons(self, frame: types.FrameType, place: Place, passed: Iterable[Any]) -> None:
         returned = passed if type(passed) is list else ()  # The interpreter and that list each hold it.
@@ -83,7 +104,7 @@ class ReferenceProbe(Steps):
             is_followed = 0 < len(self._shortfalls[index]) < _MOST_AUDITS
             if is_followed or now < self._audited[index] * _NEW_LOW:
                 self._audited[index] = now
-                missing = _shortfall(("", _SINGLETONS[index], 0)) + any(
+                missing = _shortfall(_Named("", _SINGLETONS[index])) + any(
                     _SINGLETONS[index] is one for one in returned
                 )
                 if missing > 0:
@@ -122,21 +143,14 @@ class ReferenceProbe(Steps):
         return {(frame.f_code.co_filename, line or 0) for _, _, line in frame.f_code.co_lines()}
 
 
-def _shortfall(entry: tuple[str, Any, int]) -> int:
-    """How many more references to `entry[1]` can be seen than it has counted. No local variable holds it here."""
-    holders = gc.get_referrers(entry[1])
-    seen = sum(found is entry[1] for found in gc.get_referents(*holders))
-    seen += not any(holder is entry for holder in holders)
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            code = frame.f_code
-            if (
-                code.co_flags & inspect.CO_OPTIMIZED
-                and not code.co_flags & _SUSPENDING
-                and frame not in holders
-            ):
-                names = (
-                    set(code.co_varnames) - set(code.co_cellvars) if is_user_file(code.co_filename) else ()
-                )
-                seen += sum(frame.f_locals.get(name, entry) is entry[1] for name in names)
-    return int(seen) - (sys.getrefcount(entry[1]) - 1)
+def _shortfall(named: _Named) -> int:
+    """How many more references to the object can be seen than it has counted. No local variable holds it here."""
+    holders = gc.get_referrers(named.value)
+    seen = sum(found is named.value for found in gc.get_referents(*holders))
+    # The collector does not look into the frames of functions that are running.
+    for frame in [frame for top in sys._current_frames().values() for frame in user_frames(top)]:
+        code = frame.f_code
+        if code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDING and frame not in holders:
+            names = set(code.co_varnames) - set(code.co_cellvars)
+            seen += sum(frame.f_locals.get(name, named) is named.value for name in names)
+    return int(seen) - (sys.getrefcount(named.value) - 1)
