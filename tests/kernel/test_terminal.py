@@ -1,9 +1,11 @@
 """Terminal IPython, started from a shell with job control. The plain mode is the oracle."""
 
 import contextlib
+import os
 import re
 import shlex
 import sys
+import time
 
 import pexpect
 import psutil
@@ -151,7 +153,11 @@ def test_ctrl_z_and_fg(open_terminal, python, mode):
     terminal.screen.sendcontrol("z")
     terminal.wait_for("Stopped")
     assert terminal.status() == 148
-    assert psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    # The shell waits only for the proxy, and a traced process runs for a moment between the signal and its stop.
+    deadline = time.monotonic() + 20
+    while psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        assert time.monotonic() < deadline, "The child kernel did not stop."
+        os.sched_yield()
     (terminal.folder / "go").touch()
     terminal.screen.sendline("fg")
     terminal.wait_for(READING)
