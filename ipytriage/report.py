@@ -229,6 +229,15 @@ class Holder:
     filled_by: Frame | None = None
     before: int | None = None  # What its variable held before the cell, where the cell was rolled back.
 
+    @property
+    def variable(self) -> str:
+        """`trainer`, for a holder named `trainer.history`."""
+        return self.name.partition(".")[0].partition("[")[0]
+
+    @property
+    def is_mostly_graph(self) -> bool:
+        return self.graph >= self.size / 2
+
 
 @dataclass(frozen=True)
 class Memory:

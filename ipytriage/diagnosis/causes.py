@@ -80,7 +80,7 @@ def _with_filler(holder: Holder, facts: Facts) -> Holder:
     """A cache or a buffer fills itself. If it is known to have grown, the line of a loop that calls it stands in."""
     if holder.filled_by or holder.before is None:
         return holder
-    cell, name = facts.cell, re.split(r"[.\[]", holder.name)[0]
+    cell, name = facts.cell, holder.variable
     calls = (call for call in cell.nodes(ast.Call) if re.match(rf"{re.escape(name)}\b", cell.text(call.func)))
     lines = [
         call.lineno for call in calls if any(isinstance(outer, _LOOPS) for outer in cell.ancestors(call))

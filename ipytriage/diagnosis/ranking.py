@@ -104,9 +104,8 @@ def _order(match: _Match, facts: Facts) -> tuple[bool, bool, float, int]:
 
 def _without_redundant(matches: list[_Match]) -> list[_Match]:
     real = [match for match in matches if match.entry.depth > Depth.FALLBACK]
-    if (
-        real and real[0].finding.flaw and real[0].finding.confidence == "certain"
-    ):  # The guesses are then noise.
+    # Beside a certain flaw, the guesses are noise.
+    if real and real[0].finding.flaw and real[0].finding.confidence == "certain":
         real = [match for match in real if match.finding.flaw or match.entry.depth > Depth.ECHO]
     if real and not real[0].weak and (real[0].follows or real[0].entry.depth == Depth.LOCATED):
         real = [match for match in real if match.entry.depth > Depth.GENERAL]

@@ -18,9 +18,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from ..capture.child.arming import volunteer_for_oom_kill
 from ..capture.child.channels import Question
 from ..capture.child.inquiry import Stacks
-from ..capture.memory.ceiling import Ceiling
+from ..capture.memory.ceiling import FASTEST_GROWTH, Ceiling
 from ..capture.native.machine import THIS
 from ..capture.native.maps import Maps, read_maps
 from ..capture.system.procfs import POST_MORTEM_NAME, ProcTable
@@ -30,7 +31,6 @@ from . import addresses
 
 _CLONE_UNTRACED = 0x00800000
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
-_FASTEST_GROWTH = 8 * 2**30  # Bytes a second that the next cell may take.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.5
 
 
@@ -99,8 +99,7 @@ def _let_go(maps: Maps, kept: int) -> list[range]:
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(b"1000")
+    volunteer_for_oom_kill()
     call, table = OwnSyscalls(), descriptors.read_table(os.getpid())
     table.pop(kept, None)
     unreadable = devices.let_go(call, table, maps, ())
@@ -133,7 +132,7 @@ def _wait(server: socket.socket, death: Death, keeper: int, ceiling: Ceiling) ->
             return
         with contextlib.suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
-        if poller.poll(1000 * min(max(slack / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)):
+        if poller.poll(1000 * min(max(slack / FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)):
             with (
                 contextlib.suppress(OSError, EOFError),
                 contextlib.closing(addresses.trusted(server.accept()[0])) as channel,

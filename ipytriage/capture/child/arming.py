@@ -31,7 +31,7 @@ def arm(ticket: Ticket, fds: Sequence[int], copier: inquiry.Copier | None = None
     sender = Sender(pipe)
     allocator.start_stream(lambda reading: sender.send("allocator", vars(reading)))
     if sys.platform == "linux":
-        _volunteer_for_oom_kill()
+        volunteer_for_oom_kill()
         if ticket.monitor:
             allow_tracing(ticket.monitor)
             inquiry.install(sender, copier)
@@ -42,7 +42,7 @@ def allow_tracing(monitor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (monitor, 0, 0, 0)))
 
 
-def _volunteer_for_oom_kill() -> None:
-    """If the system must kill for memory, let it be the child and not the kernel."""
+def volunteer_for_oom_kill() -> None:
+    """If the system must kill for memory, let it be this process and not the kernel."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
         file.write(b"1000")

@@ -127,7 +127,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _weights(name: str, module: Any) -> Iterator[tuple[str, Any]]:
     for key, value in vars(module).items():
-        if key in ("_parameters", "_buffers", "_modules"):
+        if key in source.MODULE_TABLES:
             for inner, part in value.items():
                 path = f"{name}[{inner}]" if inner.isdigit() else f"{name}.{inner}"
                 yield from _weights(path, part) if key == "_modules" and part is not None else [(path, part)]

@@ -7,7 +7,6 @@ import contextlib
 import gc
 import inspect
 import itertools
-import re
 import sys
 import time
 import types
@@ -169,11 +168,9 @@ class Census:
 
 def with_earlier_sizes(holders: Sequence[Holder], namespace: Mapping[str, Any]) -> tuple[Holder, ...]:
     """For a kernel whose variables have gone back to before the cell. It shows which holders the cell has filled."""
-    roots = [re.split(r"[.\[]", holder.name)[0] for holder in holders]
-    sizes = Census((), {name: namespace[name] for name in roots if name in namespace}, HOST).sizes()
-    return tuple(
-        replace(holder, before=sizes.get(root, 0)) for holder, root in zip(holders, roots, strict=True)
-    )
+    names = (holder.variable for holder in holders)
+    sizes = Census((), {name: namespace[name] for name in names if name in namespace}, HOST).sizes()
+    return tuple(replace(holder, before=sizes.get(holder.variable, 0)) for holder in holders)
 
 
 def _named_parts(value: Any) -> dict[str, Any]:

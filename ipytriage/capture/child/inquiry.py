@@ -108,9 +108,8 @@ def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None
     """
     while True:
         question = None
-        with contextlib.suppress(
-            KeyboardInterrupt, Exception
-        ):  # Only a doomed process is asked in that state.
+        # Only a doomed process is asked in that state.
+        with contextlib.suppress(KeyboardInterrupt, Exception):
             yield
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(BaseException):

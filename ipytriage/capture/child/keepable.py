@@ -23,8 +23,7 @@ def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) ->
     variables = {name: value for frame in frames for name, value in frame.f_locals.items()} | dict(namespace)
     ranks: dict[str, int] = {}
     for statement, is_top_level in _running(frames):
-        parts = (part for part in ast.iter_child_nodes(statement.node) if not isinstance(part, ast.stmt))
-        for name in {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}:
+        for name in {node.id for node in source.names_in(statement.node)}:
             value = variables.get(name)
             if value is None or name.startswith("_") or name == "self" or is_definition(value):
                 continue
@@ -49,9 +48,8 @@ def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) ->
         if ranks[name] and (name in namespace or id(variables[name]) not in own)
     )
     best = sorted(names, key=lambda name: -ranks[name])[:_MOST_SHOWN]
-    if all(
-        type(variables[name]) is int for name in best
-    ):  # A loop's counter is worth keeping only with its work.
+    # A loop's counter is worth keeping only with its work.
+    if all(type(variables[name]) is int for name in best):
         return {}
     return {name: summarize(variables[name], name=name) for name in best}
 

@@ -26,8 +26,8 @@ _PATHS = (ast.Name, ast.Attribute, ast.Subscript)
 _ADDING = frozenset(
     {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "write"}
 )
-_MAGIC = re.compile(r"^(\s*)(?:%timei?t? +(?!-)|(\w+ *= *)?[%!].*)")
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # Where a torch module keeps its attributes.
+_MAGIC = re.compile(r"^(\s*)(?:%timei?t? +(?!-)|(?:\w+ *= *)?[%!].*)")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # Where a torch module keeps its attributes.
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _attribute(owner: Any, name: str) -> Any:
     if type(value) is types.MemberDescriptorType:
         return getattr(owner, name, None)
     if value is None and owner is not None:
-        tables = (inspect.getattr_static(owner, table, None) for table in _MODULE_TABLES)
+        tables = (inspect.getattr_static(owner, table, None) for table in MODULE_TABLES)
         return next((table[name] for table in tables if isinstance(table, dict) and name in table), None)
     return value
 
@@ -133,9 +133,8 @@ def paths_at(file: str, line: int) -> dict[str, ast.expr]:
 def paths_in(parts: Iterable[ast.AST]) -> dict[str, ast.expr]:
     found = [node for part in parts for node in ast.walk(part) if isinstance(node, _PATHS)]
     paths: dict[str, ast.expr] = {}
-    for node in sorted(
-        found, key=lambda node: isinstance(node.ctx, ast.Store)
-    ):  # One that is also read counts as read.
+    # One that is also read counts as read.
+    for node in sorted(found, key=lambda node: isinstance(node.ctx, ast.Store)):
         paths.setdefault(ast.unparse(node), node)
     return paths
 
@@ -187,10 +186,14 @@ def only_binding(name: str, frame: types.FrameType) -> Statement | None:
     return found[0] if len(found) == 1 and isinstance(found[0].node, (ast.Assign, ast.AnnAssign)) else None
 
 
-def targets(node: ast.stmt) -> set[str]:
+def names_in(node: ast.stmt) -> Iterator[ast.Name]:
+    """A block's body is left out."""
     parts = (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt))
-    names = (found for part in parts for found in ast.walk(part) if isinstance(found, ast.Name))
-    return {found.id for found in names if isinstance(found.ctx, ast.Store)}
+    return (found for part in parts for found in ast.walk(part) if isinstance(found, ast.Name))
+
+
+def targets(node: ast.stmt) -> set[str]:
+    return {found.id for found in names_in(node) if isinstance(found.ctx, ast.Store)}
 
 
 def filler(path: str, frames: Sequence[types.FrameType]) -> Statement | None:

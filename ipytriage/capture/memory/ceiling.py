@@ -12,6 +12,7 @@ from typing import Literal
 from ..system.procfs import number_after, read_text
 
 _MIB = 2**20
+FASTEST_GROWTH = 8 * 2**30  # Bytes a second, when several threads touch new pages.
 
 
 @dataclass(frozen=True)

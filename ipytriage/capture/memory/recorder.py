@@ -7,7 +7,7 @@ import time
 
 from ...report import Frame, Memory, Notice, Sample
 from ..system.tree import ProcessTree
-from .ceiling import Ceiling
+from .ceiling import FASTEST_GROWTH, Ceiling
 from .gpu import GpuMeter
 from .host import HostMeter
 from .timeline import Timeline
@@ -15,7 +15,6 @@ from .timeline import Timeline
 _EARLY, _EARLY_INTERVAL = 2.0, 0.05  # A short cell still gets a curve.
 _INTERVAL = 0.15  # Short enough that a spike of 200 ms cannot fall between two samples.
 _SHORTEST_INTERVAL = 0.005
-_FASTEST_GROWTH = 8 * 2**30  # Bytes a second, when several threads touch new pages.
 _BLAMELESS_GROWTH = 16 * 2**20  # A cell that has added less did not fill the machine.
 
 
@@ -76,7 +75,7 @@ class Recorder:
             self.is_at_ceiling = room < self._ceiling.margin
             self._out_of_room = self.is_at_ceiling and used > _BLAMELESS_GROWTH
         longest = _EARLY_INTERVAL if time.monotonic() - self.began < _EARLY else _INTERVAL
-        self.interval = min(max(min(rooms, default=2**62) / _FASTEST_GROWTH, _SHORTEST_INTERVAL), longest)
+        self.interval = min(max(min(rooms, default=2**62) / FASTEST_GROWTH, _SHORTEST_INTERVAL), longest)
         return self._out_of_room
 
     def memory(self, killed: bool) -> Memory:

@@ -30,9 +30,18 @@ def number_after(label: str, text: str, base: int = 10) -> int | None:
     return int(match[1], base) if match else None
 
 
+def _stat(pid: int | str) -> tuple[str, list[str]]:
+    """The program's name in /proc/PID/stat, which may hold spaces and parentheses, and the fields after it."""
+    head, _, rest = read_text(f"/proc/{pid}/stat").rpartition(")")
+    return head.partition("(")[2], rest.split()
+
+
 def stat_fields(pid: int | str) -> list[str]:
-    """The fields of /proc/PID/stat after the program's name, which may hold spaces and parentheses."""
-    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return _stat(pid)[1]
+
+
+def _seconds(ticks: list[str]) -> float:
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def thread_ids(pid: int) -> list[int]:
@@ -44,8 +53,7 @@ def thread_ids(pid: int) -> list[int]:
 
 def thread_times(pid: int) -> dict[int, float]:
     """The processor time that each thread has used, in seconds."""
-    fields = {tid: stat_fields(f"{pid}/task/{tid}") for tid in thread_ids(pid)}
-    return {tid: sum(map(int, found[11:13])) / os.sysconf("SC_CLK_TCK") for tid, found in fields.items()}
+    return {tid: _seconds(stat_fields(f"{pid}/task/{tid}")[11:13]) for tid in thread_ids(pid)}
 
 
 class ProcTable(ProcessTable):
@@ -55,13 +63,11 @@ class ProcTable(ProcessTable):
         return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
     def entry(self, pid: int) -> Entry | None:
-        name, _, rest = read_text(f"/proc/{pid}/stat").rpartition(")")
-        fields = rest.split()
-        if len(fields) < 20 or name.endswith(f"({POST_MORTEM_NAME}"):
+        name, fields = _stat(pid)
+        if len(fields) < 20 or name == POST_MORTEM_NAME:
             return None
-        cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
         zombie = fields[0] in "ZX" and int(fields[17]) <= 1
-        return Entry(int(fields[1]), int(fields[2]), fields[19], cpu, zombie)
+        return Entry(int(fields[1]), int(fields[2]), fields[19], _seconds(fields[11:15]), zombie)
 
     def resident(self, pid: int) -> Resident | None:
         status = read_text(f"/proc/{pid}/status")

@@ -114,7 +114,7 @@ def _others_hold(facts: Facts) -> Finding | None:
 
 def _graph_kept(facts: Facts) -> Finding | None:
     holder = filling(facts).holder
-    if holder and holder.graph >= holder.size / 2 and holder.graph > 4 * holder.largest and _adds_up(facts):
+    if holder and holder.is_mostly_graph and holder.graph > 4 * holder.largest and _adds_up(facts):
         return _out_of_memory(facts, "certain", holding(holder))
     if not _out_of_memory(facts, "likely") or not (statement := kept_with_graph(facts.cell)):
         return None

@@ -103,7 +103,7 @@ def _rise(facts: Facts, climb: timeline.Growth) -> str:
 def _graph_kept(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
     if climb and (holder := filling(facts).holder):
-        is_graph = holder.graph >= holder.size / 2
+        is_graph = holder.is_mostly_graph
         return _exhausted(facts, holding(holder), _rise(facts, climb)) if is_graph else None
     statement = kept_with_graph(facts.cell) if climb and not filling(facts).request else None
     if not (climb and statement):
@@ -122,7 +122,7 @@ def _workers_grow(facts: Facts) -> Finding | None:
 def _steady(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
     how = filling(facts)
-    if not climb or how.request or how.one_call or (how.holder and how.holder.graph >= how.holder.size / 2):
+    if not climb or how.request or how.one_call or (how.holder and how.holder.is_mostly_graph):
         return None
     if how.holder:
         return _exhausted(facts, holding(how.holder), _rise(facts, climb))

@@ -173,6 +173,11 @@ class Cell:
         simple = isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript))
         return self.text(node) if simple else f"({self.text(node)})"
 
+    def as_argument(self, node: ast.expr) -> str:
+        """The node's text, safe to pass as one argument. A bare tuple gets its brackets."""
+        text = self.text(node)
+        return f"({text})" if isinstance(node, ast.Tuple) and text[0] + text[-1] != "()" else text
+
     def replace(self, node: Located, text: str) -> Edit:
         return Edit(*self.span(node), text)
 

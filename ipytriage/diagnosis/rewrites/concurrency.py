@@ -174,7 +174,5 @@ def resumable_loop(cell: Cell) -> str | None:
     if chosen is None or any(part.calls("resumable") for part in cell.parts):
         return None
     home, loop = chosen
-    items = home.text(loop.iter)
-    items = f"({items})" if isinstance(loop.iter, ast.Tuple) and items[0] + items[-1] != "()" else items
-    edit = home.replace(loop.iter, f"ipytriage.resumable({items})")
+    edit = home.replace(loop.iter, f"ipytriage.resumable({home.as_argument(loop.iter)})")
     return cell.rewrite(lambda part: [edit] if part is home else [], needs=cell.imports("ipytriage"))

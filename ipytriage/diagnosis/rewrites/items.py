@@ -33,9 +33,7 @@ class Loop:
 
     def wrapped(self, template: str) -> Edit:
         """`template` has {} in the place of the items."""
-        text = self.part.text(self.items)
-        is_bare = isinstance(self.items, ast.Tuple) and text[0] + text[-1] != "()"
-        return self.part.replace(self.items, template.replace("{}", f"({text})" if is_bare else text, 1))
+        return self.part.replace(self.items, template.replace("{}", self.part.as_argument(self.items), 1))
 
 
 def running_loops(cell: Cell, frames: Sequence[Frame]) -> list[Loop]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ...capture.child.source import frame_at
 from ...capture.native import arenas
 from ...capture.native.heap import heap_damage
 from ...common.syscalls import libc
@@ -77,8 +78,8 @@ class HeapProbe(Steps):
         """A thread whose innermost frame is the user's is in a native call, and may have done it instead."""
         tops = sys._current_frames()
         others = [
-            cause_at(*step, "heap", "")
-            for ident, step in list(self.running.items())
-            if tops.get(ident) is step[0]
+            frame_at(frame.f_code.co_filename, line)
+            for ident, (frame, line) in list(self.running.items())
+            if tops.get(ident) is frame
         ]
         return "".join(f". Another thread was meanwhile at `{other.source}`" for other in others[:2])

@@ -6,7 +6,7 @@ function of the user's is several steps.
 
 from __future__ import annotations
 
-import linecache
+import itertools
 import os
 import sys
 import threading
@@ -80,9 +80,8 @@ class Steps:
     def _end_step(self, passed: Iterable[Any]) -> None:
         if step := self.running.pop(threading.get_ident(), None):
             self.count += 1
-            _ = step[
-                0
-            ].f_locals  # Before Python 3.13 it is a copy, which keeps what the step has dropped until now.
+            # Before Python 3.13 it is a copy, which keeps what the step has dropped until now.
+            _ = step[0].f_locals
             self.after(*step, passed)
 
 
@@ -100,11 +99,11 @@ def cause_at(frame: types.FrameType, line: int, kind: CauseKind, detail: str) ->
     file = frame.f_code.co_filename
     own = source.values_of(source.paths_at(file, line), frame)
     shown = {name: summarize(value, name=name) for name, value in own.items() if not callable(value)}
-    frames = [found for found, _ in zip(user_frames(frame), range(_MOST_FRAMES), strict=False)]
+    frames = list(itertools.islice(user_frames(frame), _MOST_FRAMES))
     others = {name: text for found in reversed(frames) for name, text in summarize_locals(found).items()}
     shown |= dict(sorted(others.items(), key=lambda item: not item[1].lstrip("-").isdigit()))
     shown = {name: text for name, text in shown.items() if name not in own or not is_definition(own[name])}
-    text = linecache.getline(file, line).strip() or None
+    text = source.frame_at(file, line).source
     return Cause(kind, file, line, text, dict(list(shown.items())[:_MOST_LOCALS]), detail, "re-run")
 
 

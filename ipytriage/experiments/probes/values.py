@@ -10,7 +10,6 @@ import threading
 import types
 import weakref
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from typing import Any
 
 from ...capture.child import source
@@ -70,12 +69,11 @@ class ValueProbe(Steps):
 
     def _made_at(self, frame: types.FrameType, line: int) -> Cause:
         statement = source.statement_at(frame.f_code.co_filename, line)
-        if (
-            isinstance(statement, ast.For) and self._flaw != "stale"
-        ):  # It only takes the value out of the data.
+        # A `for` only takes the value out of the data.
+        if isinstance(statement, ast.For) and self._flaw != "stale":
             return Cause("value", detail=f"It came with the items of `{ast.unparse(statement.iter)}`")
         verb = _VERBS.get(self._flaw, "made it so")
-        return replace(cause_at(frame, line, self._kind, ""), detail=f"This line {verb}{turn_of(frame)}")
+        return cause_at(frame, line, self._kind, f"This line {verb}{turn_of(frame)}")
 
     def _judge(self, value: Any, path: str) -> Cause | None:
         """The origin of the value's flaw, if it has one. One that no line was seen to make has no line."""
