@@ -25,9 +25,10 @@ from .memory import Memory
 
 _PREV_INUSE, _NON_MAIN_ARENA, _FLAGS = 1, 4, 15
 _HEADER, _MINSIZE = 16, 32
+_LOCK_SIZE = 4
 _WINDOW = 2**14
 _START_BRK = 44  # Its place in /proc/self/stat, counted from the field after the program's name.
-_WALKS = 3
+_WALKS = 4
 _SECONDS = 0.5  # For each walk. What lies further on in a large heap goes unchecked.
 _FASTBIN_COUNT, _BIN_COUNT, _TCACHE_BINS = 10, 127, 64
 _CHUNK = struct.Struct("8xQQQ")  # Its size, and its links forward and back.
@@ -88,6 +89,7 @@ class _Walk:
     def check(self, part: tuple[str, int], again: bool = False) -> Damage | None:
         kind, address = part
         if again:
+            self._await_allocations()
             self._deadline = time.monotonic() + self._seconds
         if kind == "main":
             found = self._main_heap()
@@ -98,6 +100,16 @@ class _Walk:
             lists = self._bins(address) if kind == "bins" else self._tcache(address)
             found = next(filter(None, lists), None)
         return Damage(found, _HEADER_BROKEN if kind in ("main", "heaps") else _LIST_BROKEN) if found else None
+
+    def _await_allocations(self) -> None:
+        """A thread that is paused inside malloc leaves a list half linked, and every walk would stop there alike.
+
+        It holds the lock with which its arena starts. The wait is bounded, because the holder may have died.
+        """
+        deadline = time.monotonic() + _SECONDS
+        for arena in arenas.arenas(self._memory):
+            while any(self._memory.read(arena, _LOCK_SIZE)) and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def _main_heap(self) -> int | None:
         """If other code has called `sbrk`, glibc's part ends at a page, at times with two bare headers before it."""
