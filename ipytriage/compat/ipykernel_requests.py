@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,26 +19,67 @@ KINDS = ("execute_request", "complete_request", "inspect_request", "comm_open", 
 Around = Callable[[dict[str, Any], list[bytes]], contextlib.AbstractContextManager[bool]]
 
 
+def _drop_stop(number: int, frame: object) -> None:
+    """Unlike SIG_IGN, this handler is not passed on to a program that is started meanwhile."""
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class Requests:
     def __init__(self, parts: KernelParts) -> None:
         self._parts, self._kernel = parts, parts.kernel
 
     @contextlib.contextmanager
     def wrapped(self, around: Around) -> Iterator[None]:
-        handlers = self._kernel.shell_handlers
-        originals = {kind: handlers[kind] for kind in KINDS if kind in handlers}
+        """Stop raises only inside a request's own handler, and never in `around`.
 
-        async def handle(original: Any, stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
-            with around(message, idents) as is_wanted:
-                if is_wanted and inspect.isawaitable(result := original(stream, idents, message)):
-                    await result
+        ipykernel lets Stop raise from its `pre_handler_hook` to its `post_handler_hook`, but catches it only
+        in the handler between them, and exits if it lands outside. So the first hook is put off until then.
+        """
+        kernel, handlers = self._kernel, self._kernel.shell_handlers
+        originals, allow_stop = dict(handlers), kernel.pre_handler_hook
+        put_off: list[Any] = []  # It holds SIGINT's handler for idle time, until the request takes it.
 
-        ours = {kind: functools.partial(handle, original) for kind, original in originals.items()}
+        def put_off_stop() -> None:
+            kind = self.current().kind
+            if _in_main_thread() and kind in ours and handlers.get(kind) is ours[kind]:
+                kernel.saved_sigint_handler = signal.signal(signal.SIGINT, _drop_stop)
+                put_off[:] = [kernel.saved_sigint_handler]
+            else:
+                allow_stop()
+
+        async def handle(kind: str, stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
+            # ipykernel calls no hook for a widget's message that arrives while a cell awaits.
+            is_put_off = _in_main_thread() and bool(put_off)
+            idle_handler = put_off.pop() if is_put_off else None
+            with around(message, idents) if kind in KINDS else contextlib.nullcontext(True) as is_wanted:
+                try:
+                    try:
+                        if is_put_off:
+                            allow_stop()
+                        if is_wanted and inspect.isawaitable(
+                            work := originals[kind](stream, idents, message)
+                        ):
+                            await work
+                    finally:
+                        if is_put_off:
+                            signal.signal(signal.SIGINT, _drop_stop)
+                finally:
+                    if is_put_off:  # A Stop may have cut the first attempt short.
+                        signal.signal(signal.SIGINT, _drop_stop)
+                        kernel.saved_sigint_handler = idle_handler
+
+        ours = {kind: functools.partial(handle, kind) for kind in originals}
         handlers.update(ours)
+        kernel.pre_handler_hook = put_off_stop
         try:
             yield
         finally:
-            handlers.update({kind: originals[kind] for kind in ours if handlers[kind] is ours[kind]})
+            handlers.update({kind: originals[kind] for kind in ours if handlers.get(kind) is ours[kind]})
+            if kernel.pre_handler_hook is put_off_stop:
+                kernel.pre_handler_hook = allow_stop
 
     def describe(self, message: dict[str, Any], idents: list[bytes]) -> Request:
         header, content = message["header"], message["content"]

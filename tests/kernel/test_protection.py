@@ -419,3 +419,39 @@ def test_stops_at_any_moment_leave_the_protection_on(own):
     own.kernel.ok("x = 'last'")
     assert own.kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
     assert own.kernel.evaluate("x") == "last"
+
+
+# It sends Stop during the next request, at the given call of a function or return from it.
+STOP_AT = """
+import signal, sys
+def stop_at(function, event, skipped):
+    left, began = skipped, False
+    def watch(frame, what, _):
+        nonlocal left, began
+        began |= (frame.f_code.co_name, what) == ("dispatch_shell", "call")
+        if began and (frame.f_code.co_name, what) == (function, event) and (left := left - 1) < 0:
+            sys.setprofile(None)
+            stops.append(function)
+            signal.raise_signal(signal.SIGINT)
+    sys.setprofile(watch)
+stops = []
+"""
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("pre_handler_hook", "return", 0),
+        ("_around_request", "return", 0),
+        ("execute_request", "call", 0),
+        ("_around_request", "call", 1),
+        ("post_handler_hook", "call", 0),
+    ],
+    ids=lambda place: "-".join(map(str, place)),
+)
+def test_a_stop_at_the_edge_of_a_request_costs_neither_the_kernel_nor_the_standby(each, place):
+    each.kernel.ok(f"{STOP_AT}stop_at(*{place})")
+    each.kernel.run("x = 'stopped'")
+    each.kernel.ok("x = 'last'")
+    assert each.kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
+    assert each.kernel.evaluate("x, stops") == ("last", [place[0]])
