@@ -45,8 +45,15 @@ def frame_at(file: str, line: int) -> Frame:
     return Frame("python", None, file, line, linecache.getline(file, line).strip() or None, user=True)
 
 
+_trees: dict[str, tuple[list[str], ast.Module]] = {}
+
+
 def tree_of(file: str) -> ast.Module:
-    return _parse("".join(linecache.getlines(file)))
+    """The cache of lines makes a new list when a file has changed, so the list's identity tells."""
+    lines = linecache.getlines(file)
+    if file not in _trees or _trees[file][0] is not lines:
+        _trees[file] = lines, _parse("".join(lines))
+    return _trees[file][1]
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,9 +119,13 @@ def _attribute(owner: Any, name: str) -> Any:
     return value
 
 
-@functools.lru_cache(maxsize=4096)
 def statement_at(file: str, line: int) -> ast.stmt | None:
-    around = (n for n in ast.walk(tree_of(file)) if isinstance(n, ast.stmt))
+    return _statement_on(tree_of(file), line)
+
+
+@functools.lru_cache(maxsize=4096)
+def _statement_on(tree: ast.Module, line: int) -> ast.stmt | None:
+    around = (n for n in ast.walk(tree) if isinstance(n, ast.stmt))
     return max((n for n in around if n.lineno <= line <= (n.end_lineno or 0)), key=_depth, default=None)
 
 
@@ -122,10 +133,13 @@ def _depth(node: ast.stmt) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-@functools.lru_cache(maxsize=4096)
 def paths_at(file: str, line: int) -> dict[str, ast.expr]:
     """The names, attributes and items in the statement on a line, by their text. A block's body is left out."""
-    statement = statement_at(file, line)
+    return _paths_of(statement_at(file, line))
+
+
+@functools.lru_cache(maxsize=4096)
+def _paths_of(statement: ast.stmt | None) -> dict[str, ast.expr]:
     parts = ast.iter_child_nodes(statement) if statement else ()
     return paths_in(part for part in parts if not isinstance(part, (ast.stmt, ast.excepthandler)))
 
