@@ -7,6 +7,7 @@ import hashlib
 import json
 import linecache
 import os
+import queue
 import sys
 import threading
 import time
@@ -37,7 +38,9 @@ class _Recorder:
         self._files = {
             name: os.open(own.path / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) for name in names
         }
-        self._lock, self._closed, self._busy = threading.Lock(), threading.Event(), threading.Event()
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        # This is no Event, since a Stop in the middle of `Event.set` leaves its lock held for good.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._cells: list[dict[str, Any]] = []  # A magic may run a cell within a cell.
         self._began, self._logged = 0.0, set[str]()
         for name, entry in linecache.cache.copy().items():
@@ -60,7 +63,7 @@ class _Recorder:
         self._write(record.DUMP)
         self._write(record.CELL, *self._cells[:1])
         if not self._sampler.is_alive():
-            self._lock = threading.Lock()
+            self._lock, self._wakeups = threading.Lock(), queue.SimpleQueue()
             self._sampler = start_hidden_thread("ipytriage black box", self._sample)
         return dump
 
@@ -75,7 +78,7 @@ class _Recorder:
 
     def close(self) -> None:
         self._closed.set()
-        self._busy.set()
+        self._wakeups.put(None)
         self._sampler.join()
         self.detach()
         self._record.remove()
@@ -88,12 +91,11 @@ class _Recorder:
             with self._lock:
                 self._began = time.monotonic()
                 self._write(record.SAMPLES)
-            self._busy.set()
+            self._wakeups.put(None)
 
     def _end(self, _: Any) -> None:
         del self._cells[-1:]
         if not self._cells:
-            self._busy.clear()
             self._write(record.CELL)
 
     def _cache_and_log(self, *arguments: Any, **named: Any) -> str:
@@ -120,14 +122,20 @@ class _Recorder:
             if values:
                 os.write(self._files[name], "".join(f"{json.dumps(value)}\n" for value in values).encode())
 
+    def _wait_for_sample(self, interval: float) -> bool:
+        """Sleep until a cell runs, and then for the interval. Returns False once the recorder is closed."""
+        while not self._cells and not self._closed.is_set():
+            self._wakeups.get()
+        return not self._closed.wait(interval)
+
     def _sample(self) -> None:
         table, began, timeline, count = process_table(), None, Timeline(record.SLOTS), 0
-        while self._busy.wait() and not self._closed.wait(_INTERVAL if table.quick else 2):
+        while self._wait_for_sample(_INTERVAL if table.quick else 2):
             resident = table.resident(os.getpid())
             with self._lock:
                 if began != self._began:
                     began, timeline = self._began, Timeline(record.SLOTS)
-                if resident and self._busy.is_set():
+                if resident and self._cells:
                     now = Sample(round(time.monotonic() - began, 3), resident.size, **_user_line())
                     timeline.add(now)
                     # Writing the whole timeline each time would look like progress to `--hang`.

@@ -1,5 +1,6 @@
 """`%load_ext ipytriage` alone: a death in an ordinary cell, or between cells, is survived."""
 
+import itertools
 import os
 import random
 import signal
@@ -416,30 +417,43 @@ def test_stops_at_any_moment_leave_the_protection_on(own):
         own.kernel.run(f"x = {number}")
         stop.join()
     own.kernel.run("pass")  # The last Stop may still be on its way.
-    own.kernel.ok("x = 'last'")
-    assert own.kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
-    assert own.kernel.evaluate("x") == "last"
+    check_still_protected(own.kernel)
 
 
-# It sends Stop during the next request, at the given call of a function or return from it.
+# It sends Stop during the next request, at the profiler's event for which `matches` has held `skipped` times.
 STOP_AT = """
-import signal, sys
-def stop_at(function, event, skipped):
-    left, began = skipped, False
-    def watch(frame, what, _):
-        nonlocal left, began
-        began |= (frame.f_code.co_name, what) == ("dispatch_shell", "call")
-        if began and (frame.f_code.co_name, what) == (function, event) and (left := left - 1) < 0:
+import signal, sys, traceback
+def stop_at(matches, skipped):
+    global has_stopped
+    has_stopped = began = False
+    def watch(frame, event, _):
+        global has_stopped
+        nonlocal skipped, began
+        if (frame.f_code.co_name, event) == ("dispatch_shell", "call"):
+            began = True
+        elif began and (frame.f_code.co_name, event) == ("dispatch_shell", "return"):
             sys.setprofile(None)
-            stops.append(function)
+        elif began and matches(frame, event) and (skipped := skipped - 1) < 0:
+            sys.setprofile(None)
+            has_stopped = True
             signal.raise_signal(signal.SIGINT)
     sys.setprofile(watch)
-stops = []
+
+def in_our_cell_hook(frame, event):
+    stack = [one.f_code for one, _ in traceback.walk_stack(frame)]
+    hooks = (code for code, caller in zip(stack, stack[1:]) if caller.co_name == "trigger")
+    return event in ("call", "c_return") and any("/ipytriage/" in code.co_filename for code in hooks)
 """
 
 
+def check_still_protected(kernel):
+    kernel.ok("x = 'last'")
+    assert kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
+    assert kernel.evaluate("x") == "last"
+
+
 @pytest.mark.parametrize(
-    "place",
+    ("function", "event", "skipped"),
     [
         ("pre_handler_hook", "return", 0),
         ("_around_request", "return", 0),
@@ -447,11 +461,21 @@ stops = []
         ("_around_request", "call", 1),
         ("post_handler_hook", "call", 0),
     ],
-    ids=lambda place: "-".join(map(str, place)),
 )
-def test_a_stop_at_the_edge_of_a_request_costs_neither_the_kernel_nor_the_standby(each, place):
-    each.kernel.ok(f"{STOP_AT}stop_at(*{place})")
+def test_a_stop_at_the_edge_of_a_request_leaves_the_protection_on(each, function, event, skipped):
+    matches = f"lambda frame, event: (frame.f_code.co_name, event) == {(function, event)}"
+    each.kernel.ok(f"{STOP_AT}stop_at({matches}, {skipped})")
     each.kernel.run("x = 'stopped'")
-    each.kernel.ok("x = 'last'")
-    assert each.kernel.run(SEGFAULT).traceback.endswith("your variables are as they were")
-    assert each.kernel.evaluate("x, stops") == ("last", [place[0]])
+    assert each.kernel.evaluate("has_stopped")
+    check_still_protected(each.kernel)
+
+
+def test_a_stop_anywhere_in_the_hooks_around_a_cell_leaves_no_lock_held(own):
+    own.kernel.ok(STOP_AT)
+    for skipped in itertools.count():
+        own.kernel.ok(f"stop_at(in_our_cell_hook, {skipped})")
+        own.kernel.run("x = 'stopped'", timeout=60)
+        if not own.kernel.evaluate("has_stopped"):
+            break
+    assert skipped > 10
+    check_still_protected(own.kernel)
