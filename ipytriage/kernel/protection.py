@@ -100,14 +100,16 @@ class Protection:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """For an isolated cell, which has standbys of its own."""
-        with self._gate:
-            self._check_cuda(has_run=False)
-            self._drop()
-            self._suspended += 1
-        try:
+        is_counted = False
+        try:  # A Stop can land as the gate is left.
+            with self._gate:
+                self._check_cuda(has_run=False)
+                self._drop()
+                self._suspended, is_counted = self._suspended + 1, True
             yield
         finally:
-            self._suspended -= 1
+            if is_counted:
+                self._suspended -= 1
 
     @contextlib.contextmanager
     def delegating(self) -> Iterator[None]:
