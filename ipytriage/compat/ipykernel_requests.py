@@ -6,11 +6,11 @@ import contextlib
 import functools
 import inspect
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..common.protocol import Request
+from ..common.threads import in_main_thread
 from .ipykernel_parts import KernelParts
 
 # These run the user's code. The others, such as a request for history, need no standby.
@@ -21,10 +21,6 @@ Around = Callable[[dict[str, Any], list[bytes]], contextlib.AbstractContextManag
 
 def _drop_stop(number: int, frame: object) -> None:
     """Unlike SIG_IGN, this handler is not passed on to a program that is started meanwhile."""
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 class Requests:
@@ -44,7 +40,7 @@ class Requests:
 
         def put_off_stop() -> None:
             kind = self.current().kind
-            if _in_main_thread() and kind in ours and handlers.get(kind) is ours[kind]:
+            if in_main_thread() and kind in ours and handlers.get(kind) is ours[kind]:
                 kernel.saved_sigint_handler = signal.signal(signal.SIGINT, _drop_stop)
                 put_off[:] = [kernel.saved_sigint_handler]
             else:
@@ -52,7 +48,7 @@ class Requests:
 
         async def handle(kind: str, stream: Any, idents: list[bytes], message: dict[str, Any]) -> None:
             # ipykernel calls no hook for a widget's message that arrives while a cell awaits.
-            is_put_off = _in_main_thread() and bool(put_off)
+            is_put_off = in_main_thread() and bool(put_off)
             idle_handler = put_off.pop() if is_put_off else None
             with around(message, idents) if kind in KINDS else contextlib.nullcontext(True) as is_wanted:
                 try:

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from types import FrameType
+
+from ..common.threads import in_main_thread
 
 
 class Interrupts:
@@ -19,7 +20,7 @@ class Interrupts:
         self._read, self._write = os.pipe()
         os.set_blocking(self._read, False)
         os.set_blocking(self._write, False)
-        self._installed = threading.current_thread() is threading.main_thread()
+        self._installed = in_main_thread()
         if self._installed:
             self._previous = signal.signal(signal.SIGINT, self._note) or signal.default_int_handler
         return self

@@ -9,7 +9,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Collection
 from typing import Any, NoReturn
@@ -22,6 +21,7 @@ from ..common.debugger import stop_tracing
 from ..common.packets import PacketLink
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, put_dead_descriptor
+from ..common.threads import in_main_thread
 from ..compat import cpython, dataloader, pools
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts, UnknownKernelError
@@ -72,7 +72,7 @@ def hand_over(
 
 
 def _check(ignored: Collection[int]) -> None:
-    if threading.current_thread() is not threading.main_thread():
+    if not in_main_thread():
         raise HandoverError("it was loaded outside the main thread")
     if cuda_fork_hazard():
         raise HandoverError("CUDA was initialised before it was loaded")

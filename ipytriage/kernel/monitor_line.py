@@ -26,6 +26,7 @@ from ..capture.system.procfs import ProcTable
 from ..capture.watch import Monitor
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
+from ..common.threads import in_main_thread
 from ..compat import cpython
 from ..postmortem.copy import Copier
 
@@ -79,9 +80,8 @@ class MonitorLine:
         if fatal_dump:
             faulthandler.enable(dump, all_threads=True)
         # A handler that is there already may be the Go runtime's, which needs it.
-        in_main = threading.current_thread() is threading.main_thread()
         is_free = signal.getsignal(signal.SIGURG) == signal.SIG_DFL
-        if in_main and is_free and not ProcTable().catches(os.getpid(), signal.SIGURG):
+        if in_main_thread() and is_free and not ProcTable().catches(os.getpid(), signal.SIGURG):
             signal.signal(signal.SIGURG, self._answer_between_bytecodes)
         if not self._armed and DUMP_SIGNAL:
             self._armed = True

@@ -26,6 +26,7 @@ from .. import CellCrashed, blackbox
 from ..capture import Limits
 from ..common import protocol
 from ..common.protocol import Request
+from ..common.threads import in_main_thread
 from ..compat import cpython, torch_cuda
 from ..compat.ipykernel_requests import Requests
 from ..isolation.room import IsolationError, room_for_descriptors
@@ -174,8 +175,7 @@ class Protection:
         return self._kernel.pid == os.getpid() and not self._is_closed
 
     def _may_take(self) -> bool:
-        in_main = threading.current_thread() is threading.main_thread()
-        return self._is_ours() and in_main and not self._suspended and self._settings().protect
+        return self._is_ours() and in_main_thread() and not self._suspended and self._settings().protect
 
     def _leave(self) -> None:
         if self._is_ours() and not self._suspended:
@@ -236,7 +236,7 @@ class Protection:
                 show_notices([reminder])
         if self._moment and self._is_ours():
             request = replace(request, number=self._number)
-            if self._active == 1 and threading.current_thread() is threading.main_thread():
+            if self._active == 1 and in_main_thread():
                 self._watch(request)
             else:  # The main thread may be using the line to the monitor.
                 self._kernel.tell(protocol.Alongside(request))
@@ -301,7 +301,7 @@ class Protection:
     # Statements and the prompt, in any shell.
 
     async def _run_statement(self, run_code: Any, code: Any, result: Any = None, **named: Any) -> Any:
-        if threading.current_thread() is not threading.main_thread() or not self._is_ours():
+        if not in_main_thread() or not self._is_ours():
             return await run_code(code, result, **named)
         if self._moment or self._may_take():
             self._kernel.send_sources()
@@ -343,8 +343,7 @@ class Protection:
             return StoppedEarly() if signals.has_stop else None
 
     def _end_cell(self, result: Any) -> None:
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and self._is_ours() and not self._depth and not self._suspended:
+        if in_main_thread() and self._is_ours() and not self._depth and not self._suspended:
             self._check_cuda(getattr(result, "error_in_exec", None))
             self._cell, self._last_count = None, getattr(result, "execution_count", None)
             if self._is_inside:

@@ -19,7 +19,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -33,6 +32,7 @@ from ..capture.link import python_command
 from ..capture.system.tree import send_signal
 from ..common.channel import Channel
 from ..common.debugger import not_followed
+from ..common.threads import in_main_thread
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
 from ..compat.shell_memory import RunningCell, ShellMemory
@@ -203,7 +203,7 @@ def _check(shell: Any) -> ChildKernel:
             "`%triage restart` works only in Jupyter and in terminal IPython, and this shell is part of another "
             "program. Save your work and start that program again instead."
         )
-    if threading.current_thread() is not threading.main_thread():
+    if not in_main_thread():
         raise UsageError("`%triage restart` cannot run on a subshell or in a thread. Run it in the notebook.")
     return kernel
 

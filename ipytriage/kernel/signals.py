@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
+
+from ..common.threads import in_main_thread
 
 
 @contextlib.contextmanager
 def handled_by(handler: Any, *numbers: int) -> Iterator[None]:
     """Only the main thread runs handlers, or may set them. One that is set meanwhile stays."""
-    in_main = threading.current_thread() is threading.main_thread()
+    in_main = in_main_thread()
     previous = {number: signal.signal(number, handler) for number in numbers if in_main}
     try:
         yield
