@@ -101,6 +101,67 @@ def test_values_that_do_not_reach_the_call_are_not_blamed(shared_kernel, line):
     assert (report["flaws"], report["cause"], report["diagnoses"][0]["code"]) == ([], None, "foreign-call")
 
 
+# In this mode torch fills what `empty` returns with NaN, which otherwise lies there only by chance.
+LEFTOVERS = """
+import ctypes, sys, torch
+torch.use_deterministic_algorithms(True)
+def render(target): ctypes.string_at(len(target) * 0 + 8)
+def spoil(target):
+    target[0] = float("nan")
+    ctypes.string_at(len(target) * 0 + 8)
+early = torch.ones(4)
+spare = torch.empty(4)
+used = torch.empty(4)
+used.copy_(torch.zeros(4) / 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "blamed"),
+    [
+        ("out = torch.empty_like(early)\nctypes.memset(8, out.data_ptr(), 1)\nprint(out)", []),
+        ("out = early.new_empty(4)\nfor step in range(3):\n    render(out)\n    out += 1", []),
+        ("def read():\n    row = torch.empty(4)\n    ctypes.memset(8, row.data_ptr(), 1)\nread()", []),
+        ("out = torch.empty(4)\nrender(out)\nout = out.reshape(2, 2)", []),
+        ("render(spare)", []),
+        ("import decoder\ndecoder.decode(early)", []),
+        ("import decoder\ndecoder.decode((early - 1) / 0)", ["data in decode()"]),
+        ("out = torch.empty(4)\nout[:] = torch.zeros(4) / 0\nrender(out)", ["target"]),
+        ("def fill(): out.fill_(torch.nan)\nout = torch.empty(4)\nfill()\nrender(out)", ["target"]),
+        ("out = torch.empty(4)\nspoil(out)", ["target"]),
+        ("render(used)", ["target"]),
+        (
+            "out = torch.empty(4)\nfor step in (0, 1):\n    step and render(out)\n    out = (early - 1) / 0",
+            ["target"],
+        ),
+    ],
+)
+def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel, cell, blamed):
+    library = kernel.folder / "site-packages"
+    library.mkdir()
+    (library / "decoder.py").write_text(
+        "import ctypes, torch\ndef decode(data):\n    out = torch.empty(4)\n    ctypes.memset(8, out.data_ptr(), 1)"
+    )
+    kernel.ok(f"{LEFTOVERS}sys.path.append({str(library)!r})")
+    kernel.run(f"%%isolate\n{cell}")
+    report = kernel.report()
+    assert (report["signal"], [flaw["name"] for flaw in report["flaws"]]) == ("SIGSEGV", blamed)
+    assert (report["diagnoses"][0]["code"] == "nan-input") == bool(blamed)
+
+
+@pytest.mark.parametrize(
+    ("value", "code"), [("np.full(3, np.nan)", "nan-input"), ("np.ones(0)", "empty-input")]
+)
+def test_an_odd_value_does_not_outrank_an_illegal_instruction(shared_kernel, value, code):
+    shared_kernel.run(
+        f"%%isolate\nimport signal, numpy as np\nodd = {value}\nsignal.raise_signal(signal.SIGILL + 0 * len(odd))"
+    )
+    report = shared_kernel.report()
+    first, *others = report["diagnoses"]
+    assert (first["code"], report["cause"]) == ("illegal-instruction", None)
+    assert {other["code"]: other["confidence"] for other in others}[code] == "possible"
+
+
 def test_locals_show_lengths_keys_and_paths_but_no_secret(shared_kernel):
     folder = "/data/" + "long-folder-name/" * 5
     shared_kernel.ok(f"""

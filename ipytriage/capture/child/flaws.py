@@ -48,6 +48,7 @@ def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterat
     if own is None:
         return
     below = list(itertools.takewhile(lambda frame: frame is not own, frames))[-_LIBRARY_FRAMES:]
+    running = [*below, *(frame for frame in frames if is_user_file(frame.f_code.co_filename))]
     direct = source.operands(own)
     values = dict(with_parts(direct))
     for frame in reversed(below):
@@ -62,6 +63,7 @@ def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterat
             # Libraries keep empty buffers and infinite bounds as a matter of course.
             is_usual = found and name not in direct and (found[0] == "empty" or type(value) is float)
             is_usual = is_usual or (type(value) in _COLLECTING and f"{name}." in statement)
+            is_usual = is_usual or (found and found[0] == "nan" and source.is_unfilled(value, running))
             if found and not is_usual and count < _MOST_FLAWS:
                 broken.add(name)
                 count += 1

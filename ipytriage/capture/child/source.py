@@ -26,6 +26,7 @@ _PATHS = (ast.Name, ast.Attribute, ast.Subscript)
 _ADDING = frozenset(
     {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "write"}
 )
+_ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # They write nothing.
 _MAGIC = re.compile(r"^(\s*)(?:%timei?t? +(?!-)|(?:\w+ *= *)?[%!].*)")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # Where a torch module keeps its attributes.
 
@@ -186,18 +187,61 @@ def loop_variables(frame: types.FrameType) -> list[str]:
     return [node.id for loop in around for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
 
 
-def only_binding(name: str, frame: types.FrameType) -> Statement | None:
-    """The statement that gave a variable its value, if the source leaves just one possibility."""
+def only_binding(name: str, frame: types.FrameType, is_array: bool = False) -> Statement | None:
+    """The statement that gave a variable its value, if the source leaves just one possibility.
+
+    An array stays the same object under `+=` and its kin.
+    """
     file, line = frame.f_code.co_filename, frame.f_lineno or 0
     scope = [node for node in nodes_of_function(tree_of(file), line) if isinstance(node, ast.stmt)]
     current = statement_at(file, line)
-    found = [Statement(file, node) for node in scope if name in targets(node) and node is not current]
+    # A later line can have run only in a loop around this one.
+    last = max([line, *(n.end_lineno or 0 for n in scope if isinstance(n, _LOOPS) and n.lineno <= line)])
+    ran = (n for n in scope if n.lineno <= last and not (is_array and isinstance(n, ast.AugAssign)))
+    found = [Statement(file, node) for node in ran if name in targets(node) and node is not current]
     if not found and (frame.f_locals is frame.f_globals or name not in frame.f_locals):
         cells = (other for other in user_files([]) if other != file or frame.f_locals is not frame.f_globals)
         found = [Statement(cell, n) for cell in cells for n in tree_of(cell).body if name in targets(n)]
         # A cell that has been run twice binds it twice in the same words.
         found = list({ast.dump(one.node): one for one in reversed(found)}.values())
     return found[0] if len(found) == 1 and isinstance(found[0].node, (ast.Assign, ast.AnnAssign)) else None
+
+
+def is_unfilled(value: Any, frames: Sequence[types.FrameType]) -> bool:
+    """Whether it comes from a call such as `empty`, and only the running statements have used it since.
+
+    Such a buffer waits for a call's output, and holds whatever lay in its memory before.
+    """
+    held = [(name, frame) for frame in frames for name, one in frame.f_locals.items() if one is value]
+    bindings = [(name, frame, only_binding(name, frame, is_array=True)) for name, frame in held]
+    if not any(binding and _allocates(binding.node) for _, _, binding in bindings):
+        return False
+    current = (statement_at(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
+    running = {node for statement in current if statement for node in names_in(statement)}
+    return not any(
+        node.id == name and isinstance(node.ctx, ast.Load) and node not in running
+        for name, frame, binding in bindings
+        for node in _names_since(binding, frame)
+    )
+
+
+def _allocates(node: ast.stmt) -> bool:
+    match getattr(node, "value", None):
+        case ast.Call(ast.Name(function) | ast.Attribute(_, function)):
+            return function in _ALLOCATING
+    return False
+
+
+def _names_since(binding: Statement | None, frame: types.FrameType) -> Iterator[ast.Name]:
+    """Those in the code that can have reached a variable of the frame, between its binding and the frame's line."""
+    file, line = frame.f_code.co_filename, frame.f_lineno or 0
+    start = binding.node.lineno if binding and binding.file == file else 0
+    scope = nodes_of_function(tree_of(file), line)
+    yield from (node for node in scope if isinstance(node, ast.Name) and start <= node.lineno < line)
+    if frame.f_locals is frame.f_globals:  # Functions and other cells reach a global variable too.
+        files = [file] if start else user_files([file])
+        elsewhere = {node for one in files for node in ast.walk(tree_of(one))}.difference(scope)
+        yield from (node for node in elsewhere if isinstance(node, ast.Name))
 
 
 def names_in(node: ast.stmt) -> Iterator[ast.Name]:

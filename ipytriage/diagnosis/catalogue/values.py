@@ -68,18 +68,26 @@ def _is_in_one_call(facts: Facts) -> bool:
     )
 
 
+def _odds(facts: Facts) -> Confidence:
+    """For a value that sound programs have too. An illegal instruction more often means another kind of CPU."""
+    return "possible" if facts.signal == "SIGILL" else "likely"
+
+
 def _not_finite(facts: Facts) -> Finding | None:
     flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "nan"]
     if facts.hung:
         return about(facts, flaws, "likely") if _is_in_one_call(facts) else None
     # Masks and bounds hold inf on purpose.
     sure = any("NaN" in flaw.detail for flaw in flaws)
-    return about(facts, flaws, "likely" if sure else "possible", Depth.ECHO + 0.5) if facts.signal else None
+    return (
+        about(facts, flaws, _odds(facts) if sure else "possible", Depth.ECHO + 0.5) if facts.signal else None
+    )
 
 
 def _empty(facts: Facts) -> Finding | None:
     flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "empty"]
-    return about(facts, flaws, "likely", Depth.ECHO + 0.4) if facts.signal or _is_in_one_call(facts) else None
+    fits = facts.signal or _is_in_one_call(facts)
+    return about(facts, flaws, _odds(facts), Depth.ECHO + 0.4) if fits else None
 
 
 def _jitted(facts: Facts) -> Finding | None:
