@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 
 from . import CellCrashed, experiments, isolation, views
 from .capture import Monitor, is_heap_damaged
+from .common.threads import in_main_thread
 from .diagnosis import diagnose
 from .experiments import Bench, Drift, ExperimentError, Progress
 from .kernel.aftermath import Aftermath, AftermathError
@@ -85,7 +86,7 @@ class Desk:
     async def isolate(self, cell: isolation.Cell, program: Callable[[], Program]) -> BaseException | None:
         """Returns the exception of a cell that ran in place, which has been shown. Any other is raised."""
         if running := running_cell():
-            if running.thread != threading.get_ident() == threading.main_thread().ident:
+            if in_main_thread() and running.thread != threading.get_ident():
                 views.show_notices([Notice("shared-standby", (), _SHARED_STANDBY)])
             return await program().run()
         try:
