@@ -7,7 +7,7 @@ import pytest
 from ipytriage.experiments.odds import runs_needed
 from ipytriage.report import Baseline, Report
 
-from ..support.cases import ZOO
+from ..support.cases import ZOO, load_case
 from ..support.processes import CRASH
 from ..test_zoo import fail_in_zoo
 
@@ -64,11 +64,27 @@ def test_an_intermittent_crash_proves_nothing_by_luck(kernel):
     assert verified["verdict"] != "proven"
 
 
-def test_with_no_workaround_it_still_counts_the_failures(kernel):
-    fail_in_zoo(kernel, "s21_speech_loss")
+@pytest.mark.parametrize(
+    ("period", "failed", "runs", "advice"),
+    [
+        (1, 5, 5, "`%triage minimize` finds the statements"),
+        (2, 10, 20, "A fix of your own needs 16 clean runs in a row"),
+        (20, 1, 30, "clean runs of a fix of your own would prove little"),
+    ],
+)
+def test_with_no_workaround_it_still_counts_the_failures(kernel, period, failed, runs, advice):
+    # The bad transcript comes on the first run and once in each period after that. The zoo's own cell draws
+    # it at random, and so would now and then fail five times in a row, as a steady crash does.
+    kernel.ok(load_case("zoo", "s21_speech_loss").source("setup"))
+    cell = (
+        "import os\nopen('runs', 'a').write('.')\n"
+        f"target = encode(transcripts[0 if (os.path.getsize('runs') - 1) % {period} else 4])\n"
+        "F.ctc_loss(torch.zeros(40, 1, 28), target[None], [40], [len(target)])"
+    )
+    assert kernel.run(f"%%isolate\n{cell}").error == "CellCrashed"
     shown = " ".join(kernel.ok("%triage verify --yes").added_text.split())
-    assert "there was none to try" in shown and "fix of your own" in shown
-    assert kernel.report()["baseline"]["failed"] > 0
+    assert kernel.report()["baseline"] == {"runs": runs, "failed": failed}
+    assert "there was none to try" in shown and advice in shown
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.2, 0.4, 0.6, 0.9])
