@@ -50,7 +50,9 @@ def stopped_at_its_fault(tmp_path, name):
         process.stdin.write(b"\n")
         while not (fault := next((stop for stop in stops if stop.signal in FAULTS or stop.resume()), None)):
             os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WEXITED | os.WNOWAIT | ptrace.ALL_THREADS)
-        held = [fault.tid, *stops.hold(set(thread_ids(pid)) - {fault.tid})]
+        held = [fault.tid]
+        while others := set(thread_ids(pid)) - set(held):  # One may start another before it is held.
+            held += stops.hold(others)
         portrait = portray(pid, held, {}, fault.tid)
         for tid in held:  # Each takes this signal before it can run another instruction.
             ptrace.signal_thread(pid, tid, signal.SIGSTOP)
@@ -58,7 +60,7 @@ def stopped_at_its_fault(tmp_path, name):
         yield pid, portrait
     finally:
         process.kill()
-        process.communicate()
+        process.communicate(timeout=30)  # pytest's own limit is off once a test has failed.
 
 
 @pytest.mark.parametrize("name", CASES)
