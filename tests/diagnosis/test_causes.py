@@ -6,6 +6,7 @@ import pytest
 
 from ..support.cases import fail, load_case, load_kinds
 from ..support.processes import CRASH, ipytriage, when_printed
+from ..support.stuck import stuck_library
 
 CASES = load_kinds("causes")
 # The diagnosis, words of its evidence, and the line that is the cause with no re-run.
@@ -246,9 +247,9 @@ def test_stop_on_a_deadlock_names_the_threads_and_their_locks(shared_kernel, bac
     assert shared_kernel.report()["diagnoses"][0]["code"] == "lock-cycle"
 
 
-def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel, backend):
-    cell = "import ctypes\ndef spin(rounds):\n    lock = ctypes.c_int(); print('ready', flush=True); ctypes.PyDLL(None).pthread_spin_lock(ctypes.byref(lock))\nspin(7)"
-    stop = when_printed("ready", lambda _: shared_kernel.interrupt())
+def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel, backend, tmp_path):
+    cell = f"import ctypes\ndef spin(rounds):\n    ctypes.PyDLL({stuck_library(tmp_path)!r}).spin()\nspin(7)"
+    stop = when_printed("stuck", lambda _: shared_kernel.interrupt())
     result = shared_kernel.run(f"%%isolate --backend {backend}\n{cell}", on_message=stop)
     assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals['rounds']") == "7"
     assert "Exception ignored" not in result.stderr

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from ..support.processes import CRASH, descendants, has_ended, helpers, when_printed
+from ..support.stuck import stuck_library
 
 ENDINGS = {
     CRASH: ("crashed", "SIGSEGV", None),
@@ -59,10 +60,10 @@ def test_an_answered_stop_commits(shared_kernel, backend):
     assert (shared_kernel.report()["outcome"], shared_kernel.evaluate("items")) == ("interrupted", [1, 2])
 
 
-def test_stop_ends_native_code_that_holds_the_gil(shared_kernel, backend):
+def test_stop_ends_native_code_that_holds_the_gil(shared_kernel, backend, tmp_path):
     shared_kernel.ok(SETUP)
-    cell = f"%%isolate --backend {backend}\nitems.append(2)\nprint('ready'); {HOLDS_THE_GIL}"
-    result = shared_kernel.run(cell, on_message=when_printed("ready", lambda _: shared_kernel.interrupt()))
+    cell = f"%%isolate --backend {backend}\nitems.append(2)\nctypes.PyDLL({stuck_library(tmp_path)!r}).spin()"
+    result = shared_kernel.run(cell, on_message=when_printed("stuck", lambda _: shared_kernel.interrupt()))
     report = shared_kernel.report()
     assert (result.error, report["outcome"], report["state"]) == ("CellCrashed", "interrupted", "rolled-back")
     assert "pthread_spin_lock" in report["threads"][0]["frames"][0]["function"]

@@ -15,15 +15,10 @@ from ..support.confinement import FORBID, SmallMachine, python_without_ptrace
 from ..support.frontend import EVERY_STACK, SEGFAULT, WAIT_FOR, Frontend, answers
 from ..support.kernel import Result
 from ..support.processes import has_ended
+from ..support.stuck import stuck_library
 
 PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection"
 # A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
-STUCK = """
-import ctypes
-lock, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
-x = 'changed'; libc.pthread_mutex_lock(lock); print('stuck', flush=True)
-libc.pthread_mutex_lock(lock)
-"""
 OPENAT = ("257 ", "56 ")  # On x86-64, and on aarch64.
 BUTTONS = f"""
 import ipywidgets
@@ -234,12 +229,13 @@ def test_one_stop_only_interrupts(front):
     )
 
 
-def test_a_second_stop_ends_native_code_that_does_not_answer(front):
+def test_a_second_stop_ends_native_code_that_does_not_answer(front, tmp_path):
     front.ok("x = 'kept'")
-    pid, request = front.pid(), front.submit(STUCK)
+    cell = f"import ctypes\nlibrary = ctypes.PyDLL({stuck_library(tmp_path)!r})\nx = 'changed'\nlibrary.deadlock()"
+    pid, request = front.pid(), front.submit(cell)
     front.printed("stuck")
     front.kernel.interrupt()
-    shown(front, "at libc.pthread_mutex_lock(lock). You can wait for it. A second Stop ends it")
+    shown(front, "at library.deadlock(). You can wait for it. A second Stop ends it")
     os.kill(pid, 0)
     front.kernel.interrupt()
     assert front.result(request).traceback.startswith("CellCrashed: Interrupted in line 4 of this cell")

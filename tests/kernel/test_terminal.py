@@ -15,18 +15,12 @@ from ..support.frontend import DEATHS, EVERY_STACK, SEGFAULT, WAIT_FOR
 from ..support.kernel import ANSI
 from ..support.limits import cap_resources, user_environment
 from ..support.needs import program
-from ..support.processes import compile_library, descendants, has_ended
+from ..support.processes import descendants, has_ended
+from ..support.stuck import stuck_library
 
 # prompt_toolkit switches bracketed paste on when it starts to read a cell, and off when it has one.
 READING, READ = "\x1b[?2004h", "\x1b[?2004l"
 SHELL_PROMPT = "<shell>"
-STUCK = """
-#include <unistd.h>
-void get_stuck(void) {
-    if (write(1, "started\\n", 8) == 8)
-        for (;;) pause();
-}
-"""
 
 
 class Terminal:
@@ -177,13 +171,11 @@ def test_ctrl_z_and_fg(open_terminal, python, mode):
 
 @pytest.mark.parametrize("python", EVERY_STACK)
 def test_ctrl_c_in_stuck_native_code(open_terminal, tmp_path, python):
-    program("cc")
-    library = compile_library(tmp_path, "stuck", STUCK)
     terminal = open_terminal(python, "crashed")
-    terminal.run(f"import ctypes\nlibrary, kept = ctypes.CDLL({str(library)!r}), 1")
+    terminal.run(f"import ctypes\nlibrary, kept = ctypes.CDLL({stuck_library(tmp_path)!r}), 1")
     for _ in range(2):
-        terminal.type("kept = 2\nlibrary.get_stuck()")
-        terminal.wait_for("started")
+        terminal.type("kept = 2\nlibrary.pause_forever()")
+        terminal.wait_for("stuck\r\n")
         terminal.screen.sendintr()
         assert "CellCrashed" in terminal.wait_for(READING)
         assert terminal.show("kept") == "1"
