@@ -18,7 +18,6 @@ from ..support.processes import has_ended
 from ..support.stuck import stuck_library
 
 PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection"
-# A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
 OPENAT = ("257 ", "56 ")  # On x86-64, and on aarch64.
 BUTTONS = f"""
 import ipywidgets
@@ -231,6 +230,7 @@ def test_one_stop_only_interrupts(front):
 
 def test_a_second_stop_ends_native_code_that_does_not_answer(front, tmp_path):
     front.ok("x = 'kept'")
+    # A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
     cell = f"import ctypes\nlibrary = ctypes.PyDLL({stuck_library(tmp_path)!r})\nx = 'changed'\nlibrary.deadlock()"
     pid, request = front.pid(), front.submit(cell)
     front.printed("stuck")
