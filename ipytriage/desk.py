@@ -189,11 +189,8 @@ class Desk:
         """Only a cell that failed in this kernel. The cell of a report that was read in is somebody else's code."""
         return (report.cell, report.duration) in self._failed
 
-    def warning(self, report: Report, budget: float | None = None) -> str:
-        text = (
-            f"This runs the cell again many times, for up to {(budget or _budget(report)) / 60:.3g} minutes. Your "
-            "variables stay as they are, but what the cell does to files and the network happens each time."
-        )
+    def warning(self, report: Report, command: str, budget: float | None = None) -> str:
+        text = experiments.warning(command, budget or _budget(report))
         return " ".join(filter(None, [text, self.drift_warning(report)]))
 
     def drift_warning(self, report: Report) -> str | None:
@@ -238,7 +235,7 @@ class Desk:
                 raise AftermathError("Another cell has died since, so the copy of this one is gone.")
             return self.aftermath.keep(names)
 
-        return views.Actions(verify, minimize, lambda: self.warning(latest[0]), locate, keep)
+        return views.Actions(verify, minimize, lambda command: self.warning(latest[0], command), locate, keep)
 
     def _update(self, old: Report, new: Report) -> Report:
         if self.last_failure is old:

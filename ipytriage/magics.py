@@ -221,8 +221,11 @@ class TriageMagics(Magics):
             self._apply(report, arguments.number)
         elif arguments.command == "export":
             file = arguments.file or views.unused_file_name()
-            path = views.export(report, file, private=arguments.private, overwrite=arguments.overwrite)
-            views.show_text(f"Wrote {path}. Read it before you share it.")
+            views.show_text(
+                views.export_and_describe(
+                    report, file, private=arguments.private, overwrite=arguments.overwrite
+                )
+            )
         elif arguments.command in _RERUNS:
             self._rerun(report, arguments)
         else:
@@ -254,7 +257,8 @@ class TriageMagics(Magics):
             raise UsageError(
                 "The last report has no failed cell to run again. Run one under %%isolate first."
             )
-        if not arguments.yes and not _agrees(self.desk.warning(report, arguments.budget), arguments.command):
+        warning = self.desk.warning(report, arguments.command, arguments.budget)
+        if not arguments.yes and not _agrees(warning, arguments.command):
             views.show_text("Nothing was run.")
             return
         if arguments.yes and (drift := self.desk.drift_warning(report)):

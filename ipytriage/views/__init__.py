@@ -6,7 +6,7 @@ by what uses them.
 
 from .actions import Actions
 from .display import show, show_notices, show_text
-from .files import ExportError, export, unused_file_name
+from .files import ExportError, export, export_and_describe, unused_file_name
 from .gauge import Gauge
 from .markdown import render_markdown
 from .page import render_html
@@ -19,6 +19,7 @@ __all__ = [
     "Gauge",
     "attempt_line",
     "export",
+    "export_and_describe",
     "headline",
     "render_checks",
     "render_html",

@@ -19,6 +19,6 @@ class Actions:
 
     verify: Verify
     minimize: Callable[[Progress], Report]
-    warning: Callable[[], str]
+    warning: Callable[[str], str]  # It takes "verify", "minimize" or "locate".
     locate: Callable[[Progress], Report] | None = None
     keep: Callable[[Sequence[str]], Sequence[Notice]] | None = None

@@ -43,6 +43,14 @@ def export(
     return target
 
 
+def export_and_describe(
+    report: Report, path: str | os.PathLike[str], *, private: bool = False, overwrite: bool = False
+) -> str:
+    """Export, and return what to tell the user."""
+    target = export(report, path, private=private, overwrite=overwrite)
+    return f"Wrote {target.resolve()}. Read it before you share it."
+
+
 def unused_file_name() -> str:
     names = (f"ipytriage-report{f'-{number}' if number > 1 else ''}.md" for number in itertools.count(1))
     return next(name for name in names if not os.path.exists(name))

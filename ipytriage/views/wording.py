@@ -203,6 +203,18 @@ def trial(report: Report, workaround: Workaround) -> str:
     return f"{text} {one_line(verified.detail or '')}".strip()
 
 
+def verify_status(report: Report) -> str:
+    """How the last Verify ended."""
+    tried = [found.verified for found in report.workarounds if found.verified and found.verified.runs]
+    proven = sum(verified.verdict == "proven" for verified in tried)
+    return f"Done: {proven} proven of {len(tried)} tried. The counts are on each workaround."
+
+
+def minimize_status(report: Report) -> str:
+    """How the last Minimize ended."""
+    return "No smaller cell was found." if report.minimal_cell is None else "Done."
+
+
 def verdict(workaround: Workaround) -> str:
     failed = "revealed nothing" if workaround.effect == "reveals" else "did not help"
     verdicts = {"proven": "proven", "failed": failed, "unclear": "unclear"}

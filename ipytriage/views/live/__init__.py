@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ...report import Report, Workaround
-from .. import page
+from .. import page, wording
 from ..actions import Actions, Progress
 from ..page import advice, background
 from ..page.markup import Html, join
@@ -95,14 +95,10 @@ class LiveReport:
 
         def work(progress: Progress) -> str:
             self._replace(verify(progress, chosen))
-            tried = [
-                found.verified for found in self._report.workarounds if found.verified and found.verified.runs
-            ]
-            proven = sum(verified.verdict == "proven" for verified in tried)
-            return f"Done: {proven} proven of {len(tried)} tried. The counts are on each workaround."
+            return wording.verify_status(self._report)
 
         self._arrange(prompt_under=index)
-        self._prompt.confirm_rerun(self._actions.warning(), work)
+        self._prompt.confirm_rerun(self._actions.warning("verify"), work)
 
     def _minimize(self) -> None:
         assert self._actions
@@ -110,10 +106,10 @@ class LiveReport:
 
         def work(progress: Progress) -> str:
             self._replace(minimize(progress))
-            return "No smaller cell was found." if self._report.minimal_cell is None else "Done."
+            return wording.minimize_status(self._report)
 
         self._arrange(prompt_under=None)
-        self._prompt.confirm_rerun(self._actions.warning(), work)
+        self._prompt.confirm_rerun(self._actions.warning("minimize"), work)
 
     def _locate(self) -> None:
         assert self._actions
@@ -129,7 +125,7 @@ class LiveReport:
             )
 
         self._arrange(prompt_under=None)
-        self._prompt.confirm_rerun(self._actions.warning(), work)
+        self._prompt.confirm_rerun(self._actions.warning("locate"), work)
 
     def _keep(self) -> None:
         assert self._actions

@@ -7,7 +7,7 @@ import ipywidgets
 
 from ...report import Notice, Report
 from ..actions import Progress
-from ..files import ExportError, export, unused_file_name
+from ..files import ExportError, export_and_describe, unused_file_name
 from ..gauge import progress_line
 from ..page.markup import Content, join, prose, tag
 from .parts import Parts
@@ -79,11 +79,11 @@ class Prompt:
 
     def _export(self, report: Report) -> None:
         try:
-            path = export(report, self._controls["name"].value.strip())
+            done = export_and_describe(report, self._controls["name"].value.strip())
         except ExportError as error:
             self._message.value = str(join(str(error)))
         else:
-            self.say(f"Wrote {path.resolve()}. Read it before you share it.")
+            self.say(done)
 
     def _run(self, work: Callable[[Progress], str]) -> None:
         hint = tag("span", "muted", " Interrupt the kernel to stop.")
