@@ -215,16 +215,22 @@ def minimize_status(report: Report) -> str:
     return "No smaller cell was found." if report.minimal_cell is None else "Done."
 
 
+def effect(workaround: Workaround) -> str:
+    """What the workaround is meant to do. It is empty once Verify has shown that it does not."""
+    verified = workaround.verified
+    return "" if verified and verified.verdict == "failed" else EFFECTS[workaround.effect]
+
+
 def verdict(workaround: Workaround) -> str:
     failed = "revealed nothing" if workaround.effect == "reveals" else "did not help"
-    verdicts = {"proven": "proven", "failed": failed, "unclear": "unclear"}
+    verdicts = {"proven": "proven", "failed": failed, "unclear": "could not tell"}
     verified = workaround.verified
     return verdicts[verified.verdict] if verified and verified.runs else "not tried"
 
 
 def traits(workaround: Workaround) -> str:
     unsafe = ["unsafe"] if workaround.unsafe else []
-    return ", ".join([EFFECTS[workaround.effect], *unsafe, verdict(workaround)])
+    return ", ".join(filter(None, [effect(workaround), *unsafe, verdict(workaround)]))
 
 
 def notice_lines(notices: Sequence[Notice], most: int = 30) -> list[str]:
