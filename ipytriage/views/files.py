@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..report import Report
+from .document import render_document
 from .markdown import render_markdown
-from .page import render_document
+from .phrases import count
 from .redact import redact
 
 _WRITERS: dict[str, Callable[[Report], str]] = {
@@ -26,12 +27,18 @@ class ExportError(Exception):
 def export(
     report: Report, path: str | os.PathLike[str], *, private: bool = False, overwrite: bool = False
 ) -> Path:
-    """Write Markdown, HTML or JSON, by the suffix. `private` keeps locals, home paths and tokens in."""
+    """Write Markdown, HTML or JSON, by the suffix. `private` keeps locals, home paths and secrets in."""
+    return _write(report, path, private, overwrite)[0]
+
+
+def _write(report: Report, path: str | os.PathLike[str], private: bool, overwrite: bool) -> tuple[Path, int]:
+    """The file, and how many secrets were masked in it."""
     target = Path(os.path.expanduser(path))
     write = _WRITERS.get(target.suffix.lower())
     if write is None:
         raise ExportError(f"Cannot tell a format from {str(path)!r}. End the name in .md, .html or .json.")
-    text = write(report if private else redact(report))
+    report, masked = (report, 0) if private else redact(report)
+    text = write(report)
     try:
         with open(target, "w" if overwrite else "x", encoding="utf-8") as file:
             file.write(text)
@@ -40,15 +47,19 @@ def export(
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ExportError(f"Cannot write {target}: {reason}. Choose another place.") from None
-    return target
+    return target, masked
 
 
 def export_and_describe(
     report: Report, path: str | os.PathLike[str], *, private: bool = False, overwrite: bool = False
 ) -> str:
     """Export, and return what to tell the user."""
-    target = export(report, path, private=private, overwrite=overwrite)
-    return f"Wrote {target.resolve()}. Read it before you share it."
+    target, masked = _write(report, path, private, overwrite)
+    if private:
+        secrets = "Nothing was masked, so it holds your locals and any secrets."
+    else:
+        secrets = f"Masked {count(masked, 'secret')}." if masked else "No secrets were recognised."
+    return f"Wrote {target.resolve()}. {secrets} Read it before you share it."
 
 
 def unused_file_name() -> str:

@@ -1,10 +1,12 @@
 """The report as Markdown, to paste into a bug tracker."""
 
 import re
+import shlex
 
 from ..report import Diagnosis, Report, Workaround
 from . import timeline, wording
 from .phrases import clip, is_web_address, one_line, printable
+from .places import source_lines
 from .text import Page, write_stacks
 
 
@@ -12,14 +14,20 @@ def render_markdown(report: Report) -> str:
     blocks = [f"# {_text(wording.headline(report))}", _text(" · ".join(wording.facts(report)))]
     if fatal := wording.fatal_lines(report):
         blocks.append(_fence("\n".join(fatal)))
+    if report.blamed_frame and report.outcome != "finished":
+        lines = source_lines(report, report.blamed_frame, around=2)
+        blocks.append(
+            _fence("\n".join(f"{'>' if own else ' '}{n or '':>4} | {text}" for n, text, own in lines))
+        )
     blocks.append(_list(wording.notice_lines(report.notices)))
     blocks.append(_list([wording.attempt_line(n, attempt) for n, attempt in enumerate(report.attempts, 1)]))
+    if report.cell:
+        blocks += ["## Cell", _fence(whole_cell(report), "python")]
     if report.minimal_cell is not None:
         needs = ", ".join(report.minimal_needs)
         blocks += ["## Minimal cell", _fence(report.minimal_cell, "python")]
+        blocks.append("Line numbers in this report refer to the whole cell above." if report.cell else "")
         blocks.append(needs and _text(f"It needs these variables from the notebook: {needs}"))
-    elif report.cell:
-        blocks += ["## Cell", _fence(report.cell, "python")]
     if report.cause and (heading := wording.cause_heading(report)):
         shown = [
             report.cause.source or "",
@@ -48,6 +56,12 @@ def render_markdown(report: Report) -> str:
         listed = "\n".join(f"{library.path} {library.build_id or ''}".strip() for library in report.libraries)
         blocks += ["<details><summary>Loaded native libraries</summary>", _fence(listed), "</details>"]
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def whole_cell(report: Report) -> str:
+    """The cell with the lines above its body, so that each line has the number that the report cites."""
+    above = shlex.join(["%%isolate", *report.options]) + "\n" * report.cell_offset
+    return (above if report.cell_offset else "") + (report.cell or "")
 
 
 def _diagnosis(diagnosis: Diagnosis) -> list[str]:
