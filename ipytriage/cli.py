@@ -1,17 +1,22 @@
 """The command line. All but `lab` work with the standard library alone."""
 
 import argparse
+import contextlib
+import functools
 import math
 import os
-import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from . import __version__, capture, course, traces, views
 from .diagnosis import diagnose
 from .reading import read_any, read_file
 from .report import Report
+from .script import run_script
+from .script.output import REPORT_END, REPORT_START
 
 _BAD_INPUT = 2
 
@@ -62,8 +67,13 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="what works on this machine").set_defaults(action=_doctor)
 
-    lab = commands.add_parser("lab", help="copy the teaching notebooks, and open JupyterLab on them")
-    lab.add_argument("directory", nargs="?", default="ipytriage-course", metavar="DIR")
+    lab = commands.add_parser(
+        "lab",
+        help="copy the teaching notebooks, and open JupyterLab on them",
+        usage="%(prog)s [DIR] [Jupyter's options]",
+        description=f"Copy the teaching notebooks to DIR ({course.DEFAULT_FOLDER}), and open JupyterLab there.",
+        allow_abbrev=False,
+    )
     lab.set_defaults(action=_lab)
     return parser
 
@@ -83,7 +93,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> NoReturn:
     memory = capture.parse_size(arguments.memory_limit) if arguments.memory_limit else None
     limits = capture.Limits(arguments.timeout, arguments.hang, memory, not arguments.no_trace)
     folder = os.path.dirname(arguments.json or "") or os.curdir
@@ -91,27 +101,44 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"The report could not be written in {folder!r}. Give --json a folder that exists.")
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     argv = script if arguments.module is None else ["-m", *arguments.module, *script]
-    # A launcher ends all the ranks once one has failed, and this one's report is still wanted.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    report = diagnose(capture.run_script(argv, limits, _tell_of_stall))
+    # The watcher may have another pid than the one that the user knows.
+    path = arguments.json and arguments.json.replace("{pid}", str(os.getpid()))
+    run_script(argv, limits, _tell_of_stall, functools.partial(_deliver, path=path))
+
+
+def _deliver(report: Report, path: str | None) -> None:
+    report = diagnose(report)
+    if path:
+        file = Path(path.replace("{rank}", str(report.rank or 0)))
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(report.to_json() + "\n", encoding="utf-8")
+        except OSError as error:
+            _tell(
+                f"ipytriage: the report could not be written to {file}: {error.strerror}. Give --json another place."
+            )
     if report.diagnoses or report.signal or not (report.outcome == "finished" or report.exception):
-        print(f"\n{views.render_text(report, color=views.wants_color(sys.stderr))}", file=sys.stderr)
-    if arguments.json:
-        path = Path(
-            arguments.json.replace("{rank}", str(report.rank or 0)).replace("{pid}", str(os.getpid()))
-        )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(report.to_json() + "\n", encoding="utf-8")
-    capture.exit_like(report)
+        text = views.render_text(report, color=views.wants_color(sys.stderr))
+        if report.rank is not None:
+            text = f"{REPORT_START} {report.rank}\n{text}\n{REPORT_END} {report.rank}"
+        _tell(f"\n{text}")
+    elif lost_rights := [notice.text for notice in report.notices if notice.code == "setuid-ignored"]:
+        _tell(f"ipytriage: {lost_rights[0]}")
 
 
 def _tell_of_stall(event: capture.Event) -> None:
     if isinstance(event, capture.Stalled) and event.threads:
         frame = Report(threads=event.threads).user_frame
         place = f" at {frame.file}:{frame.line}" if frame else ""
-        print(
-            f"ipytriage: no progress for {event.seconds:.0f} s{place}. It is still running.", file=sys.stderr
-        )
+        text = f"ipytriage: no progress for {event.seconds:.0f} s{place}. It is still running."
+        # Stderr may be a full pipe, which must not keep the watcher from its limits.
+        threading.Thread(target=_tell, args=(text,), daemon=True).start()
+
+
+def _tell(text: str) -> None:
+    """A stderr that is closed or full does not change how the command exits."""
+    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+        stderr.write(f"{text}\n")
 
 
 def _doctor(_: argparse.Namespace) -> int:
@@ -120,5 +147,5 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def _lab(arguments: argparse.Namespace) -> int:
-    tour = course.copy_notebooks(Path(arguments.directory))
-    return course.open_lab(tour, arguments.extra)
+    folder, options = course.split_arguments(arguments.extra)
+    return course.open_lab(course.copy_notebooks(folder), options)

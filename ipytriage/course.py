@@ -2,13 +2,62 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
+DEFAULT_FOLDER = "ipytriage-course"
 _PACKAGE = Path(__file__).parent
+_TAKES_PATH = re.compile(r"(config|file|dir|[-_]ca)$")
+
+
+def split_arguments(words: Sequence[str]) -> tuple[Path, list[str]]:
+    """The course's folder and Jupyter's options, which may come in any order."""
+    folders: list[str] = []
+    options, rest = [], list(words)
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            folders, rest = folders + rest, []
+        elif not word.startswith("-"):
+            folders.append(word)
+        elif "=" in word:
+            options.append(_option(*word.split("=", 1)))
+        elif rest and not re.match(r"-\D", rest[0]) and _takes_value(word):
+            options.append(_option(word, rest.pop(0)))
+        else:
+            options.append(word)
+    if len(folders) > 1:
+        raise ValueError(
+            f"Both {folders[0]!r} and {folders[1]!r} were given as the course's folder. "
+            "Give one, and write an option's value as --name=value."
+        )
+    return Path(folders[0] if folders else DEFAULT_FOLDER), options
+
+
+def _takes_value(option: str) -> bool:
+    """Every option does but Jupyter's flags, which differ between its versions."""
+    if option.startswith(("--no-", "--help")):
+        return False
+    try:
+        apps = [
+            import_module("jupyterlab.labapp").LabApp(),
+            import_module("jupyter_server.serverapp").ServerApp(),
+        ]
+    except ImportError:
+        return True
+    flags = (key if isinstance(key, tuple) else (key,) for app in apps for key in app.flags)
+    return not any(option.lstrip("-") in names for names in flags)
+
+
+def _option(name: str, value: str) -> str:
+    """Jupyter starts in the course's folder, where a relative path would mean another file."""
+    is_path = _TAKES_PATH.search(name) and os.path.exists(value)
+    return f"{name}={os.path.abspath(value) if is_path else value}"
 
 
 def copy_notebooks(folder: Path) -> Path:

@@ -2,12 +2,13 @@
 
 import gzip
 import json
+import random
 import signal
 import sys
 
 import pytest
 
-from ipytriage.course import copy_notebooks
+from ipytriage.course import copy_notebooks, split_arguments
 
 from .support.processes import CRASH, ipytriage, run_program
 from .support.scripts import watch
@@ -72,6 +73,8 @@ def test_explain_reads_standard_input():
         (["run", "--memory-limit", "big", "cut.json"], "'big' is not a size"),
         (["run", "--json", "absent/r.json", "cut.json"], "folder that exists"),
         (["lab"], "JupyterLab is not installed"),
+        (["lab", "--port", "9000"], "in ipytriage-course, but"),
+        (["lab", "one", "--ip", "::1", "two"], "Both 'one' and 'two'"),
     ],
 )
 def test_bad_input_is_one_line(tmp_path, arguments, words):
@@ -88,3 +91,34 @@ def test_lab_keeps_a_learners_edits(tmp_path):
     copy_notebooks(tmp_path)
     assert (tour.name, tour.read_text()) == ("01-tour.ipynb", "mine")
     assert len(list(tmp_path.glob("*.ipynb"))) >= 8
+
+
+JUPYTER_OPTIONS = {
+    "--ip 127.0.0.1": "--ip=127.0.0.1",
+    "--port 9000": "--port=9000",
+    "--port-retries=0": "--port-retries=0",
+    "--ServerApp.base_url /x/": "--ServerApp.base_url=/x/",
+    "--ServerApp.shutdown_no_activity_timeout -1": "--ServerApp.shutdown_no_activity_timeout=-1",
+    "--IdentityProvider.token ": "--IdentityProvider.token=",
+    **{flag: flag for flag in ("--no-browser", "--debug", "-y", "--allow-root", "--expose-app-in-browser")},
+}
+
+
+def test_lab_finds_its_folder_anywhere_among_jupyters_options():
+    chance = random.Random(1)
+    for _ in range(40):
+        options = chance.sample(sorted(JUPYTER_OPTIONS), chance.randrange(5))
+        folder, place = chance.choice([[], ["mine"], ["9000"]]), chance.randint(0, len(options))
+        words = [word for part in options[:place] + folder + options[place:] for word in part.split(" ")]
+        found, passed_on = split_arguments(words)
+        assert [str(found)] == (folder or ["ipytriage-course"])
+        assert passed_on == [JUPYTER_OPTIONS[option] for option in options]
+
+
+def test_lab_gives_jupyter_its_options(tmp_path):
+    (tmp_path / "mine.py").write_text("c.ServerApp.base_url = '/mine/'")
+    options = ["--ip", "127.0.0.1", "--show-config-json", "here", "--port", "9000", "--config", "mine.py"]
+    done = run_program(sys.executable, "-m", "ipytriage", "lab", *options, folder=tmp_path)
+    settings = json.loads(done.stdout)["ServerApp"]
+    assert (settings["ip"], int(settings["port"]), settings["base_url"]) == ("127.0.0.1", 9000, "/mine/")
+    assert {path.name for path in tmp_path.iterdir()} == {"here", "mine.py"}

@@ -19,7 +19,6 @@ from .memory.ceiling import Ceiling
 from .memory.timeline import Timeline
 from .native.heap import is_heap_damaged
 from .ranks import join_ranks
-from .script import exit_like, run_script
 from .stacks.origin import is_user_file
 from .system import process_table
 from .watch import Monitor, Watch
@@ -39,12 +38,10 @@ __all__ = [
     "arm",
     "describe_exception",
     "doctor",
-    "exit_like",
     "is_heap_damaged",
     "is_user_file",
     "join_ranks",
     "parse_size",
     "process_table",
     "report_from_dump",
-    "run_script",
 ]

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..common.debugger import not_followed
 from ..report import Frame, Report
-from .limits import Limits
 from .link import python_command
 from .memory.ceiling import Ceiling
 from .memory.gpu import open_nvml
 from .memory.nvml import Nvml, NvmlError
-from .script import run_script
-from .watch import Monitor
 
 _SMALL_SHM = 2**30
 _FEW_DESCRIPTORS = 1024
@@ -45,16 +43,8 @@ class Check:
 
 
 def doctor() -> list[Check]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Monitor()) as monitor:
-
-        def run(code: str, timeout: float = 30) -> Report:
-            path = os.path.join(folder, "trial.py")
-            with open(path, "w", encoding="utf-8") as file:
-                file.write(_PRELUDE + code)
-            return run_script([path], Limits(timeout=timeout), monitor=monitor)
-
-        crash, hang = run(_CRASH), run(_HANG, timeout=0.5)
-        worker = run(_WORKER_CRASH) if hasattr(os, "fork") else None
+    crash, hang = _run(_CRASH), _run(_HANG, timeout=0.5)
+    worker = _run(_WORKER_CRASH) if hasattr(os, "fork") else None
     remedy = next((notice.text for notice in crash.notices), "Report this, with the output of this command.")
     names = [frame.function for frame in _frames(crash) if frame.kind == "native" and frame.function]
     line = crash.user_frame
@@ -73,6 +63,17 @@ def doctor() -> list[Check]:
         _gpu_memory(),
         *_worker_resources(hang),
     ]
+
+
+def _run(code: str, timeout: float = 30) -> Report:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "trial.py").write_text(_PRELUDE + code, encoding="utf-8")
+        arguments = ["run", "--json", "report.json", "--timeout", str(timeout), "trial.py"]
+        with not_followed():
+            done = subprocess.run([*python_command("cli", None), *arguments], cwd=folder, capture_output=True)
+        if not (saved := Path(folder, "report.json")).exists():
+            raise OSError(f"A trial script left no report: {done.stderr.decode(errors='replace').strip()}")
+        return Report.from_dict(json.loads(saved.read_text(encoding="utf-8")))
 
 
 def _frames(report: Report) -> tuple[Frame, ...]:

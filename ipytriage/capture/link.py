@@ -18,7 +18,7 @@ _PACKAGE = __name__.partition(".")[0]
 _SEARCH_PATH = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
-def python_command(module: str, handle: int, *options: str) -> list[str]:
+def python_command(module: str, handle: int | None, *options: str) -> list[str]:
     """Calls `main(handle)` of one of the modules of this copy of the package, with a clean path."""
     code = (
         "import sys; sys.path[:] = filter(None, sys.path); "

@@ -9,7 +9,7 @@ import re
 import time
 from dataclasses import replace
 
-from ..report import StopReason
+from ..report import StopReason, Thread
 from .child.channels import Question
 from .findings import Event, Findings, Progress, Scene, Stalled
 from .limits import Limits
@@ -169,4 +169,7 @@ class Session:
         if stalled == self._stall_shown:
             return []
         self._stall_shown = stalled
-        return [Stalled(seconds, self.observer.look().threads if stalled else ())]
+        return [Stalled(seconds, self._stalled_threads() if stalled else ())]
+
+    def _stalled_threads(self) -> tuple[Thread, ...]:
+        return self.observer.look().threads

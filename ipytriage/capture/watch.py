@@ -33,7 +33,7 @@ from .system.tree import ProcessTree, send_signal
 
 PATIENCE = 30.0  # A monitor that is silent for this long is taken for dead.
 _TOUCH_GAP = 0.05
-_NO_MONITOR = "they need Linux. The frames shown are Python's own."
+NO_MONITOR = "they need Linux. The frames shown are Python's own."
 MONITOR_DIED = "the monitor process ended. It starts again with the next cell, so run this one again."
 # The monitor must not run under the allocators, hooks and search paths that are meant for the user's code.
 _NOT_FOR_MONITOR = ("PYTHONPATH", "PYTHONMALLOC", "PYTHONINSPECT", "PYTHONWARNINGS", "PYTHONDEVMODE")
@@ -266,7 +266,7 @@ class Watch:
         limits = self._limits
         if limits.timeout is not None and self._started is not None:
             limits = replace(limits, timeout=limits.timeout - (time.monotonic() - self._started))
-        reason = MONITOR_DIED if sys.platform == "linux" else _NO_MONITOR
+        reason = MONITOR_DIED if sys.platform == "linux" else NO_MONITOR
         observer = Observer(ProcessTree(self._child, process_table()), self._channels, reason)
         self._session = Session(
             limits, observer, Ceiling.find(), GpuMeter(os.getpid(), True, limits.visible_gpus)

@@ -27,7 +27,7 @@ def has_handler(pid: int, stop: Stop, stops: Stops, number: int) -> bool | None:
         return None
     try:
         saved, maps = registers.read(stop.tid), read_maps(pid)
-        instruction, room = _instruction(pid, maps), _room(saved.rsp, maps)
+        instruction, room = syscall_instruction(pid, maps), _room(saved.rsp, maps)
         if instruction is None or room is None:
             return None
         tracee = Tracee(stop.tid, stops, saved, instruction, 0)
@@ -41,7 +41,7 @@ def has_handler(pid: int, stop: Stop, stops: Stops, number: int) -> bool | None:
     return None if failed else handler > _SIG_IGN
 
 
-def _instruction(pid: int, maps: Maps) -> int | None:
+def syscall_instruction(pid: int, maps: Maps) -> int | None:
     """The address of any `syscall`. The vDSO and the loader have some, and they are mapped last."""
     with contextlib.closing(Memory(pid)) as memory:
         for mapping in reversed(maps.all()):

@@ -59,8 +59,11 @@ class Stops:
         self._queue: deque[Stop] = deque()
 
     def __iter__(self) -> Iterator[Stop]:
-        while self._queue or self._collect():
+        while self.has_any():
             yield self._queue.popleft()
+
+    def has_any(self) -> bool:
+        return bool(self._queue) or self._collect()
 
     def hold(self, tids: Collection[int], patience: float = 0.5) -> dict[int, Stop]:
         """Stop these threads. One that is stuck in the system's kernel may not answer."""
@@ -110,7 +113,7 @@ class Stops:
         began = time.monotonic()
         while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
             if not any(other.is_end or other.event == ptrace.EXITING for other in self._queue):
-                self._queue.append(Stop(*os.waitpid(-1, ptrace.ALL_THREADS)))
+                self._queue.extend(filter(None, [self._wait(0)]))
             elif not self._collect():
                 # A main thread's end is told only after all the others have been let go, so it is looked for.
                 if not os.path.exists(f"/proc/{tid}/exe"):
@@ -136,8 +139,12 @@ class Stops:
     def _collect(self) -> bool:
         before = len(self._queue)
         try:
-            while (found := os.waitpid(-1, os.WNOHANG | ptrace.ALL_THREADS))[0]:
-                self._queue.append(Stop(*found))
+            while stop := self._wait(os.WNOHANG):
+                self._queue.append(stop)
         except ChildProcessError:
             pass
         return len(self._queue) > before
+
+    def _wait(self, options: int) -> Stop | None:
+        tid, status = os.waitpid(-1, options | ptrace.ALL_THREADS)
+        return Stop(tid, status) if tid else None

@@ -50,6 +50,7 @@ class Tracer(Peeker):
             False  # Whether the root can answer between two bytecodes, as a child kernel does.
         )
         self.before_exit: Callable[[], None] = lambda: None
+        self.keeps_root = False  # Whether the root is still traced once it runs a program other than Python.
         self._stops = stops
         self._strikes: dict[int, deque[Strike]] = defaultdict(lambda: deque(maxlen=4))
         self._settled: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
@@ -78,7 +79,7 @@ class Tracer(Peeker):
         elif stop.event == ptrace.EXECUTED:
             self._unborn.discard(pid)
             self._note_lost_rights(pid)
-            if not _runs_python(pid):
+            if not _runs_python(pid) and not (self.keeps_root and pid == self.tree.root):
                 ptrace.request(ptrace.DETACH, stop.tid)
                 return
         elif stop.event == ptrace.EXITING:
@@ -260,9 +261,7 @@ class Tracer(Peeker):
         with contextlib.suppress(OSError):
             path = os.readlink(f"/proc/{pid}/exe")
             if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
-                text = (
-                    f"`{path}` ran without its special rights, because the cell was traced. Add --no-trace."
-                )
+                text = f"`{path}` ran without its special rights, because it was traced. Add --no-trace."
                 self.notices.append(Notice("setuid-ignored", text=text))
 
 

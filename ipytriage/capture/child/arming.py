@@ -31,7 +31,8 @@ def arm(ticket: Ticket, fds: Sequence[int], copier: inquiry.Copier | None = None
     sender = Sender(pipe)
     allocator.start_stream(lambda reading: sender.send("allocator", vars(reading)))
     if sys.platform == "linux":
-        volunteer_for_oom_kill()
+        if ticket.protects_kernel:
+            volunteer_for_oom_kill()
         if ticket.monitor:
             allow_tracing(ticket.monitor)
             inquiry.install(sender, copier)

@@ -34,6 +34,7 @@ class Ticket:
 
     monitor: int | None = None  # The pid that may trace it.
     dump_path: str | None = None  # On Windows, where descriptors are not handed on.
+    protects_kernel: bool = True  # If memory runs out, this child should be killed first.
 
 
 @dataclass(frozen=True)

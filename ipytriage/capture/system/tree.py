@@ -63,7 +63,7 @@ class ProcessTree:
             commands.update(found)
             for pid, command in found.items():
                 if pid == self.root or not is_janitor(command):
-                    send_signal(pid, signal.SIGKILL)
+                    self._kill_one(pid)
         return [command for command in commands.values() if command and not is_janitor(command)]
 
     def has_survivors(self) -> bool:
@@ -71,6 +71,9 @@ class ProcessTree:
         if sys.platform == "win32":
             return False
         return send_signal(-self.root, 0) or any(self._current(pid) for pid in self.members)
+
+    def _kill_one(self, pid: int) -> None:
+        send_signal(pid, signal.SIGKILL)
 
     def _current(self, pid: int) -> Entry | None:
         entry = self.table.entry(pid)

@@ -1,0 +1,100 @@
+"""Lets a watcher that is the script's parent stand in for it: it passes signals on, and stops and ends alike."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from typing import NoReturn
+
+from ..capture.system.tree import send_signal
+from .processes import close_all_but, fork
+
+_SPREAD = 0.2  # Whoever signals every process of a job is given this many seconds to reach them all.
+
+
+class Forwarder:
+    """A signal does not say whether it was sent to one process or to many, so a witness is asked.
+
+    The witness is an idle process in the same group, whose pid nobody was given. A signal that is pending there too
+    went to the group or to every process, and so the script has had it.
+    """
+
+    def __init__(self, script: int) -> None:
+        self._script = script
+        self._waiting: list[tuple[float, int]] = []  # When each is due, and its number.
+        self._asked_to_stop = False
+        self.line, theirs = socket.socketpair()
+        with theirs:
+            self._witness = fork(lambda: _witness(theirs))
+
+    def tick(self) -> None:
+        self._collect()
+        while self._waiting and self._waiting[0][0] <= time.monotonic():
+            _, number = self._waiting.pop(0)
+            if self._script_has_had(number):
+                self._forget(number)
+            else:
+                send_signal(self._script, number)
+
+    def stop_like(self, number: int) -> None:
+        """The script has been stopped, which a shell has to see. Returns when this process is continued."""
+        self._collect()
+        # Whoever sent SIGSTOP to the script alone will also continue it alone.
+        if number != signal.SIGSTOP or self._asked_to_stop:
+            self._forget(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+            self._asked_to_stop = False
+            _take_default_action(number)
+
+    def close(self) -> None:
+        self.line.close()
+        send_signal(self._witness, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._witness, 0)
+
+    def _collect(self) -> None:
+        while pending := signal.sigpending() - {signal.SIGCHLD}:
+            number = signal.sigwait(pending)
+            self._asked_to_stop |= number == signal.SIGTSTP
+            self._waiting.append((time.monotonic() + _SPREAD, number))
+
+    def _forget(self, *numbers: int) -> None:
+        self._collect()
+        self._waiting = [entry for entry in self._waiting if entry[1] not in numbers]
+
+    def _script_has_had(self, number: int) -> bool:
+        with contextlib.suppress(OSError):
+            self.line.send(bytes([number]))
+            return self.line.recv(1) == b"\1" and os.getpgid(self._script) == os.getpgrp()
+        return False
+
+
+def _witness(line: socket.socket) -> None:
+    close_all_but(line.fileno())
+    os.closerange(1, 3)
+    while asked := line.recv(1):
+        was_pending = False
+        while asked[0] in signal.sigpending():
+            was_pending = bool(signal.sigwait([asked[0]]))
+        line.send(bytes([was_pending]))
+
+
+def exit_like(returncode: int) -> NoReturn:
+    """End this process with a status as subprocess gives it, so that a shell or a launcher sees no difference."""
+    if returncode < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the script's.
+        _take_default_action(-returncode)
+        returncode = 128 - returncode  # The first process of a container cannot signal itself.
+    os._exit(returncode if returncode < 2**31 else returncode - 2**32)  # Windows has 32 bits of status.
+
+
+def _take_default_action(number: int) -> None:
+    if number not in (signal.SIGKILL, signal.SIGSTOP):
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [number]))

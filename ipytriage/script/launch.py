@@ -1,0 +1,121 @@
+"""Starts the script and its watcher, in one of the two arrangements."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from ..capture.child.channels import Ticket, open_channels
+from ..capture.child.script import Job
+from ..capture.findings import Event
+from ..capture.limits import Limits
+from ..capture.link import Link, python_command
+from ..report import Report
+from .forwarding import Forwarder, exit_like
+from .output import Output
+from .processes import above_the_scripts, close_all_but, detach
+from .watcher import ScriptProcess, Watcher, exit_status
+
+_POSIX = sys.platform != "win32"
+
+
+def run_script(
+    argv: Sequence[str],
+    limits: Limits,
+    on_event: Callable[[Event], None],
+    on_report: Callable[[Report], None],
+) -> NoReturn:
+    """Become `python *argv`, where argv is a script or `-m MODULE`, and then its arguments.
+
+    The two functions are called in the watcher, whose stderr is this process's.
+    """
+    if not argv or list(argv) == ["-m"]:
+        raise ValueError("Name a script to run, like `ipytriage run train.py`.")
+    if argv[0] not in ("-m", "-") and not os.path.exists(argv[0]):
+        raise FileNotFoundError(f"There is no script {argv[0]!r}. Give the path of a Python file.")
+    blocked, ignores_children = _hold_signals()
+    _fill_closed_streams()
+    stands_aside = limits.trace and _can_stand_aside()
+    output = Output()
+    channels, fds, dump_path = open_channels()
+    ours, theirs = socket.socketpair()
+    handle, *handed = map(above_the_scripts, (theirs.detach(), *fds))
+    command = [*python_command("capture.child.script", handle), *argv]
+    link, pid = Link(ours), os.getpid()
+
+    def watch(script: ScriptProcess) -> int:
+        close_all_but(link.fileno(), channels.dump, channels.pipe, *output.descriptors, *script.descriptors)
+        ticket = Ticket(os.getpid(), dump_path, protects_kernel=False)
+        job = Job(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not stands_aside)
+        report, returncode = Watcher(script, link, channels, output, limits).run(job, on_event)
+        on_report(report)
+        return exit_status(report.stopped_by, returncode)
+
+    if stands_aside:
+        detach(lambda: watch(_process(pid, None)))
+        for stream, inlet in output.inlets.items():
+            os.dup2(inlet, stream)
+        os.execve(sys.executable, command, _first_environment())
+    child = subprocess.Popen(
+        command,
+        stdout=output.inlets.get(1),
+        stderr=output.inlets.get(2),
+        close_fds=False,
+        env=_first_environment(),
+    )
+    status = watch(_process(child, Forwarder(child.pid) if _POSIX else None))
+    if dump_path:
+        channels.close()
+        with contextlib.suppress(OSError):
+            os.remove(dump_path)
+    exit_like(status)
+
+
+def _process(script: int | subprocess.Popen[bytes], forwarder: Forwarder | None) -> ScriptProcess:
+    if sys.platform != "linux":
+        return ScriptProcess(script, forwarder)
+    from .tracing import LinuxProcess
+
+    return LinuxProcess(script, forwarder)
+
+
+def _can_stand_aside() -> bool:
+    if sys.platform != "linux":
+        return False
+    from .tracing import can_stand_aside
+
+    return can_stand_aside()
+
+
+def _hold_signals() -> tuple[frozenset[int], bool]:
+    """Our own processes block every signal for good, and the script does until its first line.
+
+    Returns what the script has to put back: the signals that were blocked, and whether SIGCHLD was ignored.
+    """
+    if sys.platform == "win32":
+        signal.signal(signal.SIGINT, lambda *_: None)  # The console tells the script too.
+        return frozenset(), False
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    return frozenset(blocked), signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+
+
+def _fill_closed_streams() -> None:
+    """This keeps our descriptors off the numbers 0 to 2. The script finds those streams closed again."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def _first_environment() -> Mapping[str, str]:
+    """The variables as they were before this interpreter, in the C locale, added LC_CTYPE to them."""
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+        others = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+        return {**os.environ, "LC_CTYPE": first["LC_CTYPE"]} if "LC_CTYPE" in first else others
+    return os.environ

@@ -1,0 +1,170 @@
+"""The script on Linux, where the watcher traces it if it may."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+
+from ..capture.child.arming import allow_tracing
+from ..capture.child.channels import Channels
+from ..capture.limits import Limits
+from ..capture.native.maps import read_maps
+from ..capture.observer import Observer
+from ..capture.python.reader import checked_layout
+from ..capture.system.procfs import number_after, read_text, thread_ids
+from ..monitor import ptrace, registers
+from ..monitor.handlers import syscall_instruction
+from ..monitor.inject import EVERY_SIGNAL
+from ..monitor.threads import Stop, Stops
+from ..monitor.tracer import Tracer, observe
+from .forwarding import Forwarder
+from .output import Output
+from .processes import fork
+from .watcher import ScriptProcess, ScriptSession, ScriptTree, exit_status
+
+_PR_GET_CHILD_SUBREAPER = 37
+_EXIT_GROUP = 231
+_SNAPSHOT_GAP = 1.0
+
+
+def can_stand_aside() -> bool:
+    """Whether this process can become the script, with a watcher that is neither its parent nor its child."""
+    adopts_orphans, pid = ctypes.c_int(), os.getpid()
+    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts_orphans), 0, 0, 0)
+    if pid == 1 or adopts_orphans or not registers.SUPPORTED:
+        return False
+    allow_tracing(pid)  # That includes its descendants.
+    trial = fork(lambda: os._exit(not ptrace.request(ptrace.SEIZE, pid)))
+    return os.waitpid(trial, 0)[1] == 0
+
+
+class _ScriptStops(Stops):
+    """The script's own end is seen but not collected, so its parent hears of it only when the watcher has ended."""
+
+    def __init__(self, script: int) -> None:
+        super().__init__()
+        self._script = script
+        self.returncode: int | None = None
+
+    def _wait(self, options: int) -> Stop | None:
+        options |= ptrace.ALL_THREADS
+        found = os.waitid(os.P_ALL, 0, options | os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        if found is None:
+            return None
+        if found.si_pid == self._script and found.si_code not in (os.CLD_TRAPPED, os.CLD_STOPPED):
+            self.returncode = found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
+            raise ChildProcessError("the script has ended")
+        # SIGKILL may have ended it since, and so this asks for nothing but what was seen.
+        wanted = os.WSTOPPED if found.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED) else os.WEXITED
+        if not (taken := os.waitid(os.P_PID, found.si_pid, ptrace.ALL_THREADS | os.WNOHANG | wanted)):
+            return self._wait(options)
+        return Stop(taken.si_pid, taken.si_status << 8 | 0x7F if wanted == os.WSTOPPED else 0)
+
+
+class _TracedTree(ScriptTree):
+    """If the script has no parent of ours to give the exit status of a limit, it is made to give that itself."""
+
+    session: ScriptSession
+
+    def __init__(self, root: int, stops: Stops) -> None:
+        super().__init__(root)
+        self._stops = stops
+
+    def _kill_one(self, pid: int) -> None:
+        if pid == self.root:
+            with contextlib.suppress(OSError):
+                self._make_exit(exit_status(self.session.stopping_for, 1))
+        super()._kill_one(pid)
+
+    def _make_exit(self, status: int) -> None:
+        instruction = syscall_instruction(self.root, read_maps(self.root))
+        held = self._stops.hold(thread_ids(self.root))
+        for tid in thread_ids(self.root) if instruction else ():
+            # A thread that is stopped inside a system call would overwrite our call's number with its result.
+            if tid in held and held[tid].event not in (0, ptrace.STOPPED):
+                continue
+            with contextlib.suppress(OSError):
+                call = registers.read(tid)
+                call.rip, call.rax, call.orig_rax, call.rdi = instruction, _EXIT_GROUP, -1, status
+                registers.write(tid, call)
+                registers.write_signal_mask(tid, EVERY_SIGNAL)
+                self._stops.take(tid)
+                ptrace.request(ptrace.CONTINUE, tid)
+                self._stops.await_exit(tid, patience=5)
+                return
+
+
+class LinuxProcess(ScriptProcess):
+    def __init__(self, script: int | subprocess.Popen[bytes], forwarder: Forwarder | None) -> None:
+        super().__init__(script, forwarder)
+        self._stops = _ScriptStops(self.pid)
+        self._tracer: Tracer | None = None
+        self._is_suspended = False
+        self._snapshot_due = 0.0
+        self._put_off: int | None = None  # The thread whose SIGINT is on its way again.
+        checked_layout()
+
+    def observe(self, channels: Channels, limits: Limits) -> Observer:
+        tree = ScriptTree(self.pid) if self.forwarder else _TracedTree(self.pid, self._stops)
+        return observe(tree, channels, limits, self._stops)
+
+    def attach(self, session: ScriptSession) -> None:
+        if isinstance(session.observer.tree, _TracedTree):
+            session.observer.tree.session = session
+        if isinstance(session.observer, Tracer):
+            self._tracer = session.observer
+            self._tracer.before_exit, self._tracer.keeps_root = session.end, True
+        elif not self.forwarder:
+            os.write(2, b"ipytriage: the script could not be traced, so it gets no report. Add --no-trace.\n")
+            os._exit(1)
+
+    def follow(self, session: ScriptSession, output: Output, seconds: float) -> None:
+        if not self._stops.has_any():
+            signal.sigtimedwait([signal.SIGCHLD], seconds)
+        deadline = time.monotonic() + seconds
+        for stop in self._stops:
+            self._handle(stop, session, output)
+            if time.monotonic() > deadline and self._stops.returncode is None:
+                break
+        self.returncode = self._stops.returncode
+
+    def _handle(self, stop: Stop, session: ScriptSession, output: Output) -> None:
+        if not self._tracer:
+            if stop.tid == self.pid and not stop.is_end:
+                self._suspended(os.WSTOPSIG(stop.status), session)
+            return
+        pid = stop.tid
+        if not stop.is_end:
+            pid = number_after("Tgid", read_text(f"/proc/{stop.tid}/status")) or pid
+            if pid not in self._tracer.tree.members:  # A new process may stop before its parent tells of it.
+                self._tracer.tree.add(pid)
+        if pid == self.pid and stop.signal == signal.SIGINT and self._look_before(stop, session):
+            return
+        if stop.signal == signal.SIGWINCH:
+            output.catch_up()  # The relay's terminal has the new size before the script asks for it.
+        self._tracer.handle(stop, pid)
+        if stop.tid == self.pid and stop.event == ptrace.STOPPED:
+            was_suspended, self._is_suspended = self._is_suspended, not stop.is_interrupt
+            if self._is_suspended and not was_suspended:
+                self._suspended(os.WSTOPSIG(stop.status), session)
+            elif was_suspended and not self._is_suspended:
+                session.pause(False)
+
+    def _look_before(self, stop: Stop, session: ScriptSession) -> bool:
+        """Put Ctrl-C off until the stacks are read, for the report if it ends the script. Returns whether it did."""
+        if stop.tid == self._put_off:
+            self._put_off = None
+            return False
+        if time.monotonic() < self._snapshot_due or not registers.SUPPORTED:
+            return False
+        with contextlib.suppress(OSError):
+            registers.read_unnoticed(stop.tid)
+        ptrace.request(ptrace.CONTINUE, stop.tid)
+        session.snapshot()
+        ptrace.signal_thread(self.pid, stop.tid, signal.SIGINT)
+        self._put_off, self._snapshot_due = stop.tid, time.monotonic() + _SNAPSHOT_GAP
+        return True
