@@ -142,17 +142,18 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    runs: int
+    failed: int
+
+
+@dataclass(frozen=True)
 class Verified:
     runs: int
     passed: int
     verdict: Literal["proven", "failed", "unclear"] = "unclear"
     detail: str | None = None  # How the runs that did not pass ended, or why the counts tell nothing.
-
-
-@dataclass(frozen=True)
-class Baseline:
-    runs: int
-    failed: int
+    baseline: Baseline | None = None  # The unchanged cell's runs in the same trial.
 
 
 @dataclass(frozen=True)
@@ -289,7 +290,7 @@ class Report:
     environment: dict[str, Any] = field(default_factory=dict)
     notices: tuple[Notice, ...] = ()
     backend: Literal["fork", "fresh"] | None = None
-    minimal_cell: str | None = None
+    minimal_cell: str | None = None  # A whole cell, its %%isolate line included.
     origin: Literal["cell", "script", "trace", "black-box"] = "cell"
     backend_reason: str | None = None
     cell_file: str | None = None  # The `file` of the cell's own frames, whose lines count within `cell`.

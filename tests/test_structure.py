@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "diagnosis": {"common", "report"},
     "views": {"report"},
     "blackbox": {"compat", "capture", "diagnosis", "views", "report"},
-    "experiments": {"kernel", "isolation", "common", "capture", "diagnosis", "report"},
+    "experiments": {"kernel", "isolation", "state", "fencing", "common", "capture", "diagnosis", "report"},
 }
 MAY_IMPORT["kernel"] = {*MAY_IMPORT, "CellCrashed"} - {"traces", "diagnosis", "experiments"}
 

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ..isolation import Cell, Options, Request
+from ..kernel.references import names_used
 from ..kernel.runner import Runner
 from ..report import Report
 from . import understudy
 from .seeds import reseeding
 
-Progress = Callable[[int, int, str], None]  # Runs done, runs expected, and what is running now.
+Progress = Callable[
+    [int, int, str], None
+]  # Runs done, the most to come in all or 0, and what is running now.
 HANG = 10.0  # Nobody is there to press Stop, so a re-run that stands still for this long has hung.
 
 
@@ -46,36 +49,37 @@ class Bench:
         source: str = self._runner.isolator.shell.transform_cell(body)
         return source
 
+    def names_used(self, body: str) -> frozenset[str]:
+        """The variables that the body names, and those that it can lead the notebook's functions to read."""
+        return names_used(self.transform(body), self.namespace)
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        variables: dict[str, Any] = self._runner.isolator.shell.user_ns
+        return variables
+
     def reseeded(self, cell: Cell, seed: int) -> Cell:
         """Seed 0 keeps the kernel's random state, which is the one that the cell failed with."""
         return Cell(reseeding(seed) + self.transform(cell.body), cell.options) if seed else cell
 
-    def run(
-        self,
-        cell: Cell,
-        directory: str | None = None,
-        share: float = 1,
-        probe: Callable[[Any], None] | None = None,
-    ) -> Report:
+    def run(self, cell: Cell, share: float = 1, probe: Callable[[Any], None] | None = None) -> Report:
         """Raises OutOfTimeError if it needs more than its share of the time left, and KeyboardInterrupt on Stop."""
         cell = cell.with_options(discard=True, retry=0, hang=cell.options.hang or HANG)
-        return self._run(cell, directory, share, probe)
+        return self._run(cell, share, probe)
 
     def run_with_retries(self, cell: Cell, share: float = 1) -> Report:
         cell = cell.with_options(discard=False, hang=cell.options.hang or HANG)
         with tempfile.TemporaryDirectory() as folder:
             outer = understudy.cast(cell, self.transform(cell.body), folder)
-            report = self._run(outer.with_options(timeout=None), None, share)
+            report = self._run(outer.with_options(timeout=None), share)
             return understudy.review(folder) or report
 
-    def _run(
-        self, cell: Cell, directory: str | None, share: float, probe: Callable[[Any], None] | None = None
-    ) -> Report:
+    def _run(self, cell: Cell, share: float, probe: Callable[[Any], None] | None = None) -> Report:
         left, own = (self.budget - self.spent) * share, cell.options.timeout
         if left <= 0:
             raise OutOfTimeError
         cell = cell.with_options(timeout=min(own or left, left))
-        run = self._runner.run_elsewhere(Request(cell, muted=True, directory=directory, probe=probe))
+        run = self._runner.run_elsewhere(Request(cell, muted=True, probe=probe))
         self.runs += 1
         if run.interrupted:
             raise KeyboardInterrupt

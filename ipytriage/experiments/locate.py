@@ -13,7 +13,6 @@ from .bench import Bench, OutOfTimeError, Progress
 from .searches import NotFoundError, Searches
 
 _NOT_LOCATED = "not-located"
-_RUNS_A_SEARCH = 2  # For the progress bar.
 _NOT_BY_ONE_LINE = {
     *("host-oom", "cuda-oom", "file-descriptors", "shared-memory", "resource-limit"),
     *("deadlock", "fork-unsafe", "collective-hang"),
@@ -28,14 +27,8 @@ def locate(report: Report, bench: Bench, progress: Progress) -> Report:
     seen: list[str] = []
     cause = report.cause
     with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
-        plan: list[Search] = []
-        searches = Searches(
-            report,
-            bench,
-            folder,
-            lambda text: progress(bench.runs, bench.runs + 1 + _RUNS_A_SEARCH * len(plan), text),
-        )
-        plan += [] if cause and cause.line else _plan(report, searches)
+        searches = Searches(report, bench, folder, lambda text: progress(bench.runs, 0, text))
+        plan = [] if cause and cause.line else _plan(report, searches)
         try:
             while plan and not (cause and (cause.line or cause.item or cause.kind == "heap")):
                 cause = _try(plan.pop(0), seen) or cause

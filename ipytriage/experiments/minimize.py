@@ -1,16 +1,36 @@
-"""Shrink a cell to the least that still dies in the same way."""
+"""Shrink a cell to the least that still dies in the same way.
+
+A cell without some of its statements is another program, which nobody has read. So it is kept from doing what
+the whole cell did not: `probes.reach` ends it before any line or file that the whole cell did not reach, and
+either `scratch` confines its writes, or `inert` proves that what was removed made no difference.
+"""
 
 import contextlib
 import math
+import os
+import shlex
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..report import Notice, Report
+from . import landlock
 from .bench import Bench, ExperimentError, OutOfTimeError, Progress, describe, ending, patience
+from .inert import Proof
+from .probes.reach import CELL, Place, Reach
+from .scratch import Scratch
 from .statements import Outline, Statement
+from .unreached import beyond_the_failure
 
 _STEADY_RUNS, _MOST_RUNS = 3, 12
 _MISS = 0.05  # The chance allowed of keeping a needless statement because an intermittent crash did not come.
+_NOTICES = {
+    "minimize-unfinished": "The search was cut short, so a smaller cell may exist.",
+    "minimize-in-place": "The cell needs its own directories, so it was re-run there.",
+    "minimize-careful": "Its runs could write to your files, so Minimize removed only what provably has no "
+    "effect on the rest. A smaller cell may exist.",
+    "minimize-needs-writes": "The cell does not fail without writing outside a scratch folder ({}), so only what "
+    "it never reached is left out. `%triage minimize --allow-writes` lets it write.",
+}
 
 
 def signature(report: Report) -> tuple[object, ...]:
@@ -24,7 +44,7 @@ def signature(report: Report) -> tuple[object, ...]:
     )
 
 
-def minimize(report: Report, bench: Bench, progress: Progress) -> Report:
+def minimize(report: Report, bench: Bench, progress: Progress, allow_writes: bool = False) -> Report:
     """The report with its `minimal_cell`. After Stop, or when time runs out, with the least found so far."""
     dying = {frame.function or "" for frame in report.culprit.frames if frame.user} if report.culprit else ()
     try:
@@ -33,100 +53,184 @@ def minimize(report: Report, bench: Bench, progress: Progress) -> Report:
         raise ExperimentError(
             f"The cell cannot be split into statements: {error.msg}. Simplify it by hand."
         ) from None
-    with contextlib.ExitStack() as cleanup:
-        search = _Search(report, bench, progress, outline)
-        with contextlib.suppress(OSError):
-            search.directory = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        notices = [notice for notice in report.notices if not notice.code.startswith("minimize-")]
+    codes, confined = [], landlock.is_available() and not allow_writes
+    with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
+        scratch = Scratch(os.path.join(os.path.realpath(folder), "run"), _working_directory(), confined)
+        search = _Search(report, bench, progress, outline, scratch)
         try:
-            search.calibrate()
-            search.shrink()
-        except (OutOfTimeError, KeyboardInterrupt):
-            if not search.tries:
+            if search.calibrate():
+                codes += ["minimize-in-place"] * (search.scratch != scratch) + ["minimize-careful"] * (
+                    not confined
+                )
+                search.shrink()
+            else:
+                codes.append("minimize-needs-writes")
+        except (OutOfTimeError, KeyboardInterrupt) as stop:
+            if search.tries:
+                codes.append("minimize-unfinished")
+            elif isinstance(stop, KeyboardInterrupt):
+                raise ExperimentError("It was stopped before the cell had failed again.") from None
+            else:
                 raise ExperimentError(
                     "The cell was not reproduced in time. Give more with --budget."
                 ) from None
-            notices.append(
-                Notice("minimize-unfinished", (), "The search was cut short, so a smaller cell may exist.")
-            )
-    if search.directory is None:
-        notices.append(
-            Notice("minimize-in-place", (), "The cell needs its working directory, so it was re-run there.")
-        )
-    needs = tuple(sorted(outline.needs(search.dropped)))
+    notices = [notice for notice in report.notices if notice.code not in _NOTICES]
+    notices += [Notice(code, (), _NOTICES[code].format(search.refusal)) for code in codes]
+    magic = shlex.join(["%%isolate", *report.options])
     return replace(
-        report, minimal_cell=outline.text(search.dropped), minimal_needs=needs, notices=tuple(notices)
+        report,
+        minimal_cell=f"{magic}\n{outline.header}{outline.text(search.dropped)}",
+        minimal_needs=tuple(sorted(outline.needs(search.dropped))),
+        notices=tuple(notices),
     )
 
 
+def _working_directory() -> str | None:
+    with contextlib.suppress(FileNotFoundError):
+        return os.getcwd()
+    return None
+
+
+@dataclass(frozen=True)
+class _Run:
+    report: Report
+    reached: frozenset[Place]
+    turned_back: bool  # It was ended before something that the failed run did not reach.
+    refused_at: (
+        int | None
+    )  # It was ended at this line of the cell, or at 0 for none, for a write was refused.
+
+    @property
+    def ended_itself(self) -> bool:
+        return not self.turned_back and self.refused_at is None
+
+    @property
+    def survived(self) -> bool:
+        return self.turned_back or self.report.outcome == "finished"
+
+
 class _Search:
-    def __init__(self, report: Report, bench: Bench, progress: Progress, outline: Outline) -> None:
-        self.directory: str | None = None
+    def __init__(
+        self, report: Report, bench: Bench, progress: Progress, outline: Outline, scratch: Scratch
+    ) -> None:
+        self.scratch = scratch
         self.dropped: list[Statement] = []
         self.tries = 0  # For each candidate.
+        self.refusal: str | None = None  # The error of the last write that was refused.
         self._report, self._bench, self._progress, self._outline = report, bench, progress, outline
+        self._beyond = beyond_the_failure(report, outline)
+        self._unreached = [
+            found for found in outline.statements if self._beyond.get((CELL, found.node.lineno)) == ()
+        ]
+        self._reached: frozenset[Place] = frozenset()
         self._signatures = [signature(report)]
         self._timeout = patience(report)
         self._survivors: set[str] = set()
 
-    def calibrate(self) -> None:
-        """Find where the whole cell dies, how often, and how much its frames vary."""
+    def calibrate(self) -> bool:
+        """Find where the whole cell dies, how often, and what it reaches. False if it needs to write."""
+        run = self._count_deaths()
+        if not self.tries and self.scratch.original:
+            self.scratch, self.dropped = replace(self.scratch, original=None), []
+            run = self._count_deaths()
+        if self.tries:
+            return True
+        if self.refusal:
+            self.dropped = self._unreached
+            return False
+        how = "got past the place where it had failed" if run.turned_back else describe(run.report)
+        raise ExperimentError(f"The whole cell did not fail in the same way again: it {how}.")
+
+    def _count_deaths(self) -> _Run:
+        """Statements whose writes are refused are left out, with those that need what they define."""
         runs = deaths = 0
-        while runs < (_STEADY_RUNS if deaths == runs else _MOST_RUNS):
-            run = self._run(self._report.cell or "", "the whole cell")
-            same = ending(run) == ending(self._report)
-            if (
-                not same
-                and self.directory
-                and not deaths
-                and (run.outcome != "finished" or runs == _MOST_RUNS - 1)
-            ):
-                self.directory, runs = None, 0
+        while True:
+            run = self._run(self.dropped, "the whole cell", allowed=None)
+            if run.refused_at is not None and not deaths:
+                choices = (
+                    self._outline.with_dependents([*self.dropped, found])
+                    for found in self._outline.around(run.refused_at)
+                )
+                dropped = next(filter(self._outline.is_safe, choices), None)
+                if not dropped or not self._outline.kept(dropped):
+                    return run
+                self.dropped = dropped
                 continue
+            same = run.ended_itself and ending(run.report) == ending(self._report)
             runs, deaths = runs + 1, deaths + same
             if same:
-                self._signatures.append(signature(run))
-            if same and run.stopped_by != "timeout":
-                self._timeout = max(self._timeout or 0, 3 * (run.duration or 0) + 5)
-        if not deaths:
-            raise ExperimentError(
-                f"The whole cell did not fail in the same way in {runs} runs: it {describe(run)}."
-            )
-        self.tries = (
-            1 if deaths == runs else min(math.ceil(math.log(_MISS) / math.log(1 - deaths / runs)), _MOST_RUNS)
-        )
+                self._signatures.append(signature(run.report))
+                self._reached |= run.reached
+            if same and run.report.stopped_by != "timeout":
+                self._timeout = max(self._timeout or 0, 3 * (run.report.duration or 0) + 5)
+            if not deaths and (runs == _MOST_RUNS or (not run.survived and self.scratch.original)):
+                return run
+            if runs == (_STEADY_RUNS if deaths == runs else _MOST_RUNS):
+                needed = math.log(_MISS) / math.log(1 - deaths / runs) if deaths < runs else 1
+                self.tries = min(math.ceil(needed), _MOST_RUNS)
+                return run
 
     def shrink(self) -> None:
-        size = max(len(self._outline.statements) // 2, 1)
+        lines = {line for file, line in self._reached if file == CELL}
+        proof = (
+            None
+            if self.scratch.confined
+            else Proof(self._outline, lines, self._bench.namespace, self._bench.names_used)
+        )
+        self.dropped = (
+            [*self.dropped, *self._unreached]
+            if self._is_allowed([*self.dropped, *self._unreached], proof)
+            else self.dropped
+        )
+        size = max(len(self._outline.kept(self.dropped)) // 2, 1)
         while True:
             before, kept = len(self.dropped), self._outline.kept(self.dropped)
             # From the end, since a statement can go only after those that use it.
             for end in range(len(kept), 0, -size):
-                self._try(kept[max(end - size, 0) : end])
+                self._try(kept[max(end - size, 0) : end], proof)
+            if size == 1 and proof:  # There a variable can go only together with all that changes it.
+                for found in self._outline.kept(self.dropped):
+                    self._try(self._outline.with_dependents([*self.dropped, found]), proof)
             if size == 1 and len(self.dropped) == before:
                 return
             size = max(size // 2, 1)
 
-    def _try(self, statements: list[Statement]) -> None:
+    def _is_allowed(self, dropped: list[Statement], proof: Proof | None) -> bool:
+        return self._outline.is_safe(dropped) and (proof is None or proof.allows(dropped))
+
+    def _try(self, statements: list[Statement], proof: Proof | None) -> None:
         kept = self._outline.kept(self.dropped)
         dropped = self.dropped + [statement for statement in statements if statement in kept]
-        if len(dropped) == len(self.dropped) or not self._outline.is_safe(dropped):
+        if len(dropped) == len(self.dropped) or not self._is_allowed(dropped, proof):
             return
         text = self._outline.text(dropped)
         if text in self._survivors or not text.strip():
             return
         for _ in range(self.tries):
-            run = self._run(text, f"{len(kept)} statements left")
-            if signature(run) in self._signatures:
+            run = self._run(dropped, f"{len(kept)} statements left", self._reached)
+            if run.ended_itself and signature(run.report) in self._signatures:
                 self.dropped = dropped
                 return
-            if run.outcome != "finished":
+            if not run.survived:
                 break
         self._survivors.add(text)
 
-    def _run(self, body: str, text: str) -> Report:
+    def _run(self, dropped: list[Statement], text: str, allowed: frozenset[Place] | None) -> _Run:
         self._progress(self._bench.runs, 0, text)
-        cell = self._bench.original(self._report, body)
-        return self._bench.run(
-            cell.with_options(timeout=cell.options.timeout or self._timeout), self.directory
+        cell = self._bench.original(self._report, self._outline.text(dropped))
+        cell = cell.with_options(timeout=cell.options.timeout or self._timeout)
+        probe = Reach(
+            self.scratch, self._outline.origins(dropped), self._beyond, allowed, self._report.exception
         )
+        with self.scratch.prepared():
+            report, journal = self._bench.run(cell, probe=probe), probe.journal
+            if problem := journal.get("unsafe"):
+                raise ExperimentError(
+                    f"Your files could not be protected, so nothing was run: {problem}. "
+                    "`%triage minimize --allow-writes` runs without that protection."
+                )
+            line, refusal = journal.get("refused") or (None, None)
+            if refusal and allowed is None:
+                self.refusal = refusal.strip().split("\n")[0][:200]
+            reached = frozenset((file, line) for file, line in journal.added("reached"))
+            return _Run(report, reached, bool(journal.get("turned-back")), line)

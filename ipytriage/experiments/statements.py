@@ -2,10 +2,11 @@
 
 import ast
 import builtins
+import itertools
 import re
 import warnings
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from ..diagnosis.rewrites.magics import as_python, unindented
 
@@ -16,13 +17,14 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 @dataclass(frozen=True)
 class Statement:
-    """Whole lines, counted from 1. Statements that share a line are one."""
+    """Whole lines, counted from 1."""
 
     first: int
     last: int
     block: int
     guards: bool  # It can leave the block early, which keeps the statements after it from running.
     binds: frozenset[str]
+    node: ast.stmt = field(compare=False)
 
     def holds(self, other: "Statement") -> bool:
         return self.first <= other.first and other.last <= self.last
@@ -31,12 +33,21 @@ class Statement:
 class Outline:
     def __init__(self, body: str, dying: Collection[str] = ()) -> None:
         """`dying` names the functions that were running at the death. Raises SyntaxError if it is not Python."""
-        body = unindented(body).rstrip()
-        python = as_python(body, with_names=True)[0]
+        body = unindented(body.replace("\r\n", "\n")).rstrip()
+        python, start = as_python(body, with_names=True)
         if python is None:
             raise SyntaxError("its cell magic does not run Python")
-        self._lines, self._python = body.split("\n"), python.split("\n")
-        tree = _parse(python)
+        self.header = body[:start]  # Its cell magics, such as %%time.
+        above = body[: len(body) - len(body[start:].lstrip())].count("\n")  # Blank lines count too.
+        body, python = body.split("\n", above)[-1], python.split("\n", above)[-1]
+        written, lines, pythons = zip(*_one_statement_a_line(body, python), strict=True)
+        self._lines: list[str] = list(lines)
+        self._python: list[str] = list(pythons)
+        self.tree = tree = parse("\n".join(self._python))
+        # For each line as IPython numbered it, the last line here that was part of it.
+        self.numbers = list(
+            {written[n - 1]: n for n in self._as_ipython_counts(range(1, len(lines) + 1))}.values()
+        )
         self._while_loops = [
             range(n.lineno, n.end_lineno or 0) for n in ast.walk(tree) if isinstance(n, ast.While)
         ]
@@ -57,15 +68,36 @@ class Outline:
     def text(self, dropped: Collection[Statement]) -> str:
         return self._render(self._lines, dropped)
 
+    def origins(self, dropped: Collection[Statement]) -> list[int]:
+        """For each line of `text` as IPython will number it, its number here, or 0 for an added `pass`."""
+        return self._as_ipython_counts(number for number, _ in self._remaining(self._lines, dropped))
+
+    def has_magic(self, statement: Statement) -> bool:
+        lines = slice(statement.first - 1, statement.last)
+        return self._lines[lines] != self._python[lines]
+
+    def around(self, line: int) -> list[Statement]:
+        """The statements that hold this line, innermost first."""
+        return [found for found in reversed(self.statements) if found.first <= line <= found.last]
+
+    def with_dependents(self, dropped: list[Statement]) -> list[Statement]:
+        """Add the statements that read a name which only those that are dropped have bound."""
+        while lost := self.needs(dropped) - self._needs:
+            lines = (n.lineno for n in ast.walk(self.tree) if isinstance(n, ast.Name) and n.id in lost)
+            if not (readers := {self.around(line)[0] for line in lines}.intersection(self.kept(dropped))):
+                break
+            dropped = [*dropped, *readers]
+        return dropped
+
     def needs(self, dropped: Collection[Statement]) -> set[str]:
         """The names that are read before the cell has bound them."""
-        return _free_names(_parse(self._render(self._python, dropped))) - {"get_ipython"}
+        return _free_names(parse(self._render(self._python, dropped))) - {"get_ipython"}
 
     def is_safe(self, dropped: Collection[Statement]) -> bool:
         """What is left must do nothing that the whole cell would have been kept from doing."""
         kept = self.kept(dropped)
         try:
-            tree = _parse(self._render(self._python, dropped))
+            tree = parse(self._render(self._python, dropped))
         except SyntaxError:
             return False
         tests = (
@@ -89,27 +121,38 @@ class Outline:
         return self.needs(dropped) <= self._needs
 
     def _statements(self, block: list[ast.stmt], number: int) -> list[Statement]:
-        found: list[Statement] = []
+        found = []
         for node in block:
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             guards = _guards(node) and not (isinstance(node, ast.Return) and node in self._unreached)
-            own = Statement(first, node.end_lineno or first, number, guards, frozenset(_bound(node)))
-            if found and found[-1].last >= first:
-                before = found.pop()
-                own = Statement(
-                    before.first, own.last, number, before.guards or own.guards, before.binds | own.binds
-                )
-            elif self._python[node.lineno - 1].encode()[: node.col_offset].strip():
-                return []  # The block stands on its header's line.
-            elif re.match(r"\s*elif\b", self._python[first - 1]):
+            is_under_magic = self._python[node.lineno - 1].encode()[: node.col_offset].strip()
+            if is_under_magic or re.match(r"\s*elif\b", self._python[first - 1]):
                 return []
-            found.append(own)
+            last = node.end_lineno or first
+            found.append(Statement(first, last, number, guards, frozenset(_bound(node)), node))
         return found
 
+    def _as_ipython_counts(self, numbers: Iterable[int]) -> list[int]:
+        """IPython joins a magic that a backslash continues into one line."""
+        lines, python = self._lines, self._python
+        return [
+            n
+            for n in numbers
+            if n < 2
+            or not (
+                lines[n - 2].endswith("\\")
+                and lines[n - 1] != python[n - 1]
+                and lines[n - 2] != python[n - 2]
+            )
+        ]
+
     def _render(self, lines: list[str], dropped: Collection[Statement]) -> str:
-        result: list[str | None] = list(lines)
+        return "".join(f"{line}\n" for _, line in self._remaining(lines, dropped))
+
+    def _remaining(self, lines: list[str], dropped: Collection[Statement]) -> list[tuple[int, str]]:
+        result: list[tuple[int, str] | None] = list(enumerate(lines, 1))
         kept_blocks = {statement.block for statement in self.kept(dropped)}
-        for gone in sorted(dropped, key=lambda statement: statement.last - statement.first):
+        for gone in sorted(dict.fromkeys(dropped), key=lambda statement: statement.last - statement.first):
             result[gone.first - 1 : gone.last] = [None] * (gone.last - gone.first + 1)
             above = gone.first - 2
             while (
@@ -122,24 +165,54 @@ class Outline:
             elif gone.block and gone.block not in kept_blocks:
                 kept_blocks.add(gone.block)
                 line = lines[gone.first - 1]
-                result[gone.first - 1] = line[: len(line) - len(line.lstrip())] + "pass"
-        return "\n".join(line for line in result if line is not None).strip("\n") + "\n"
+                result[gone.first - 1] = 0, f"{_indentation(line)}pass"
+        return list(itertools.dropwhile(lambda found: not found[1].strip(), filter(None, result)))
 
     def _ends_statement(self, line: int) -> bool:
         return any(statement.last == line for statement in self.statements)
 
 
-def _parse(python: str) -> ast.Module:
+def _one_statement_a_line(body: str, python: str) -> Iterator[tuple[int, str, str]]:
+    """Split `a; b` and `if a: b`. Each line comes with the number that it had, as written and as Python."""
+    lines, pythons = body.split("\n"), python.split("\n")
+    cuts: dict[int, list[tuple[int, str]]] = {}
+    for parent in ast.walk(parse(python)):
+        for block in _own_blocks(parent):
+            header = getattr(getattr(parent, "pattern", parent), "lineno", 0)
+            indent = f"{_indentation(lines[header - 1])}    " if header else ""
+            for node in block:
+                line = pythons[node.lineno - 1]
+                if not (before := line.encode()[: node.col_offset].decode()).strip():
+                    indent = before
+                elif line == lines[node.lineno - 1]:
+                    cuts.setdefault(node.lineno, []).append((len(before), indent))
+    for number, (line, as_code) in enumerate(zip(lines, pythons, strict=True), 1):
+        start, indent = 0, ""
+        for end, next_indent in sorted(cuts.get(number, ())):
+            part = indent + line[start:end].rstrip().removesuffix(";").rstrip()
+            yield number, part, part
+            start, indent = end, next_indent
+        yield number, indent + line[start:], indent + as_code[start:]
+
+
+def _indentation(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def parse(python: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user saw any SyntaxWarning when the cell ran.
         return ast.parse(python)
 
 
 def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(tree):
-        for name in ("body", "orelse", "finalbody"):
-            if isinstance(block := getattr(node, name, None), list) and block:
-                yield block
+    return (block for node in ast.walk(tree) for block in _own_blocks(node))
+
+
+def _own_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    for name in ("body", "orelse", "finalbody"):
+        if isinstance(block := getattr(node, name, None), list) and block:
+            yield block
 
 
 def _within(node: ast.AST) -> Iterator[ast.AST]:
@@ -173,7 +246,7 @@ def _inner_statements(node: ast.AST) -> list[ast.stmt]:
     )
 
 
-def _binding(node: ast.AST) -> str | None:
+def binding(node: ast.AST) -> str | None:
     if isinstance(node, ast.Name):
         return node.id if isinstance(node.ctx, ast.Store) else None
     if isinstance(node, ast.alias):
@@ -182,7 +255,7 @@ def _binding(node: ast.AST) -> str | None:
 
 
 def _bound(statement: ast.stmt) -> Iterator[str]:
-    return filter(None, map(_binding, _within(statement)))
+    return filter(None, map(binding, _within(statement)))
 
 
 def _free_names(tree: ast.Module) -> set[str]:
@@ -200,7 +273,7 @@ def _free_names(tree: ast.Module) -> set[str]:
             free.add(node.id)
         if isinstance(node, _SCOPES + _COMPREHENSIONS):
             inner = list(ast.walk(node))
-            names = {part.id for part in inner if isinstance(part, ast.Name)} - set(map(_binding, inner))
+            names = {part.id for part in inner if isinstance(part, ast.Name)} - set(map(binding, inner))
             (later if isinstance(node, _SCOPES) else free).update(names - bound)
-        bound.add(_binding(node))
+        bound.add(binding(node))
     return (free | (later - bound)) - vars(builtins).keys()

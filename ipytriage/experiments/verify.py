@@ -1,56 +1,70 @@
-"""Try each workaround against the unchanged cell."""
+"""Try each workaround against the unchanged cell, which is the control.
 
-from dataclasses import replace
+The two take turns, and the control has the first run and the last. So a crash that stops by itself, or a
+notebook that has changed, shows in the control, and is not put down to a workaround.
+"""
+
+from dataclasses import dataclass, replace
 
 from ..isolation import Cell, IsolationError
 from ..report import Baseline, Notice, Report, Verified, Workaround
 from .bench import Bench, ExperimentError, OutOfTimeError, Progress, describe, ending, patience
-from .odds import FEWEST_RUNS, runs_needed
+from .odds import FEWEST_RUNS, RUNS_TO_GIVE_UP, is_hopeless, rules_out_luck, runs_needed
 
-_MOST_CONTROL_RUNS = 30
-_ENOUGH_FAILURES = 8
-_CONTROL_SHARE = 0.45  # Of the budget.
-_RUN_SHARE = 0.5  # Of the time left, for one run, while other workarounds wait.
+_ENOUGH_FAILURES, _ENOUGH_RUNS = 8, 20  # To tell how often an intermittent crash comes.
+_CONTROL_SHARE = 0.45  # Of the budget, for the control when no workaround is left to try.
+_RUN_SHARE = 0.5  # Of the time left, for one run of a workaround.
 _RANKS = {"proven": 0, "unclear": 1, "failed": 3}
 _UNTRIED_RANK = 2
-_MISTAKES = (
-    "NameError",
-    "SyntaxError",
-    "ImportError",
-    "ModuleNotFoundError",
-    "LeftBehindError",
-)  # Of a rewrite.
+# A workaround that raises one of these was rewritten wrongly, and has revealed nothing.
+_MISTAKES = ("NameError", "SyntaxError", "ImportError", "ModuleNotFoundError", "LeftBehindError")
+_NOTICES = ("only-control", "verify-unfinished", "verify-could-not-tell")
 
 
 def verify(report: Report, bench: Bench, progress: Progress, only: str | None = None) -> Report:
     """The report with counts on its workarounds, proven ones first. After Stop, with the counts so far."""
-    candidates = [found for found in report.workarounds if found.cell and only in (None, found.id)]
-    trial = _Trial(report, bench, progress, candidates)
+    chosen = [found for found in report.workarounds if found.cell and only in (None, found.id)]
+    trial, cut_short = _Trial(report, bench, progress, chosen), None
     try:
-        trial.control()
-        trial.attempt_all()
+        trial.run()
     except OutOfTimeError:
-        trial.cut_short(f"The {bench.budget:.0f} s ran out before it could tell. Give more with --budget.")
+        if not trial.baseline.runs:
+            raise ExperimentError(
+                "Not one re-run was completed. Give more time with `%triage verify --budget SECONDS`."
+            ) from None
+        cut_short = f"The {bench.budget:.0f} s ran out before it could tell. Give more with --budget."
     except KeyboardInterrupt:
         if not trial.baseline.runs:
             raise ExperimentError("It was stopped before the first re-run had ended.") from None
-        trial.cut_short("It was stopped before it could tell.")
-    if not trial.baseline.runs:
-        raise ExperimentError(
-            "Not one re-run was completed. Give more time with `%triage verify --budget SECONDS`."
-        )
+        cut_short = "It was stopped before it could tell."
+
+    results = trial.results(cut_short)
+    # A trial that could not tell leaves an earlier verdict as it was, with the counts that it rests on.
+    standing = [
+        found.id
+        for found in chosen
+        if results[found.id].verdict == "unclear" and found.verified and found.verified.verdict != "unclear"
+    ]
+    results = {name: verified for name, verified in results.items() if name not in standing}
 
     def ranked(workarounds: tuple[Workaround, ...]) -> tuple[Workaround, ...]:
-        counted = (
-            replace(found, verified=trial.results.get(found.id, found.verified)) for found in workarounds
-        )
+        counted = (replace(found, verified=results.get(found.id, found.verified)) for found in workarounds)
         return tuple(sorted(counted, key=_rank))
 
-    diagnoses = tuple(replace(found, workarounds=ranked(found.workarounds)) for found in report.diagnoses)
-    notices = tuple(notice for notice in report.notices if notice.code != "only-control")
-    if not any(verified.runs for verified in trial.results.values()):
-        notices += (Notice("only-control", (), trial.account_of_control()),)
-    return replace(report, baseline=trial.baseline, diagnoses=diagnoses, notices=notices)
+    notices = [notice for notice in report.notices if notice.code not in _NOTICES]
+    stays = " Earlier verdicts stay, with their own counts." if standing else ""
+    if cut_short:
+        notices.append(Notice("verify-unfinished", (), f"Verify did not finish. {cut_short}{stays}"))
+    elif standing or trial.has_changed:
+        notices.append(Notice("verify-could-not-tell", (), f"Verify {trial.doubt()}.{stays}"))
+    elif not any(verified.runs for verified in results.values()):
+        notices.append(Notice("only-control", (), trial.account_of_control()))
+    return replace(
+        report,
+        baseline=report.baseline if standing and not results else trial.baseline,
+        diagnoses=tuple(replace(found, workarounds=ranked(found.workarounds)) for found in report.diagnoses),
+        notices=tuple(notices),
+    )
 
 
 def _rank(workaround: Workaround) -> int:
@@ -58,39 +72,81 @@ def _rank(workaround: Workaround) -> int:
     return _RANKS[verified.verdict] if verified and verified.runs else _UNTRIED_RANK
 
 
+@dataclass
+class _Candidate:
+    workaround: Workaround
+    clean_runs: int = 0
+    control: Baseline | None = None  # The runs of the unchanged cell just before and after its own.
+    result: Verified | None = None  # Once it has one, it is run no more.
+    has_same_failure: bool = False
+
+
 class _Trial:
-    def __init__(
-        self, report: Report, bench: Bench, progress: Progress, candidates: list[Workaround]
-    ) -> None:
+    def __init__(self, report: Report, bench: Bench, progress: Progress, chosen: list[Workaround]) -> None:
         self.baseline = Baseline(0, 0)
-        self.results: dict[str, Verified] = {}
         self._report, self._bench, self._progress = report, bench, progress
-        self._candidates, self._untried = candidates, len(candidates)
+        self._candidates = [_Candidate(workaround) for workaround in chosen]
         self._other_ending: str | None = None
+        self._other_endings_in_a_row = 0
 
-    def control(self) -> None:
-        cell = self._bench.original(self._report)
-        while not self._control_is_done():
-            self._show(max(FEWEST_RUNS - self.baseline.runs, 1), "the unchanged cell")
-            run = self._bench.run(self._prepared(cell, self.baseline.runs))
-            same = ending(run) == ending(self._report) or run.outcome == self._report.outcome == "crashed"
-            if not same and run.outcome != "finished":
-                self._other_ending = describe(run)
-            self.baseline = Baseline(self.baseline.runs + 1, self.baseline.failed + same)
+    @property
+    def has_changed(self) -> bool:
+        """Whether the unchanged cell now keeps failing in another way."""
+        return self._other_endings_in_a_row >= FEWEST_RUNS
 
-    def attempt_all(self) -> None:
+    def run(self) -> None:
+        failed = self._run_control()
+        while not self._is_done():
+            trying = [] if self._other_endings_in_a_row else self._affordable()
+            for candidate in trying:
+                candidate.control = candidate.control or Baseline(1, failed)
+                candidate.result = self._run_candidate(candidate)
+                # One double turn makes the counts equal each time that the control has run.
+                if candidate.result is None and candidate.control.runs == FEWEST_RUNS - 1:
+                    candidate.result = self._run_candidate(candidate)
+            failed = self._run_control()
+            for candidate in trying:
+                self._judge(candidate, failed)
+
+    def _affordable(self) -> list[_Candidate]:
+        """Where time is short, it is better to finish the best workarounds than to begin them all."""
+        waiting = self._open()
+        runs_left = (self._bench.budget / max(self._bench.spent, 1e-9) - 1) * self._bench.runs
+        turns_left = FEWEST_RUNS - waiting[0].clean_runs if waiting else 0
+        return waiting[: max(int(runs_left / turns_left) - 1, 1)] if turns_left > 0 else waiting
+
+    def _judge(self, candidate: _Candidate, control_failed: bool) -> None:
+        """After the run of the control that follows its own."""
+        assert candidate.control
+        candidate.control = Baseline(candidate.control.runs + 1, candidate.control.failed + control_failed)
+        runs = candidate.clean_runs
+        if self._other_endings_in_a_row:  # Whatever has changed the control may have changed its run too.
+            if not candidate.has_same_failure and candidate.result and candidate.result.verdict != "unclear":
+                candidate.result = None
+        elif candidate.result is None and rules_out_luck(candidate.control, runs):
+            candidate.result = Verified(runs, runs, "proven", baseline=candidate.control)
+            if candidate.workaround.effect == "reveals":
+                candidate.result = Verified(runs, 0, "failed", "It finished, with no error to show.")
+
+    def results(self, cut_short: str | None) -> dict[str, Verified]:
+        results, doubt = {}, cut_short or f"It {self.doubt()}."
         for candidate in self._candidates:
-            self._untried -= 1
-            try:
-                self._attempt(candidate)
-            except OutOfTimeError:
-                if not self._untried or self._bench.spent >= self._bench.budget:
-                    raise
-                self._leave(candidate, "One run took half of the time left. Give more with --budget.")
+            runs, found = candidate.clean_runs, candidate.result
+            if found is None:
+                found = Verified(runs, 0 if candidate.workaround.effect == "reveals" else runs, detail=doubt)
+            elif found.verdict == "failed" and not (self.baseline.failed or candidate.has_same_failure):
+                found = replace(found, verdict="unclear", detail=f"{found.detail} {doubt}")
+            results[candidate.workaround.id] = replace(found, baseline=found.baseline or self.baseline)
+        return results
 
-    def cut_short(self, why: str) -> None:
-        for candidate in self._candidates:
-            self._leave(candidate, why)
+    def doubt(self) -> str:
+        if self.has_changed or (self._other_ending and not self.baseline.failed):
+            return f"could not tell: the unchanged cell now ends in another way (it {self._other_ending})"
+        if not self.baseline.failed:
+            return f"could not tell: the unchanged cell did not fail in {self.baseline.runs} runs"
+        if not self._open():
+            return "could not tell in the time that it had"
+        return "could not tell: the unchanged cell failed too seldom to rule out luck"
 
     def account_of_control(self) -> str:
         runs, failed = self.baseline.runs, self.baseline.failed
@@ -107,38 +163,71 @@ class _Trial:
             parts.append("`%triage minimize` finds the statements that it needs to fail.")
         return " ".join(parts)
 
-    def _attempt(self, workaround: Workaround) -> None:
-        needed, cell = runs_needed(self.baseline), self._bench.parse(workaround.cell or "")
-        for runs in range(1, (needed or FEWEST_RUNS) + 1):
-            self._show((needed or FEWEST_RUNS) - runs + 1, workaround.title)
-            run = self._run(self._prepared(cell, runs - 1))
-            if workaround.effect == "reveals" and not isinstance(run, str):
-                self.results[workaround.id] = self._revelation(workaround, run, runs)
-                if run.outcome != "finished" or self.results[workaround.id].verdict == "proven":
-                    return
-                continue
-            if isinstance(run, str) or ending(run) != ("finished", None):
-                failure = run if isinstance(run, str) else f"It {describe(run)}."
-                self.results[workaround.id] = Verified(runs, runs - 1, "failed", failure)
-                return
-            self.results[workaround.id] = Verified(runs, runs)
-        done = self.results[workaround.id]
-        if workaround.effect != "reveals":
-            self.results[workaround.id] = (
-                replace(done, verdict="proven") if needed else replace(done, detail=self._doubt())
-            )
+    def _open(self) -> list[_Candidate]:
+        return [candidate for candidate in self._candidates if candidate.result is None]
 
-    def _revelation(self, workaround: Workaround, run: Report, runs: int) -> Verified:
+    def _is_done(self) -> bool:
+        runs, failed = self.baseline.runs, self.baseline.failed
+        if self.has_changed or self._open():
+            return self.has_changed or is_hopeless(self.baseline)
+        if runs >= 3 and self._bench.spent > self._bench.budget * _CONTROL_SHARE:
+            return True
+        if failed == runs or any(c.result and c.result.verdict == "proven" for c in self._candidates):
+            return runs >= FEWEST_RUNS
+        return runs >= RUNS_TO_GIVE_UP or (failed >= _ENOUGH_FAILURES and runs >= _ENOUGH_RUNS)
+
+    def _is_same_failure(self, run: Report) -> bool:
+        return ending(run) == ending(self._report) or run.outcome == self._report.outcome == "crashed"
+
+    def _run_control(self) -> bool:
+        """Returns whether it failed as the report did."""
+        self._show("the unchanged cell")
+        run = self._bench.run(self._prepared(self._bench.original(self._report), self.baseline.runs))
+        same = self._is_same_failure(run)
+        if same or run.outcome == "finished":
+            self._other_endings_in_a_row = 0
+        else:
+            self._other_ending = describe(run)
+            self._other_endings_in_a_row += 1
+        self.baseline = Baseline(self.baseline.runs + 1, self.baseline.failed + same)
+        return same
+
+    def _run_candidate(self, candidate: _Candidate) -> Verified | None:
+        """Returns None after a clean run."""
+        workaround, passed = candidate.workaround, candidate.clean_runs
+        self._show(workaround.title)
+        cell = self._prepared(self._bench.parse(workaround.cell or ""), passed)
+        retries = cell.options.retry > self._bench.original(self._report).options.retry
+        try:
+            run = (self._bench.run_with_retries if retries else self._bench.run)(cell, share=_RUN_SHARE)
+        except IsolationError as error:
+            return Verified(passed + 1, passed, "failed", str(error))
+        except OutOfTimeError:
+            if self._bench.spent >= self._bench.budget:
+                raise
+            return Verified(
+                passed, passed, detail="One run took half of the time left. Give more with --budget."
+            )
+        candidate.has_same_failure = self._is_same_failure(run)
+        if workaround.effect == "reveals":
+            result = self._revelation(workaround, run, passed + 1)
+        elif ending(run) != ("finished", None):
+            result = Verified(passed + 1, passed, "failed", f"It {describe(run)}.")
+        else:
+            result = None
+        candidate.clean_runs += result is None
+        return result
+
+    def _revelation(self, workaround: Workaround, run: Report, runs: int) -> Verified | None:
         """It has succeeded if the run says more than the failure did: a clear error, or a death on another line."""
         here, there = run.user_frame, self._report.user_frame
         place = f", at `{here.source}`" if here and here.source else ""
         if run.outcome == "finished":
-            listed = [notice.text for notice in run.notices if notice.code == "worker-died"]
-            if workaround.id == "list-bad-items" and listed:
+            if workaround.id == "list-bad-items" and any(n.code == "worker-died" for n in run.notices):
                 return Verified(
                     runs, 1, "proven", "It finished, and found bad items. Run it to see the list."
                 )
-            return Verified(runs, 0, "failed", "It finished, with no error to show.")
+            return None
         error = run.exception if not run.signal else None
         is_new = error is not None and (
             ending(run) != ending(self._report) or error != self._report.exception
@@ -151,38 +240,13 @@ class _Trial:
             return Verified(runs, 1, "proven", f"It {describe(shown)}{place}.")
         return Verified(runs, 0, "failed", f"It {describe(run)}{place}.")
 
-    def _run(self, cell: Cell) -> Report | str:
-        """The text says why the cell could not be run."""
-        retries = cell.options.retry > self._bench.original(self._report).options.retry
-        rerun = self._bench.run_with_retries if retries else self._bench.run
-        try:
-            return rerun(cell, share=_RUN_SHARE if self._untried else 1)
-        except IsolationError as error:
-            return str(error)
-
     def _prepared(self, cell: Cell, number: int) -> Cell:
         cell = cell.with_options(timeout=cell.options.timeout or patience(self._report))
         return self._bench.reseeded(cell, number)
 
-    def _leave(self, workaround: Workaround, why: str) -> None:
-        """Say why it has no verdict. One from an earlier verify stays, unless it was being tried again."""
-        found = self.results.get(workaround.id) or workaround.verified or Verified(0, 0)
-        if found.verdict == "unclear" and not found.detail:
-            self.results[workaround.id] = replace(found, detail=why)
-
-    def _control_is_done(self) -> bool:
-        runs, failed = self.baseline.runs, self.baseline.failed
-        if runs >= 3 and self._bench.spent > self._bench.budget * _CONTROL_SHARE:
-            return True
-        if failed == runs or (self._other_ending and not failed):
-            return runs >= FEWEST_RUNS
-        return runs >= _MOST_CONTROL_RUNS or (failed >= _ENOUGH_FAILURES and runs >= 20)
-
-    def _doubt(self) -> str:
-        if self._other_ending:
-            return f"It could not tell: the unchanged cell now ends in another way (it {self._other_ending})."
-        return "It could not tell: the unchanged cell failed too seldom to rule out luck."
-
-    def _show(self, left_here: int, text: str) -> None:
-        each = runs_needed(self.baseline) or FEWEST_RUNS
-        self._progress(self._bench.runs, self._bench.runs + left_here + self._untried * each, text)
+    def _show(self, text: str) -> None:
+        """The total is the most that a steady crash takes. For any other there is no telling, so it is 0."""
+        done, total = self._bench.runs, FEWEST_RUNS * (1 + len(self._candidates))
+        self._progress(
+            done, total if self.baseline.failed == self.baseline.runs and done < total else 0, text
+        )

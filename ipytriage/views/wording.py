@@ -191,28 +191,35 @@ def _exception_line(error: ExceptionInfo) -> str:
 
 def trial(report: Report, workaround: Workaround) -> str:
     """The counts from verify: 'Unchanged, it failed 5 of 5 runs; with this, 0 of 5.'"""
-    verified, baseline = workaround.verified, report.baseline
+    verified = workaround.verified
     if verified is None or not verified.runs:
         return one_line(verified.detail or "") if verified else ""
     if workaround.effect == "reveals" and verified.detail:
         return one_line(verified.detail, 400)
     failed = f"{verified.runs - verified.passed} of {verified.runs}"
     text = f"With this, the cell failed {failed} runs."
-    if baseline:
+    if baseline := verified.baseline or report.baseline:
         text = f"Unchanged, the cell failed {baseline.failed} of {baseline.runs} runs; with this, {failed}."
     return f"{text} {one_line(verified.detail or '')}".strip()
 
 
-def verify_status(report: Report) -> str:
-    """How the last Verify ended."""
-    tried = [found.verified for found in report.workarounds if found.verified and found.verified.runs]
+def _notice(report: Report, *codes: str) -> str | None:
+    return next((notice.text for notice in report.notices if notice.code in codes), None)
+
+
+def verify_status(report: Report, only: str | None = None) -> str:
+    """How the last Verify ended. `only` is the id of the one workaround that it tried."""
+    if problem := _notice(report, "verify-unfinished", "verify-could-not-tell"):
+        return problem
+    results = (found.verified for found in report.workarounds if only in (None, found.id))
+    tried = [verified for verified in results if verified and verified.runs]
     proven = sum(verified.verdict == "proven" for verified in tried)
     return f"Done: {proven} proven of {len(tried)} tried. The counts are on each workaround."
 
 
 def minimize_status(report: Report) -> str:
     """How the last Minimize ended."""
-    return "No smaller cell was found." if report.minimal_cell is None else "Done."
+    return _notice(report, "minimize-unfinished", "minimize-needs-writes") or "Done."
 
 
 def effect(workaround: Workaround) -> str:

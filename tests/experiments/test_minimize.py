@@ -37,7 +37,7 @@ def test_it_shrinks_inside_blocks_and_keeps_guards(kernel):
     kernel.ok("%triage minimize", answers=["y"])
     report = kernel.report()
     assert report["minimal_cell"] == (
-        "import ctypes, json\nfor step in range(5):\n    if step < start:\n        continue\n"
+        "%%isolate\nimport ctypes, json\nfor step in range(5):\n    if step < start:\n        continue\n"
         "    if step == 3:\n        ctypes.string_at(address)  # Here.\n"
     )
     assert report["minimal_needs"] == ["address", "start"]
@@ -52,6 +52,7 @@ SHAPES = {
         "n = größe\n%timeit -n 1 peek(n)\n",
         ["größe", "peek"],
     ),
+    "one line": ("x = 1; y = 8\nif y: z = 2; peek(y); x = 3", "y = 8\nif y:\n    peek(y)\n", ["peek"]),
     "indented": ("    x = 1\n    peek(8)", "peek(8)\n", ["peek"]),
     "a method": (
         "class A:\n    limit = 3\n    def read(self):\n        z = 4\n        peek(8)\n        return z\nA().read()",
@@ -68,7 +69,7 @@ def test_cells_of_other_shapes(shared_kernel, shape):
     shared_kernel.run(f"%%isolate\n{cell}")
     shared_kernel.ok("%triage minimize --yes")
     report = shared_kernel.report()
-    assert (report["minimal_cell"], report["minimal_needs"]) == (minimal, needs)
+    assert (report["minimal_cell"], report["minimal_needs"]) == (f"%%isolate\n{minimal}", needs)
 
 
 @pytest.mark.parametrize(
@@ -88,15 +89,28 @@ def test_another_death_does_not_count(kernel):
     cell = "import ctypes, os\nstop = os.abort\nstop = lambda: ctypes.string_at(8)\nstop()\n"
     kernel.run(f"%%isolate\n{cell}")
     kernel.ok("%triage minimize --yes")
-    assert kernel.report()["minimal_cell"] == cell.replace("stop = os.abort\n", "")
+    assert kernel.report()["minimal_cell"] == "%%isolate\n" + cell.replace("stop = os.abort\n", "")
 
 
-def test_a_cell_that_needs_its_folder(kernel):
-    (kernel.folder / "address.txt").write_text("8")
-    kernel.run("%%isolate\nimport ctypes\nx = 1\nctypes.string_at(int(open('address.txt').read()))")
-    kernel.ok("%triage minimize --yes")
-    assert "x = 1" not in kernel.report()["minimal_cell"]
-    assert [notice["code"] for notice in kernel.report()["notices"]] == ["minimize-in-place"]
+@pytest.mark.parametrize(
+    ("path", "notices"), [("address.txt", []), ("../{}/address.txt", ["minimize-in-place"])]
+)
+def test_a_cell_that_reads_by_relative_path(shared_kernel, path, notices):
+    (shared_kernel.folder / "address.txt").write_text("8")
+    path = path.format(shared_kernel.folder.name)
+    shared_kernel.run(f"%%isolate\nimport ctypes\nx = 1\nctypes.string_at(int(open({path!r}).read()))")
+    shared_kernel.ok("%triage minimize --yes")
+    assert "x = 1" not in shared_kernel.report()["minimal_cell"]
+    assert [notice["code"] for notice in shared_kernel.report()["notices"]] == notices
+
+
+def test_the_minimal_cell_keeps_its_options_and_runs(shared_kernel):
+    line = "%%isolate --timeout 60 --env 'ADDRESS= 8'"
+    shared_kernel.run(f"{line}\nimport ctypes, os\nx = 1\nctypes.string_at(int(os.environ['ADDRESS']))")
+    shared_kernel.ok("%triage minimize --yes")
+    minimal = shared_kernel.report()["minimal_cell"]
+    assert minimal == f"{line}\nimport ctypes, os\nctypes.string_at(int(os.environ['ADDRESS']))\n"
+    assert shared_kernel.run(minimal).error == "CellCrashed"
 
 
 def test_corruption_keeps_its_cause(kernel):
@@ -115,4 +129,6 @@ def test_any_safe_choice_is_valid_and_needs_nothing_new(data):
         text = outline.text(dropped)
         ast.parse(text.replace("!echo hello", "pass"))
         assert outline.needs(dropped) <= {"start", "address"}
+        lines = zip(text.splitlines(), outline.origins(dropped), strict=True)
+        assert all(line == CELL.splitlines()[n - 1] if n else line.strip() == "pass" for line, n in lines)
         assert "string_at" not in text or ("if step == 3" in text and "continue" in text)

@@ -1,11 +1,10 @@
 """Workarounds are proven by re-running, and never by luck."""
 
-import random
+import re
 
 import pytest
 
-from ipytriage.experiments.odds import runs_needed
-from ipytriage.report import Baseline, Report
+from ipytriage.report import Report
 
 from ..support.cases import ZOO, load_case
 from ..support.processes import CRASH
@@ -59,7 +58,7 @@ def test_an_intermittent_crash_proves_nothing_by_luck(kernel):
     kernel.run(f"%%isolate\n{count}\nif os.path.getsize('runs') % 8 == 1:\n    {CRASH}")
     kernel.ok("%triage verify --yes")
     report = kernel.report()
-    assert report["baseline"] == {"runs": 30, "failed": 3}
+    assert report["baseline"]["failed"] < report["baseline"]["runs"]
     (verified,) = [found["verified"] for found in workarounds(report)]
     assert verified["verdict"] != "proven"
 
@@ -87,17 +86,6 @@ def test_with_no_workaround_it_still_counts_the_failures(kernel, period, failed,
     assert "there was none to try" in shown and advice in shown
 
 
-@pytest.mark.parametrize("rate", [0.05, 0.2, 0.4, 0.6, 0.9])
-def test_a_useless_workaround_is_seldom_proven(rate):
-    dice, proofs = random.Random(rate), 0
-    for _ in range(4000):
-        first = [dice.random() < rate for _ in range(5)]
-        runs = first if all(first) else first + [dice.random() < rate for _ in range(15)]
-        needed = runs_needed(Baseline(len(runs), sum(runs)))
-        proofs += bool(needed) and all(dice.random() >= rate for _ in range(needed))
-    assert proofs <= 10
-
-
 def test_it_asks_first_and_tells_of_changes(shared_kernel):
     shared_kernel.ok("data = [1]")
     shared_kernel.run(f"%%isolate\nopen('ran.txt', 'a').write(str(len(data)))\n{CRASH}")
@@ -108,17 +96,43 @@ def test_it_asks_first_and_tells_of_changes(shared_kernel):
     assert (shared_kernel.folder / "ran.txt").read_text() == "1"
 
 
-def test_stop_keeps_the_counts_so_far(shared_kernel):
-    shared_kernel.run(f"%%isolate\nimport time; time.sleep(0.3)\n{CRASH}")
+def smaller_batch(kernel):
+    return next(found["verified"] for found in workarounds(kernel.report()) if found["id"] == "smaller-batch")
 
-    def stop_after_two(message):
-        if str(message["content"].get("data", {}).get("text/plain")).startswith("2 of"):
+
+def test_a_crash_that_stops_by_itself_proves_nothing(shared_kernel):
+    count = "import os\nopen('first-runs', 'a').write('.')\nbatch_size = 8"
+    error = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
+    shared_kernel.run(f"%%isolate\n{count}\nif os.path.getsize('first-runs') <= 6:\n    {error}")
+    shared_kernel.ok("%triage verify --yes")
+    verdicts = [
+        found["verified"]["verdict"] for found in workarounds(shared_kernel.report()) if found["cell"]
+    ]
+    assert verdicts and "proven" not in verdicts
+
+
+def test_a_proof_outlasts_a_changed_notebook_and_a_stop(shared_kernel):
+    shared_kernel.ok("limit = 4")
+    error = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
+    shared_kernel.run(f"%%isolate\nbatch_size = 8\nif batch_size > limit:\n    {error}")
+    shown = shared_kernel.ok("%triage verify --yes").added_text
+    proof = smaller_batch(shared_kernel)
+    assert (proof["verdict"], proof["runs"], proof["baseline"]) == ("proven", 5, {"runs": 5, "failed": 5})
+    assert len(set(re.findall(r"^\d+ of (\d+)", shown, re.MULTILINE))) == 1
+
+    def stop_in_the_second_run(message):
+        if str(message["content"].get("data", {}).get("text/plain")).startswith("1 of"):
             shared_kernel.interrupt()
 
-    shared_kernel.run("%triage verify --yes", on_message=stop_after_two)
-    assert shared_kernel.report()["baseline"] == {"runs": 2, "failed": 2}
-    details = {found["verified"]["detail"] for found in workarounds(shared_kernel.report()) if found["cell"]}
-    assert details == {"It was stopped before it could tell."}
+    stopped = shared_kernel.run("%triage verify --yes", on_message=stop_in_the_second_run)
+    assert "Verify did not finish" in stopped.added_text
+    assert smaller_batch(shared_kernel) == proof
+
+    shared_kernel.ok("del limit")
+    shown = " ".join(shared_kernel.ok("%triage verify --yes").added_text.split())
+    assert "could not tell: the unchanged cell now ends in another way (it raised NameError" in shown
+    assert smaller_batch(shared_kernel) == proof
+    assert "Unchanged, the cell failed 5 of 5 runs; with this, 0 of 5" in shown
 
 
 def test_guard_stops_at_the_line_that_corrupts(kernel):

@@ -27,6 +27,12 @@ class Journal:
             self._files[key] = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o600)
         os.pwrite(self._files[key], f"{json.dumps(value)}\n".encode(), 0)
 
+    def add(self, key: str, value: Any) -> None:
+        """Append to a list that every process of the run shares."""
+        if key not in self._files:
+            self._files[key] = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.write(self._files[key], f"{json.dumps(value)}\n".encode())
+
     def put_cause(self, cause: Cause) -> None:
         self.put("cause", to_json(cause))
 
@@ -38,6 +44,10 @@ class Journal:
     def get(self, key: str) -> Any:
         path = self._folder / key
         return json.loads(path.read_text().partition("\n")[0] or "null") if path.exists() else None
+
+    def added(self, key: str) -> list[Any]:
+        path = self._folder / key
+        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
     def cause(self) -> Cause | None:
         found = self.get("cause")
