@@ -45,10 +45,11 @@ class Desk:
         self.runner = Runner(shell, monitor)
         self.isolator = self.runner.isolator
         self.interceptor = Interceptor(shell, defaults, self.isolate)
-        self._drift: Drift | None = None
-        self._failed: set[tuple[str | None, float | None]] = set()
+        self.shown = views.ShownReports()
+        self._failed: dict[object, Drift] = {}  # For each run that failed in this kernel.
         self._deferred: list[Callable[[], None]] = []
         self._failure: Report | None = None
+        self._passed_over: Report | None = None  # The last report, if it did not replace that failure.
         self.aftermath = Aftermath(shell, lambda: self.runner.first_pid)
         # By id, the exceptions after which `%debug` means the death.
         self._errors_at_death: tuple[int, ...] = ()
@@ -56,6 +57,7 @@ class Desk:
         self._hooks.enter_context(replaced(shell, "debugger", functools.partial(self._debug, shell.debugger)))
 
     def close(self) -> None:
+        self.shown.close()
         self.interceptor.close()
         self._hooks.close()
         self.aftermath.close()
@@ -63,10 +65,9 @@ class Desk:
 
     @property
     def last_failure(self) -> Report | None:
-        """The last report, unless that is of a cell which has finished since a failure."""
-        latest = Latest.report
-        has_finished = latest is not None and latest.outcome == "finished" and latest.origin == "cell"
-        return self._failure if has_finished and self._failure else latest
+        """The last report, or the failure before it where `_replaces` has said so."""
+        is_passed_over = self._passed_over and views.is_same_run(Latest.report, self._passed_over)
+        return self._failure if is_passed_over else Latest.report
 
     def _debug(self, own: Callable[..., None], force: bool = False) -> None:
         """In the place of IPython's debugger, which `%debug` and `%pdb` call."""
@@ -152,57 +153,70 @@ class Desk:
         return isolation.Cell(code)
 
     def _record(self, run: isolation.Run) -> Report:
-        report = diagnose(run.report)
+        report, earlier = diagnose(run.report), self.last_failure
         if run.died and report.backend == "fork" and (damage := _remaining_damage(report)):
             report = replace(report, notices=(*report.notices, damage))
         Latest.report = report = self.aftermath.record(report, run.died, run.exception)
         if self.aftermath.death is report:
             self._errors_at_death = id(getattr(sys, "last_value", None)), id(run.exception or report)
         if report.outcome != "finished" and report.cell is not None:
-            self._failure = report
-            self._failed.add((report.cell, report.duration))
-            self._drift = Drift(self._shell, run.names, report.state != "rolled-back")
+            self._failed[views.run_of(report)] = Drift(self._shell, run.names, report.state != "rolled-back")
+        is_next = earlier is None or self._replaces(report, earlier)
+        self._failure, self._passed_over = (report, None) if is_next else (earlier, report)
         return report
 
+    def _replaces(self, report: Report, earlier: Report) -> bool:
+        """Whether `%triage verify` and its like now mean this cell. Under `%isolate on`, every typo has a report."""
+        if report.outcome == "finished":
+            return bool(report.workarounds)
+        return self.interceptor.automatic is None or _is_plain_error(earlier) or not _is_plain_error(report)
+
     def show(self, report: Report) -> None:
-        views.show(report, self._actions(report) if self.can_rerun(report) else None)
+        self.shown.show(report, self._actions(report) if self.can_rerun(report) else None)
 
     def keepsakes(self) -> list[Any]:
         """What the desk of a restarted kernel has to know. It travels with the variables."""
         return [
             self._failed,
-            self._drift,
-            self._drift and self._drift.unchanged(),
+            [drift.unchanged() for drift in self._failed.values()],
+            self.shown,
             self.interceptor.automatic,
             self._failure,
+            self._passed_over,
             self.aftermath.death,
         ]
 
     def take_keepsakes(self, keepsakes: list[Any]) -> None:
-        self._failed, self._drift, unchanged, self.interceptor.automatic, *reports = keepsakes
-        self._failure, self.aftermath.death = reports
+        self._failed, unchanged, self.shown, self.interceptor.automatic, *reports = keepsakes
+        self._failure, self._passed_over, self.aftermath.death = reports
         self.aftermath.is_debuggable = self.aftermath.death is not None
-        if self._drift:
-            self._drift.accept(unchanged)
+        for drift, names in zip(self._failed.values(), unchanged, strict=True):
+            drift.accept(names)
 
     def can_rerun(self, report: Report) -> bool:
         """Only a cell that failed in this kernel. The cell of a report that was read in is somebody else's code."""
-        return (report.cell, report.duration) in self._failed
+        return views.run_of(report) in self._failed
 
-    def warning(self, report: Report, command: str, budget: float | None = None) -> str:
-        text = experiments.warning(command, budget or _budget(report))
+    def warning(
+        self, report: Report, command: str, budget: float | None = None, allow_writes: bool = False
+    ) -> str:
+        text = experiments.warning(command, budget or _budget(report), allow_writes)
         return " ".join(filter(None, [text, self.drift_warning(report)]))
 
     def drift_warning(self, report: Report) -> str | None:
-        return self._drift.warning() if self._drift and report.origin == "cell" else None
+        drift = self._failed.get(views.run_of(report))
+        return drift.warning() if drift and report.origin == "cell" else None
 
     def verify(
         self, report: Report, progress: Progress, only: str | None = None, budget: float | None = None
     ) -> Report:
         return self._update(report, experiments.verify(report, self._bench(report, budget), progress, only))
 
-    def minimize(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
-        return self._update(report, experiments.minimize(report, self._bench(report, budget), progress))
+    def minimize(
+        self, report: Report, progress: Progress, budget: float | None = None, allow_writes: bool = False
+    ) -> Report:
+        bench = self._bench(report, budget)
+        return self._update(report, experiments.minimize(report, bench, progress, allow_writes))
 
     def locate(self, report: Report, progress: Progress, budget: float | None = None) -> Report:
         from .experiments.locate import locate  # It needs the whole catalogue, which most cells never load.
@@ -230,19 +244,22 @@ class Desk:
             return latest[0]
 
         def keep(names: Sequence[str]) -> list[Notice]:
-            death = self.aftermath.death
-            if death is None or (death.cell, death.duration) != (first.cell, first.duration):
+            if not views.is_same_run(self.aftermath.death, first):
                 raise AftermathError("Another cell has died since, so the copy of this one is gone.")
             return self.aftermath.keep(names)
 
         return views.Actions(verify, minimize, lambda command: self.warning(latest[0], command), locate, keep)
 
     def _update(self, old: Report, new: Report) -> Report:
-        if self.last_failure is old:
+        if views.is_same_run(self.last_failure, old) or views.is_same_run(Latest.report, old):
             Latest.report = new
-        if self._failure and (self._failure.cell, self._failure.duration) == (old.cell, old.duration):
-            self._failure = new
         return new
+
+
+def _is_plain_error(report: Report) -> bool:
+    """Whether the cell at most raised or answered Stop, so that there was no report to show."""
+    has_findings = report.diagnoses or report.signal or report.stopped_by
+    return report.outcome in ("finished", "raised", "interrupted") and not has_findings
 
 
 def _remaining_damage(report: Report) -> Notice | None:

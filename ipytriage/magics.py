@@ -18,7 +18,7 @@ from .kernel.aftermath import AftermathError
 from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
 from .kernel.runner import Settings
-from .report import Latest, Notice, Report, ReportFormatError
+from .report import Latest, Notice, Report, ReportFormatError, Workaround
 
 _RERUNS = ("verify", "minimize", "locate")
 
@@ -30,12 +30,16 @@ def _triage_parser() -> MagicParser:
     commands.add_parser("explain").add_argument("files", nargs="+", metavar="FILE")
     commands.add_parser("doctor")
     commands.add_parser("restart")
-    commands.add_parser("apply").add_argument("number", nargs="?", type=int, default=1, metavar="N")
+    apply = commands.add_parser("apply")
+    apply.add_argument("number", nargs="?", type=int, default=1, metavar="N")
+    apply.add_argument("--id")
     commands.add_parser("keep").add_argument("names", nargs="*", metavar="NAME")
     for name in _RERUNS:
         rerun = commands.add_parser(name)
         rerun.add_argument("--yes", "-y", action="store_true")
         rerun.add_argument("--budget", type=seconds)
+        if name == "minimize":
+            rerun.add_argument("--allow-writes", action="store_true")
     export = commands.add_parser("export")
     export.add_argument("file", nargs="?")
     export.add_argument("--private", action="store_true")
@@ -151,7 +155,7 @@ class TriageMagics(Magics):
         %%triage                       the cell's body is a trace or a log
         %triage explain FILE...        the same for files: logs, gzipped or not, and saved reports
         %triage [show]                 the last report again, or a finished cell's memory timeline
-        %triage apply [N]              put workaround N in a new cell
+        %triage apply [N] [--id ID]    put workaround N in a new cell, or the one whose card shows this id
         %triage verify [--yes]         re-run the cell with and without each workaround, and count
         %triage minimize [--yes]       shrink the cell to the least that still dies in the same way
         %triage locate [--yes]         re-run the cell to find the line or the item that caused the failure
@@ -161,7 +165,8 @@ class TriageMagics(Magics):
         %triage doctor                 what works on this machine
 
         verify, minimize and locate repeat the cell's side effects, so they ask first. --budget SECONDS bounds
-        their time. After a death, %debug opens pdb in the dead cell's frames.
+        their time. minimize makes your files read-only to its runs where it can, unless --allow-writes.
+        After a death, %debug opens pdb in the dead cell's frames.
         export leaves out locals, home paths and tokens unless --private, and replaces a file only with --overwrite.
         """
         if cell is None and split_words(line, "%triage")[:1] == ["restart"]:
@@ -211,6 +216,9 @@ class TriageMagics(Magics):
         if arguments.command == "keep":
             views.show_notices(self.desk.aftermath.keep(" ".join(arguments.names).replace(",", " ").split()))
             return
+        if arguments.command == "apply" and arguments.id is not None:
+            self._apply(self._on_card(arguments.id))
+            return
         report = self.desk.last_failure if arguments.command in ("apply", *_RERUNS) else Latest.report
         if report is None:
             raise UsageError(
@@ -218,7 +226,7 @@ class TriageMagics(Magics):
                 "paste a trace under %%triage."
             )
         if arguments.command == "apply":
-            self._apply(report, arguments.number)
+            self._apply(_numbered(report, arguments.number))
         elif arguments.command == "export":
             file = arguments.file or views.unused_file_name()
             views.show_text(
@@ -240,13 +248,15 @@ class TriageMagics(Magics):
             raise UsageError(f"{error.filename}: {error.strerror}. Check the path.") from None
         self.desk.show(Latest.report)
 
-    def _apply(self, report: Report, number: int) -> None:
-        if not 1 <= number <= len(report.workarounds):
-            has = f"workarounds 1 to {len(report.workarounds)}" if report.workarounds else "no workarounds"
+    def _on_card(self, card: str) -> Workaround:
+        if card not in self.desk.shown.workarounds:
             raise UsageError(
-                f"There is no workaround {number}: the last report has {has}. `%triage` shows it."
+                f"No workaround with the id {card!r} has been shown since ipytriage was loaded in this kernel. "
+                "Copy the code from its card, or run the failed cell again."
             )
-        workaround = report.workarounds[number - 1]
+        return self.desk.shown.workarounds[card]
+
+    def _apply(self, workaround: Workaround) -> None:
         if workaround.cell:
             self.shell.set_next_input(workaround.cell)
         if workaround.shell:
@@ -257,7 +267,10 @@ class TriageMagics(Magics):
             raise UsageError(
                 "The last report has no failed cell to run again. Run one under %%isolate first."
             )
-        warning = self.desk.warning(report, arguments.command, arguments.budget)
+        options = {
+            name: value for name, value in vars(arguments).items() if name in ("budget", "allow_writes")
+        }
+        warning = self.desk.warning(report, arguments.command, **options)
         if not arguments.yes and not _agrees(warning, arguments.command):
             views.show_text("Nothing was run.")
             return
@@ -265,7 +278,7 @@ class TriageMagics(Magics):
             views.show_notices([Notice("variables-changed", (), drift)])
         work = getattr(self.desk, arguments.command)
         with contextlib.closing(views.Gauge()) as gauge:
-            report = work(report, gauge.progress, budget=arguments.budget)
+            report = work(report, gauge.progress, **options)
         self.desk.show(report)
 
     def _defaults(self) -> Options:
@@ -297,6 +310,15 @@ class TriageMagics(Magics):
         except ValueError as error:
             raise TraitError(str(error)) from None
         return proposal.value  # type: ignore[no-any-return]
+
+
+def _numbered(report: Report, number: int) -> Workaround:
+    if not 1 <= number <= len(report.workarounds):
+        has = f"workarounds 1 to {len(report.workarounds)}" if report.workarounds else "no workarounds"
+        raise UsageError(
+            f"There is no workaround {number}: the last report has {has}. Use the command on a workaround's card."
+        )
+    return report.workarounds[number - 1]
 
 
 def _size_or_zero(text: str) -> int:

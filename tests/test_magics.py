@@ -1,6 +1,7 @@
 """The magics' own behaviour: options, defaults, help, loading and unloading."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -21,6 +22,7 @@ MISTAKES = {
     "%isolate on --bad": "--bad",
     "%triage frobnicate": "frobnicate",
     "%triage apply two": "two",
+    "%triage apply 1 --id 000000": "'000000'",
 }
 
 
@@ -108,6 +110,60 @@ def test_apply_makes_a_new_cell(shared_kernel):
         False,
     )
     assert "no workaround 9" in shared_kernel.run("%triage apply 9").stderr
+
+
+def applied(kernel, command="%triage apply 1"):
+    return kernel.ok(command).reply["payload"][0]["text"]
+
+
+def test_the_failure_outlasts_later_cells(shared_kernel):
+    shared_kernel.ok("%isolate on")
+    shared_kernel.run(f"unneeded = 1\n{CRASH}")
+    for command in ("apply", "verify --yes --budget 10", "locate --yes --budget 2", "minimize --yes"):
+        for later in ("typo", "raise KeyboardInterrupt", "print(1)"):
+            shared_kernel.run(later)
+        result = shared_kernel.ok(f"%triage {command}")
+        assert "string_at(8)" in result.added_text + str(result.reply["payload"])
+    assert "string_at(8)" in shared_kernel.report()["minimal_cell"]
+
+
+def test_a_plain_error_is_the_failure_if_it_was_isolated_by_hand_or_there_is_no_other(kernel):
+    def minimal():
+        kernel.ok("%triage minimize --yes")
+        return kernel.report()["minimal_cell"]
+
+    kernel.ok("%isolate on")
+    for cell in ("typo", "x = 1\n1 / 0", "print(1)"):
+        kernel.run(cell)
+    assert "1 / 0" in minimal()
+    for cell in (CRASH, "%isolate off", "%%isolate\nx = 1\n2 / 0"):
+        kernel.run(cell)
+    assert "2 / 0" in minimal()
+
+
+def test_a_cards_command_gives_that_cards_code(shared_kernel):
+    older = shared_kernel.run(f"older = 1\n{CRASH}").added_text
+    code = applied(shared_kernel)
+    shared_kernel.run(f"newer = 1\n{CRASH}")
+    assert applied(shared_kernel, re.search(r"(%triage apply 1.*) puts", older)[1]) == code
+    assert "older" in code and "newer" in applied(shared_kernel)
+
+
+def test_a_report_that_loses_its_controls_says_why(kernel):
+    def notes(result):
+        return [one["data"]["text/plain"] for one in result.contents("update_display_data")]
+
+    kernel.run(CRASH)
+    assert (
+        notes(kernel.ok("import ipytriage\nfor _ in range(9):\n    ipytriage.explain('Killed')\n    %triage"))
+        == []
+    )
+    comms = "len(get_ipython().kernel.comm_manager.comms)"
+    before = kernel.evaluate(comms)
+    (note,) = notes(kernel.run(CRASH))
+    assert "Only the last 10 reports" in note and kernel.evaluate(comms) == before
+    (note,) = notes(kernel.ok("%unload_ext ipytriage"))
+    assert "unloaded" in note
 
 
 def test_triage_shows_a_finished_cells_timeline(shared_kernel):

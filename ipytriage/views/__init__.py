@@ -4,8 +4,8 @@ Importing this package needs only the standard library. IPython, ipywidgets and 
 by what uses them.
 """
 
-from .actions import Actions
-from .display import show, show_notices, show_text
+from .actions import Actions, is_same_run, run_of
+from .display import ShownReports, show_notices, show_text
 from .files import ExportError, export, export_and_describe, unused_file_name
 from .gauge import Gauge
 from .markdown import render_markdown
@@ -17,15 +17,17 @@ __all__ = [
     "Actions",
     "ExportError",
     "Gauge",
+    "ShownReports",
     "attempt_line",
     "export",
     "export_and_describe",
     "headline",
+    "is_same_run",
     "render_checks",
     "render_html",
     "render_markdown",
     "render_text",
-    "show",
+    "run_of",
     "show_notices",
     "show_text",
     "unused_file_name",

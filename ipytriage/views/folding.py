@@ -8,12 +8,13 @@ from typing import Literal
 
 from ..report import Frame, Report, Thread
 from .phrases import count, file_name, one_line
-from .places import file_label, frame_place
+from .places import file_label, frame_place, source_lines
 from .symbols import in_interpreter, is_plumbing, short_name
 
 Level = Literal["key", "mine", "python", "all"]
 
 KEY_NATIVE_FRAMES = 5
+AROUND = 2  # The lines that are shown on each side of a line of the user's.
 LONGEST_CYCLE = 64
 END_FRAMES = 150  # Of a deeper stack that does not repeat, this many are kept at each end.
 
@@ -62,6 +63,13 @@ class Group:
         title = one_line(" · ".join(part for part in parts if part), 120)
         return title if len(self.threads) == 1 else f"{title} and {len(self.threads) - 1:,} more like it"
 
+    @property
+    def members(self) -> str | None:
+        if len(self.threads) == 1:
+            return None
+        names = ", ".join(thread.name or str(thread.tid or "unnamed") for thread in self.threads)
+        return f"{count(len(self.threads), 'thread')}: {one_line(names, 400)}"
+
     def doing(self, report: Report) -> str:
         """Where the threads are, and what they wait for."""
         thread, wait = self.first, self.first.wait
@@ -93,16 +101,25 @@ def groups(report: Report) -> list[Group]:
     return sorted((Group(tuple(threads)) for threads in alike.values()), key=rank, reverse=True)
 
 
-def rows(thread: Thread, selection: Selection) -> list[Row]:
-    """The thread's stack, innermost first. What the selection leaves out is in folds."""
-    items = _without_repeats(thread.frames)
-    if selection.search:
-        text = selection.search.casefold()
-        found = [item for item in items if isinstance(item, Frame) and _mentions(item, text)]
+def selected_rows(report: Report, group: Group, selection: Selection) -> list[Row] | None:
+    """A search gives the frames that show its text, else the whole stack if another of its lines does, else None."""
+    listed = rows(group.first, selection.level)
+    if not selection.search:
+        return listed
+    wanted = _plain(selection.search)
+    frames = (item for item in _without_repeats(group.first.frames) if isinstance(item, Frame))
+    if found := [frame for frame in frames if wanted in _plain(*_texts(report, frame))]:
         return [*_ends(found)]
-    items = _ends(items)
+    heading = [group.title, "culprit" if group.first.culprit else None, group.doing(report), group.members]
+    labels = (label(report, row) for row in listed if not isinstance(row, Frame))
+    return listed if wanted in _plain(*heading, *labels) else None
+
+
+def rows(thread: Thread, level: Level = "key") -> list[Row]:
+    """The thread's stack, innermost first. What the level leaves out is in folds."""
+    items = _ends(_without_repeats(thread.frames))
     frames = {index: item for index, item in enumerate(items) if isinstance(item, Frame)}
-    shown = _chosen(frames, selection.level)
+    shown = _chosen(frames, level)
     result: list[Row] = []
     for listed, run in groupby(range(len(items)), lambda index: index in shown or index not in frames):
         if listed:
@@ -112,8 +129,10 @@ def rows(thread: Thread, selection: Selection) -> list[Row]:
     return result
 
 
-def fold_label(report: Report, fold: Fold) -> str:
+def label(report: Report, fold: Fold | Gap) -> str:
     """'12 frames in torch, the interpreter'"""
+    if isinstance(fold, Gap):
+        return fold.text
     owners = Counter(_owner(report, frame) for frame in fold.frames)
     names = ", ".join(owner for owner, _ in owners.most_common(3) if owner)
     return one_line(count(len(fold.frames), "frame") + (f" in {names}" if names else ""), 160)
@@ -156,9 +175,24 @@ def _key_native(frames: dict[int, Frame]) -> set[int]:
     return set(chosen or list(frames)[:1])
 
 
-def _mentions(frame: Frame, text: str) -> bool:
-    fields = (frame.function, frame.file, frame.library, frame.source, *frame.locals, *frame.locals.values())
-    return any(text in field.casefold() for field in fields if field)
+def facts(frame: Frame) -> dict[str, str]:
+    """What an opened frame shows below its code and its variables."""
+    full_name = frame.function if frame.function != short_name(frame) else None
+    found = {"full name": full_name, "library": frame.library, "build id": frame.build_id}
+    return {name: value for name, value in found.items() if value}
+
+
+def _texts(report: Report, frame: Frame) -> list[str | None]:
+    """All that an opened frame shows, in order, and its file's whole path."""
+    lines = source_lines(report, frame, AROUND if frame.user else 0)
+    pairs = [*frame.locals.items(), *facts(frame).items()]
+    shown = [*(text for _, text, _ in lines), *(f"{name} {value}" for name, value in pairs)]
+    return [short_name(frame), frame_place(report, frame), *shown, frame.file, frame.source]
+
+
+def _plain(*texts: str | None) -> str:
+    """Case and spacing do not count in a search, and nor does the mark at which a text was cut."""
+    return " ".join(" ".join(filter(None, texts)).casefold().split()).strip("… ")
 
 
 def _identity(frame: Frame) -> object:

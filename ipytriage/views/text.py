@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol, TextIO
 
 from ..report import Diagnosis, Frame, Notice, Report, Workaround
-from . import folding, timeline, wording
+from . import commands, folding, timeline, wording
 from .phrases import clip, count, one_line, printable
 from .places import frame_place, source_lines
 from .symbols import short_name
@@ -74,8 +74,10 @@ def wants_color(stream: TextIO | None = None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def render_text(report: Report, *, color: bool | None = None, width: int | None = None) -> str:
-    """`color` and `width` default to what suits standard output."""
+def render_text(
+    report: Report, *, color: bool | None = None, width: int | None = None, loaded: bool = False
+) -> str:
+    """`color` and `width` default to what suits standard output. `loaded` says that the reader has `%triage`."""
     page = Page(color, width)
     page.prose(wording.headline(report), style="bold" if report.outcome == "finished" else "alarm")
     page.prose(" · ".join(wording.facts(report)), style="dim")
@@ -92,11 +94,13 @@ def render_text(report: Report, *, color: bool | None = None, width: int | None 
         for name, summary in list(report.cause.locals.items())[:8]:
             page.cut(f"{name} = {one_line(summary)}", 8, "dim")
     for index, diagnosis in enumerate(report.diagnoses[:5]):
-        _diagnosis(page, diagnosis, first=index == 0)
+        _diagnosis(page, report, diagnosis, first=index == 0)
     if report.workarounds:
         page.heading("What to try")
     for number, workaround in enumerate(report.workarounds[:12], 1):
         _workaround(page, report, number, workaround)
+        if workaround.cell and (report.origin == "cell" or (report.origin == "black-box" and loaded)):
+            page.prose(f"{commands.apply_command(number, workaround)} puts it in a new cell.", 5, "dim")
     if report.minimal_cell is not None:
         page.heading("The least that still fails")
         page.verbatim(clip(report.minimal_cell, 10_000), 2)
@@ -106,7 +110,8 @@ def render_text(report: Report, *, color: bool | None = None, width: int | None 
         page.heading("Worth keeping, as they were at the death")
         for name, summary in list(report.keepable.items())[:12]:
             page.cut(f"{name} = {one_line(summary)}", 2, "dim")
-        page.prose(f"{wording.keep_command(report)} takes them, and %debug opens the frames.", 2)
+        keep = wording.keep_command(report)
+        page.prose(f"{keep} takes them, and %debug opens the frames, until another cell dies.", 2)
     write_stacks(page, report)
     _memory(page, report)
     if report.output:
@@ -146,13 +151,13 @@ def _source(page: Page, report: Report, frame: Frame, around: int, indent: int) 
         page.cut(f"{'>' if current else ' '}{number or '':>4} | {text}", indent, "bold" if current else "dim")
 
 
-def _diagnosis(page: Page, diagnosis: Diagnosis, first: bool) -> None:
+def _diagnosis(page: Page, report: Report, diagnosis: Diagnosis, first: bool) -> None:
     page.heading(f"{'Why' if first else 'Also'} ({diagnosis.confidence}): {diagnosis.title}")
     page.prose(diagnosis.explanation, 2)
     for evidence in diagnosis.evidence[:8]:
         page.prose(evidence, 2, bullet="- ")
-    if diagnosis.next_step:
-        page.prose(diagnosis.next_step, 2, bullet="Next: ")
+    if next_step := commands.next_step(report, diagnosis):
+        page.prose(next_step, 2, bullet="Next: ")
     if diagnosis.source:
         page.verbatim(f"Known from {one_line(diagnosis.source, 300)}", 2, "dim")
 
@@ -171,8 +176,6 @@ def _workaround(page: Page, report: Report, number: int, workaround: Workaround)
         page.verbatim(clip(workaround.cell.rstrip(), 5000), 5, "green")
     if workaround.shell:
         page.verbatim(f"$ {clip(workaround.shell, 2000)}", 5, "green")
-    if workaround.cell and report.origin in ("cell", "black-box"):
-        page.prose(f"%triage apply {number} puts it in a new cell.", 5, "dim")
 
 
 def write_stacks(page: Page, report: Report, most: int = _MOST_GROUPS) -> None:
@@ -181,15 +184,14 @@ def write_stacks(page: Page, report: Report, most: int = _MOST_GROUPS) -> None:
         page.heading(group.title + (" (culprit, innermost frame first)" if group.first.culprit else ""))
         if group.first.wait or group.first.holds_gil:
             page.prose(group.doing(report), 2, "dim")
-        rows = folding.rows(group.first, folding.Selection())
+        rows = folding.rows(group.first)
         if len(rows) > _MOST_ROWS:
             rows[_MOST_ROWS - 10 : -10] = [folding.Gap("more frames are in the JSON form")]
         for row in rows:
             if isinstance(row, Frame):
                 _frame(page, report, row)
             else:
-                label = row.text if isinstance(row, folding.Gap) else folding.fold_label(report, row)
-                page.cut(f"… {label}", 2, "dim")
+                page.cut(f"… {folding.label(report, row)}", 2, "dim")
     if rest := sum(len(group.threads) for group in groups[most:]):
         page.heading(f"… and {count(rest, 'more thread')}")
 

@@ -2,30 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from ...report import Report, Workaround
 from .. import page, wording
 from ..actions import Actions, Progress
 from ..page import advice, background
-from ..page.markup import Html, join
+from ..page.markup import Html, join, tag
 from ..page.style import STYLE_SHEET
 from .explore import stack_browser, timeline_browser
 from .parts import Parts
 from .prompt import Prompt
 from .style import style_sheet
 
-# For front ends that lack our extension. It is a constant, and reads the text from the page.
-_COPY = (
-    "navigator.clipboard.writeText(this.closest('.ipt-workaround')"
-    ".querySelector('.ipt-snippet,.ipt-command').textContent)"
-)
+_KERNEL_GONE = "This report's controls ended with its kernel. Run this cell again to get them back."
 
 
 class LiveReport:
-    """Only the newest is kept. When one is closed, its saved copy shows again."""
-
-    _open: ClassVar[Parts | None] = None
+    """It hides the saved copy until it is closed."""
 
     def __init__(
         self,
@@ -35,11 +29,11 @@ class LiveReport:
         saved_marker: str,
         on_change: Callable[[Report], None],
     ) -> None:
-        if LiveReport._open:
-            LiveReport._open.close()
-        self._report, self._actions, self._on_change = report, actions, on_change
-        self._parts = LiveReport._open = parts = Parts()
-        self._cards: list[Any] = []
+        self.report, self.actions, self._on_change = report, actions, on_change
+        self._parts = parts = Parts()
+        self._cards: list[_Card] = []
+        self._prompted: str | None = None  # The id of the workaround whose card holds the prompt.
+        self._has_changed = False
         self._opening, self._minimal = parts.html(), parts.html()
         self._advice = parts.box([], "ipt-column")
         self._prompt = Prompt(parts)
@@ -47,12 +41,22 @@ class LiveReport:
         self._fill()
         children = [
             parts.html(f"<style>{STYLE_SHEET}{style_sheet(saved_marker)}</style>"),
+            parts.html(tag("div", "notice", _KERNEL_GONE), "ipt-gone"),
             self._advice,
             *stack_browser(parts, report),
             *timeline_browser(parts, report, picture),
             parts.html(background.closing(report)),
         ]
         self._root = parts.box(children, "ipt-report", "ipt-live", *page.NO_MATH)
+        self._root.on_msg(self._resend)
+
+    def close(self) -> None:
+        self._parts.close()
+
+    def _resend(self, *_: object) -> None:
+        """The JupyterLab extension asks when it connects, since the notebook's file may be older than the report."""
+        if self._has_changed:
+            self._on_change(self.report)
 
     def bundle(self) -> dict[str, Any]:
         view = {"version_major": 2, "version_minor": 0, "model_id": self._root.model_id}
@@ -60,85 +64,92 @@ class LiveReport:
 
     def _main_buttons(self) -> list[Any]:
         button, buttons = self._parts.button, []
-        if self._actions and self._report.outcome != "finished":
-            if any(workaround.cell for workaround in self._report.workarounds):
+        if self.actions and self.report.outcome != "finished":
+            if any(workaround.cell for workaround in self.report.workarounds):
                 buttons.append(button("Verify all", "Try each workaround", partial(self._verify, None)))
-            if self._actions.locate:
+            if self.actions.locate:
                 buttons.append(button("Locate", "Find the line or the item that caused it", self._locate))
             buttons.append(button("Minimize", "Find the least code that still fails", self._minimize))
-            if self._actions.keep and self._report.keepable:
+            if self.actions.keep and self.report.keepable:
                 buttons.append(button("Keep…", "Take variables as they were at the death", self._keep))
         return [*buttons, button("Export", "Write the report to a file", self._export)]
 
     def _fill(self) -> None:
         """Show the present report. Cards are reused, so that verifying again adds no widgets."""
-        self._opening.value = str(advice.opening(self._report))
-        self._minimal.value = str(join(advice.minimal_cell(self._report), advice.keepable(self._report)))
-        bodies = advice.workaround_bodies(self._report)
+        self._opening.value = str(advice.opening(self.report))
+        self._minimal.value = str(
+            join(advice.minimal_cell(self.report, live=True), advice.keepable(self.report))
+        )
+        bodies = advice.workaround_bodies(self.report)
         while len(self._cards) < len(bodies):
             self._cards.append(_Card(self._parts, partial(self._verify, len(self._cards))))
         for number, (card, (workaround, body)) in enumerate(zip(self._cards, bodies, strict=False), 1):
-            card.fill(self._report, number, workaround, body, can_verify=self._actions is not None)
-        self._arrange(prompt_under=None)
+            card.fill(self.report, number, workaround, body, can_verify=self.actions is not None)
+        self._move_prompt(self._prompted)
 
-    def _arrange(self, prompt_under: int | None) -> None:
-        """The prompt goes under the card whose button was pressed, or else under the main buttons."""
-        cards = [card.box for card in self._cards[: len(self._report.workarounds)]]
-        below = [*cards, self._minimal, self._buttons]
-        below.insert(len(below) if prompt_under is None else prompt_under + 1, self._prompt.box)
-        self._advice.children = [self._opening, *below]
+    def _move_prompt(self, workaround_id: str | None) -> None:
+        """Into that workaround's card, wherever Verify has sorted it, or else under the main buttons."""
+        self._prompted = workaround_id
+        cards, unplaced = [], [self._prompt.box]
+        for card, workaround in zip(self._cards, self.report.workarounds, strict=False):
+            card.box.children = [
+                *card.contents,
+                *([unplaced.pop()] if workaround.id == workaround_id else []),
+            ]
+            cards.append(card.box)
+        self._advice.children = [self._opening, *cards, self._minimal, self._buttons, *unplaced]
 
     def _verify(self, index: int | None) -> None:
-        assert self._actions
-        verify = self._actions.verify
-        chosen = None if index is None else self._report.workarounds[index].id
+        assert self.actions
+        verify = self.actions.verify
+        chosen = None if index is None else self.report.workarounds[index].id
 
         def work(progress: Progress) -> str:
             self._replace(verify(progress, chosen))
-            return wording.verify_status(self._report)
+            return wording.verify_status(self.report, chosen)
 
-        self._arrange(prompt_under=index)
-        self._prompt.confirm_rerun(self._actions.warning("verify"), work)
+        self._move_prompt(chosen)
+        self._prompt.confirm_rerun(self.actions.warning("verify"), work)
 
     def _minimize(self) -> None:
-        assert self._actions
-        minimize = self._actions.minimize
+        assert self.actions
+        minimize = self.actions.minimize
 
         def work(progress: Progress) -> str:
             self._replace(minimize(progress))
-            return wording.minimize_status(self._report)
+            return wording.minimize_status(self.report)
 
-        self._arrange(prompt_under=None)
-        self._prompt.confirm_rerun(self._actions.warning("minimize"), work)
+        self._move_prompt(None)
+        self._prompt.confirm_rerun(self.actions.warning("minimize"), work)
 
     def _locate(self) -> None:
-        assert self._actions
-        assert self._actions.locate
-        locate = self._actions.locate
+        assert self.actions
+        assert self.actions.locate
+        locate = self.actions.locate
 
         def work(progress: Progress) -> str:
             self._replace(locate(progress))
             return (
                 "Found: the cause is shown above."
-                if self._report.cause
+                if self.report.cause
                 else "It could not tell. A note above says why."
             )
 
-        self._arrange(prompt_under=None)
-        self._prompt.confirm_rerun(self._actions.warning("locate"), work)
+        self._move_prompt(None)
+        self._prompt.confirm_rerun(self.actions.warning("locate"), work)
 
     def _keep(self) -> None:
-        assert self._actions
-        assert self._actions.keep
-        self._arrange(prompt_under=None)
-        self._prompt.offer_keeping(list(self._report.keepable), self._actions.keep)
+        assert self.actions
+        assert self.actions.keep
+        self._move_prompt(None)
+        self._prompt.offer_keeping(list(self.report.keepable), self.actions.keep)
 
     def _export(self) -> None:
-        self._arrange(prompt_under=None)
-        self._prompt.offer_export(self._report)
+        self._move_prompt(None)
+        self._prompt.offer_export(self.report)
 
     def _replace(self, report: Report) -> None:
-        self._report = report
+        self.report, self._has_changed = report, True
         self._fill()
         self._on_change(report)
 
@@ -149,11 +160,12 @@ class _Card:
     def __init__(self, parts: Parts, verify: Callable[[], None]) -> None:
         self._body, self._buttons, self._hint = parts.html("", "ipt-full"), parts.html(), parts.html()
         self._verify = parts.button("Verify", "Re-run the cell with and without this change", verify)
+        self.contents: list[Any] = []
         self.box = parts.box([], "ipt-row", "ipt-workaround")
 
     def fill(self, report: Report, number: int, workaround: Workaround, body: Html, can_verify: bool) -> None:
         self._body.value = str(body)
-        self._buttons.value = str(advice.buttons(body, on_copy=_COPY))
-        self._hint.value = str(advice.apply_hint(report, number, workaround))
+        self._buttons.value = str(advice.buttons(body, live=True))
+        self._hint.value = str(advice.apply_hint(report, number, workaround, live=True))
         verify = [self._verify] if can_verify and workaround.cell else []
-        self.box.children = [self._body, self._buttons, *verify, self._hint]
+        self.contents = [self._body, self._buttons, *verify, self._hint]

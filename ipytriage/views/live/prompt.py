@@ -62,6 +62,8 @@ class Prompt:
                 "yes": self._parts.button("", "", self._yes, "ipt-confirm"),
                 "no": self._parts.button("Cancel", "", self._dismiss),
             }
+            # The field's only message is for Enter. `on_submit` listens to the same, but is deprecated.
+            self._controls["name"].on_msg(self._yes)
         name, yes, no = self._controls.values()
         name.value, yes.description = suggestion, answer
         name.placeholder = "File name" if answer == "Save" else "Names"
@@ -69,7 +71,7 @@ class Prompt:
         self._on_yes = on_yes
         self.box.children = [self._message, *([name] if suggestion else []), yes, no]
 
-    def _yes(self) -> None:
+    def _yes(self, *_: object) -> None:
         if self._on_yes:  # A double click arrives after the first has been answered.
             self._on_yes()
 

@@ -17,6 +17,7 @@ _SHEET = f"""
 .ipt-live .widget-box.ipt-actions{{margin-top:8px}}
 .ipt-live .widget-box.ipt-prompt:not(:empty){{margin:8px 0;padding:8px 12px;border-radius:6px;
   background:rgba(59,130,246,.1)}}
+.ipt-live .ipt-workaround>.widget-box.ipt-prompt:not(:empty){{flex:1 1 100%;margin:0}}
 .ipt-live .jupyter-button{{{ROLES["button"]};box-shadow:none;width:auto;height:auto}}
 .ipt-live :is(.jupyter-button,.ipt-primary,.ipt-button){{line-height:18px;font-family:inherit}}
 .ipt-live :is(.jupyter-button,.ipt-copy){{display:inline-block!important}}
@@ -28,8 +29,14 @@ _SHEET = f"""
 .ipt-live :is(input[type=text],select){{border-radius:5px;font-size:12px}}
 .ipt-live .widget-hslider{{width:340px;max-width:100%;margin:0}}
 """
+# ipywidgets gives this class to the widgets of a kernel that was restarted. Our extension removes them instead.
+_DISCONNECTED = """
+.ipt-live:not(.jupyter-widgets-disconnected) .widget-html.ipt-gone{display:none}
+.ipt-live.jupyter-widgets-disconnected :is(button.jupyter-button,.widget-text,.widget-dropdown,.widget-hslider,
+  .ipt-prompt),.ipt-live::before,.ipt-live .jupyter-widgets-disconnected::before{display:none!important}
+"""
 
 
 def style_sheet(saved_marker: str) -> str:
     """The last rule hides the saved copy for exactly as long as the live one is on the page."""
-    return f"{_SHEET}.{saved_marker}{{display:none}}"
+    return f"{_SHEET}{_DISCONNECTED}.{saved_marker}{{display:none}}"

@@ -6,7 +6,7 @@ from ..phrases import count
 from ..wording import headline
 from . import advice, background, stacks
 from .markup import Content, Html, join, tag
-from .style import ROLES, STYLE_SHEET
+from .style import DEAD_CONTROLS, ROLES, STYLE_SHEET
 
 # Without these classes, MathJax would typeset whatever stands between two dollar signs.
 NO_MATH = ("tex2jax_ignore", "mathjax_ignore")
@@ -31,7 +31,7 @@ def whole(report: Report, picture: Html, marker: str = "") -> Html:
     """`marker` is a class by which this copy can be found."""
     threads = stacks.threads(report, Selection()) if report.threads else None
     return frame(
-        Html(f"<style>{STYLE_SHEET}</style>"),
+        Html(f"<style>{STYLE_SHEET}{DEAD_CONTROLS if marker else ''}</style>"),
         advice.opening(report),
         advice.workarounds(report),
         advice.minimal_cell(report),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...report import Diagnosis, Notice, Report, Workaround
-from .. import wording
+from .. import commands, wording
 from ..phrases import clip, is_web_address, one_line
 from ..places import in_this_cell, line_label
 from .markup import Html, code_line, details, highlighted, join, pairs, prose, tag, weight, within
@@ -14,6 +14,11 @@ _CHIPS = {"certain": "chip-green", "likely": "chip-amber", "proven": "chip-green
 _MOST_WORKAROUNDS = 12
 _ALL_WORKAROUNDS = 90_000  # Bytes.
 _LONGEST_SNIPPET = 30_000
+# For front ends that lack our extension. It is a constant, and reads the text from the page.
+_COPY = (
+    "navigator.clipboard.writeText(this.closest('.ipt-workaround')"
+    ".querySelector('.ipt-snippet,.ipt-command').textContent)"
+)
 
 
 def opening(report: Report) -> Html:
@@ -77,7 +82,7 @@ def _variables(summaries: dict[str, str]) -> Html:
 def keepable(report: Report) -> Html:
     if not report.keepable:
         return join()
-    hint = f"`{wording.keep_command(report)}` takes them, and `%debug` opens the frames."
+    hint = f"`{wording.keep_command(report)}` takes them, and `%debug` opens the frames, until another cell dies."
     label = tag("div", "label", "Worth keeping, as they were at the death")
     return join(label, _variables(report.keepable), tag("div", "muted", prose(hint)))
 
@@ -86,11 +91,13 @@ def _causes(report: Report) -> Html | None:
     if not report.diagnoses:
         return None
     best, *others = report.diagnoses
-    also = (details("thread", ["Also: ", _title(other, "strong")], _reasons(other)) for other in others)
+    also = (
+        details("thread", ["Also: ", _title(other, "strong")], _reasons(report, other)) for other in others
+    )
     return join(
         tag("div", "label", "Why"),
         tag("div", "", _title(best, "title")),
-        _reasons(best),
+        _reasons(report, best),
         within(20_000, also, "More causes are in the JSON form."),
     )
 
@@ -99,12 +106,12 @@ def _title(diagnosis: Diagnosis, role: str) -> Html:
     return join(tag("span", role, prose(diagnosis.title, 300)), " ", _chip(diagnosis.confidence))
 
 
-def _reasons(diagnosis: Diagnosis) -> Html:
-    next_step = diagnosis.next_step and [tag("b", "", "Next: "), prose(diagnosis.next_step)]
+def _reasons(report: Report, diagnosis: Diagnosis) -> Html:
+    next_step = commands.next_step(report, diagnosis)
     return join(
         tag("div", "paragraph", prose(diagnosis.explanation)) if diagnosis.explanation else None,
         _bullets(diagnosis.evidence[:8]) if diagnosis.evidence else None,
-        tag("div", "paragraph", next_step) if next_step else None,
+        tag("div", "paragraph", tag("b", "", "Next: "), prose(next_step)) if next_step else None,
         tag("div", "muted", "Known from ", _link(diagnosis.source)) if diagnosis.source else None,
     )
 
@@ -136,11 +143,11 @@ def workaround_bodies(report: Report) -> list[tuple[Workaround, Html]]:
 
 
 def _workaround_title(report: Report, number: int, workaround: Workaround) -> Html:
-    trial = wording.trial(report, workaround)
+    trial, effect = wording.trial(report, workaround), wording.effect(workaround)
     return join(
         tag("span", "strong", f"{number}. ", prose(workaround.title, 300)),
         " ",
-        _chip(wording.EFFECTS[workaround.effect]),
+        _chip(effect) if effect else None,
         tag("span", "chip-red", "unsafe") if workaround.unsafe else None,
         _chip(wording.verdict(workaround)) if workaround.verified or workaround.cell else None,
         tag("div", "", trial) if trial else None,
@@ -171,7 +178,7 @@ def _snippet(cell: str) -> Html | None:
     return tag("div", "block snippet", highlighted(cell)) if len(cell) <= _LONGEST_SNIPPET else None
 
 
-def buttons(body: Html, on_copy: str = "") -> Html:
+def buttons(body: Html, live: bool = False) -> Html:
     """Insert cell and Copy, for the code that `body` holds."""
     has_cell, has_command = (
         '<div class="ipt-block ipt-snippet"' in body,
@@ -179,16 +186,19 @@ def buttons(body: Html, on_copy: str = "") -> Html:
     )
     return join(
         tag("button", "primary insert", "Insert cell", type="button") if has_cell else None,
-        tag("button", "button copy", "Copy", type="button", onclick=on_copy)
+        tag("button", "button copy", "Copy", type="button", onclick=live and _COPY)
         if has_cell or has_command
         else None,
     )
 
 
-def apply_hint(report: Report, number: int, workaround: Workaround) -> Html:
-    if not workaround.cell or report.origin == "script":
+def apply_hint(report: Report, number: int, workaround: Workaround, live: bool = False) -> Html:
+    """After a black box's death, only a kernel that shows the report live is known to have ipytriage loaded."""
+    if not workaround.cell or report.origin == "script" or (report.origin == "black-box" and not live):
         return join()
-    return tag("span", "muted", prose(f"`%triage apply {number}` puts it in a new cell"))
+    return tag(
+        "span", "muted", prose(f"`{commands.apply_command(number, workaround)}` puts it in a new cell")
+    )
 
 
 def workarounds(report: Report) -> Html:
@@ -200,13 +210,13 @@ def workarounds(report: Report) -> Html:
     )
 
 
-def minimal_cell(report: Report) -> Html:
+def minimal_cell(report: Report, live: bool = False) -> Html:
     if report.minimal_cell is None:
         return join()
     body = _snippet(report.minimal_cell) or tag("div", "muted", "It is in ipytriage.last().minimal_cell.")
     needs = one_line(", ".join(report.minimal_needs), 1000)
-    copy = tag("button", "button copy", "Copy", type="button")
+    below = tag("div", "buttons", buttons(body, live), tag("span", "muted", needs and f"It needs: {needs}"))
     return join(
         tag("div", "label", "The least that still fails"),
-        tag("div", "workaround", body, copy, tag("span", "muted", needs and f"It needs: {needs}")),
+        tag("div", "workaround", body, below),
     )

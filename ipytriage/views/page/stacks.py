@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from ...report import Frame, Report
 from .. import folding
-from ..folding import Fold, Gap, Group, Row, Selection
-from ..phrases import clip, count, one_line
+from ..folding import Fold, Group, Row, Selection
+from ..phrases import clip, one_line
 from ..places import frame_place, source_lines
 from ..symbols import short_name
 from .markup import Html, code_line, details, join, pairs, tag, weight, within
 
 # In bytes. A live report holds the stacks twice, and all of it must stay under a megabyte.
 _FIRST_GROUP, _OTHER_GROUP, _ALL_GROUPS = 110_000, 25_000, 190_000
-_IN_JSON = "`%triage export report.json` has"
+_IN_JSON = "an export as JSON has"
 
 
 def threads(report: Report, selection: Selection) -> Html:
@@ -30,13 +30,14 @@ def excerpt(report: Report, frame: Frame, around: int) -> Html:
 
 def _groups(report: Report, selection: Selection) -> Iterator[Html]:
     for index, group in enumerate(folding.groups(report)):
-        rows = folding.rows(group.first, selection)
-        if rows or not selection.search:
+        rows = folding.selected_rows(report, group, selection)
+        if rows is not None:
+            members = tag("div", "muted", group.members) if group.members else None
             body = _rows(report, rows, _OTHER_GROUP if index else _FIRST_GROUP)
             yield details(
                 "thread",
                 _group_summary(report, group),
-                tag("div", "frames", _members(group), body or tag("div", "muted", "No frames were read.")),
+                tag("div", "frames", members, body or tag("div", "muted", "No frames were read.")),
                 opened=index == 0 or bool(selection.search),
             )
 
@@ -44,13 +45,6 @@ def _groups(report: Report, selection: Selection) -> Iterator[Html]:
 def _group_summary(report: Report, group: Group) -> Html:
     culprit = tag("span", "chip-red", "culprit") if group.first.culprit else None
     return join(tag("span", "strong", group.title), culprit, " ", tag("span", "muted", group.doing(report)))
-
-
-def _members(group: Group) -> Html | None:
-    if len(group.threads) == 1:
-        return None
-    names = ", ".join(thread.name or str(thread.tid or "unnamed") for thread in group.threads)
-    return tag("div", "muted", f"{count(len(group.threads), 'thread')}: {one_line(names, 400)}")
 
 
 def _rows(report: Report, rows: list[Row], budget: int) -> Html:
@@ -62,7 +56,7 @@ def _rows(report: Report, rows: list[Row], budget: int) -> Html:
         if isinstance(row, Frame):
             markup = _frame(report, row, roomy=row is first_mine or budget > _OTHER_GROUP)
         else:
-            markup = _gap(row.text if isinstance(row, Gap) else folding.fold_label(report, row))
+            markup = _gap(folding.label(report, row))
         if weight(markup) > budget:
             break
         written[index] = markup
@@ -71,7 +65,7 @@ def _rows(report: Report, rows: list[Row], budget: int) -> Html:
         if isinstance(row, Fold) and index in written and budget > 0:
             frames = (_frame(report, frame, roomy=False) for frame in row.frames)
             inside = tag("div", "frames", within(budget, frames, f"… {_IN_JSON} the rest."))
-            written[index] = details("frame", tag("span", "muted", folding.fold_label(report, row)), inside)
+            written[index] = details("frame", tag("span", "muted", folding.label(report, row)), inside)
             budget -= weight(inside)
     if missing := [index for index in range(len(rows)) if index not in written]:
         written[missing[0]] = _gap(f"frames are left out here; {_IN_JSON} them")
@@ -83,25 +77,17 @@ def _gap(text: str) -> Html:
 
 
 def _frame(report: Report, frame: Frame, roomy: bool) -> Html:
-    name = short_name(frame)
     title = join(
-        tag("span", "mono strong" if frame.user else "mono", name),
+        tag("span", "mono strong" if frame.user else "mono", short_name(frame)),
         " ",
         tag("span", "muted", frame_place(report, frame)),
     )
-    facts = [
-        (
-            "full name",
-            frame.function != name and frame.function and clip(frame.function, 4000 if roomy else 600),
-        ),
-        ("library", roomy and frame.library and clip(frame.library)),
-        ("build id", roomy and frame.build_id and clip(frame.build_id)),
-    ]
+    facts = [(label, value) for label, value in folding.facts(frame).items() if roomy or label == "full name"]
     variables = list(frame.locals.items())[: 20 if roomy else 4]
     inside = join(
-        excerpt(report, frame, around=2 if roomy and frame.user else 0),
+        excerpt(report, frame, around=folding.AROUND if roomy and frame.user else 0),
         pairs((one_line(variable, 60), one_line(summary, 200)) for variable, summary in variables),
-        pairs((label, value) for label, value in facts if value),
+        pairs((label, clip(value, 4000 if roomy else 600)) for label, value in facts),
     )
     if not inside:
         return tag("div", "mine" if frame.user else "leaf", title)

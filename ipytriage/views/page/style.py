@@ -84,6 +84,12 @@ _THEMES = {
     ":is([data-jp-theme-light=true],.vscode-light)": _ON_LIGHT,
 }
 
+# Without our extension, JupyterLab would follow a reopened report with an error about its widget.
+DEAD_CONTROLS = (
+    '.jp-OutputArea-child:has(.ipt-report[class*="ipt-saved-"])+.jp-OutputArea-child'
+    ">.lm-Panel.jupyter-widgets:not(:has(*)){display:none}"
+)
+
 STYLE_SHEET = (
     ".ipt-report summary:hover{background:rgba(128,128,128,.1);border-radius:4px}"
     ".ipt-report :is(summary,button):focus-visible{outline:2px solid #3b82f6;outline-offset:1px}"
