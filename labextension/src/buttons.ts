@@ -6,9 +6,14 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { Clipboard } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
-import { INotebookTracker, NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 
-import { setIsolated } from './magic';
+const DOUBLE_CLICK_MS = 500;
+const DOUBLE_CLICK_PIXELS = 5;
+
+function closest(event: Event, selector: string): Element | null {
+  return event.target instanceof Element ? event.target.closest(selector) : null;
+}
 
 function codeBeside(button: Element): string | undefined {
   const code = button.closest('.ipt-workaround')?.querySelector('.ipt-snippet, .ipt-command');
@@ -37,18 +42,8 @@ function copy(button: Element, text: string): void {
   setTimeout(() => (button.textContent = 'Copy'), 1500);
 }
 
-function rerunIsolated(panel: NotebookPanel, cell: Cell): void {
-  // Someone else's notebook could dress this button up as anything, so its code is not run.
-  const trusted = cell.model.trusted;
-  setIsolated(cell, true);
-  select(panel, panel.content.widgets.indexOf(cell));
-  if (trusted) {
-    void NotebookActions.run(panel.content, panel.sessionContext);
-  }
-}
-
 function onClick(panel: NotebookPanel, event: MouseEvent): void {
-  const button = event.target instanceof Element ? event.target.closest('.ipt-report button') : null;
+  const button = closest(event, '.ipt-report button');
   const cell = button && panel.content.widgets.find(widget => widget.node.contains(button));
   if (!button || !cell) {
     return;
@@ -59,19 +54,55 @@ function onClick(panel: NotebookPanel, event: MouseEvent): void {
   } else if (button.matches('.ipt-copy') && code) {
     event.stopPropagation(); // The button has a handler of its own, for other front ends.
     copy(button, code);
-  } else if (button.matches('.ipt-rerun')) {
-    rerunIsolated(panel, cell);
+  }
+}
+
+/** A button moves what is under the pointer, so the second half of a double click would hit something else. */
+function ignoreDoubleClicks(): void {
+  let first: MouseEvent | undefined;
+  const filter = (event: MouseEvent) => {
+    const isSecond =
+      first &&
+      Math.hypot(event.clientX - first.clientX, event.clientY - first.clientY) < DOUBLE_CLICK_PIXELS &&
+      (event.detail > 1 || event.timeStamp - first.timeStamp < DOUBLE_CLICK_MS);
+    if (isSecond) {
+      event.preventDefault();
+      event.stopPropagation();
+    } else if (event.type === 'click') {
+      // A click that the keyboard made has no count.
+      first = event.detail && closest(event, '.ipt-report button') ? event : undefined;
+    }
+  };
+  for (const type of ['mousedown', 'mouseup', 'click', 'dblclick'] as const) {
+    window.addEventListener(type, filter, { capture: true });
+  }
+}
+
+/**
+ * ipywidgets holds typed text back while the kernel handles an earlier key, but sends Enter and clicks at once,
+ * so half a file name could be confirmed. This sends the text only when it is whole, just ahead of them.
+ */
+function sendWholeAnswers(event: Event): void {
+  const field = closest(event, '.ipt-prompt input');
+  if (field && event.type === 'input') {
+    event.stopPropagation();
+  } else if (field && (event as KeyboardEvent).key === 'Enter') {
+    field.dispatchEvent(new Event('change', { bubbles: true }));
   }
 }
 
 export const buttons: JupyterFrontEndPlugin<void> = {
   id: 'ipytriage:buttons',
-  description: "Makes a report's Insert cell, Copy and Re-run isolated buttons work.",
+  description: "Makes a report's Insert cell and Copy buttons work.",
   autoStart: true,
   requires: [INotebookTracker],
   activate: (_, tracker: INotebookTracker) => {
-    const listen = (panel: NotebookPanel) =>
+    const listen = (panel: NotebookPanel) => {
       panel.node.addEventListener('click', event => onClick(panel, event), { capture: true });
+      panel.node.addEventListener('input', sendWholeAnswers, { capture: true });
+      panel.node.addEventListener('keydown', sendWholeAnswers, { capture: true });
+    };
+    ignoreDoubleClicks();
     tracker.forEach(listen);
     tracker.widgetAdded.connect((_, panel) => listen(panel));
   },

@@ -85,6 +85,11 @@ class Notebook:
             "([name, args]) => { void window.jupyterapp.commands.execute(name, args) }", [name, arguments]
         )
 
+    def start(self, index):
+        """Run a cell, without waiting for it."""
+        self.page.evaluate(f"window.jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+        self.command("notebook:run-cell")
+
     def save(self):
         self.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
 

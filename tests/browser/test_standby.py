@@ -40,8 +40,7 @@ def mode(request):
 
 def run(book, index):
     """Run a cell, wait for its end, and return its output area. Cells run once each, in order."""
-    book.page.evaluate(f"window.jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
-    book.command("notebook:run-cell")
+    book.start(index)
     expect(book.cells.nth(index).locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
     return book.cells.nth(index).locator(".jp-Cell-outputArea")
 
