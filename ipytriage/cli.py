@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from .script import run_script
 from .script.output import REPORT_END, REPORT_START
 
 _BAD_INPUT = 2
+_DESCRIPTOR = re.compile(r"/dev/stdout|/(dev|proc/self)/fd/\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -96,14 +98,16 @@ def _explain(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> NoReturn:
     memory = capture.parse_size(arguments.memory_limit) if arguments.memory_limit else None
     limits = capture.Limits(arguments.timeout, arguments.hang, memory, not arguments.no_trace)
+    # The watcher may have another pid than the one that the user knows, and has other descriptors.
+    path, fd = arguments.json and arguments.json.replace("{pid}", str(os.getpid())), None
     folder = os.path.dirname(arguments.json or "") or os.curdir
-    if arguments.json and "{" not in folder and not os.access(folder, os.W_OK):
+    if path and _DESCRIPTOR.fullmatch(path):
+        path = f"/dev/fd/{(fd := os.open(path, os.O_WRONLY))}"
+    elif path and "{" not in folder and not os.access(folder, os.W_OK):
         raise ValueError(f"The report could not be written in {folder!r}. Give --json a folder that exists.")
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     argv = script if arguments.module is None else ["-m", *arguments.module, *script]
-    # The watcher may have another pid than the one that the user knows.
-    path = arguments.json and arguments.json.replace("{pid}", str(os.getpid()))
-    run_script(argv, limits, _tell_of_stall, functools.partial(_deliver, path=path))
+    run_script(argv, limits, _tell_of_stall, functools.partial(_deliver, path=path), fd)
 
 
 def _deliver(report: Report, path: str | None) -> None:

@@ -17,7 +17,7 @@ import pytest
 
 from .support.confinement import python_without_ptrace
 from .support.limits import cap_resources, user_environment
-from .support.processes import CRASH, has_ended, run_program
+from .support.processes import CRASH, descendants, has_ended, run_program
 
 RUN = [sys.executable, "-m", "ipytriage", "run"]
 # The watcher stands beside a script that it traces, and is the parent of any other.
@@ -95,13 +95,13 @@ class Job:
         fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, bytes([24, 0, columns, 0, 0, 0, 0, 0]))
 
     def every_process(self):
-        """All that this job has started, detached or not, which is what works in its folder."""
-        found = []
+        """All that this job has started. What has detached itself still works in the job's folder."""
+        found = descendants(self.process.pid) if self.process.poll() is None else set()
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.cwd() == str(self.folder):
-                    found.append(process.pid)
-        return found
+                    found.add(process.pid)
+        return sorted(found)
 
     def send(self, target, *numbers):
         pid = self.process.pid
@@ -413,3 +413,20 @@ def test_a_rank_does_not_quote_anothers_report_from_a_shared_log(tmp_path):
     report = json.loads((tmp_path / "r.json").read_text())
     assert "in line 1 of first.py" in (tmp_path / "log").read_text()
     assert "first.py" not in " ".join(report["output"])
+
+
+def test_the_report_can_go_to_a_descriptor(tmp_path):
+    (tmp_path / "s.py").write_text("pass")
+    line = '"$@" --json /dev/stdout s.py | grep outcome; "$@" --json >(grep outcome) s.py'
+    done = run_program("bash", "-c", line, "bash", *RUN, folder=tmp_path)
+    assert done.stdout.split() == ['"outcome":', '"finished",'] * 2
+
+
+def test_as_the_first_process_of_a_container(tmp_path):
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if run_program(*container, "true").returncode:
+        pytest.skip("this system has no pid namespaces for users")
+    (tmp_path / "s.py").write_text(CRASH)
+    done = run_program(*container, *RUN, "s.py", folder=tmp_path)
+    assert done.returncode == 128 + signal.SIGSEGV
+    assert "line 1 of s.py" in done.stderr and "libffi" in done.stderr

@@ -30,10 +30,11 @@ def run_script(
     limits: Limits,
     on_event: Callable[[Event], None],
     on_report: Callable[[Report], None],
+    report_fd: int | None = None,
 ) -> NoReturn:
     """Become `python *argv`, where argv is a script or `-m MODULE`, and then its arguments.
 
-    The two functions are called in the watcher, whose stderr is this process's.
+    The two functions are called in the watcher, which keeps no descriptor of this process but stderr and `report_fd`.
     """
     if not argv or list(argv) == ["-m"]:
         raise ValueError("Name a script to run, like `ipytriage run train.py`.")
@@ -50,7 +51,9 @@ def run_script(
     link, pid = Link(ours), os.getpid()
 
     def watch(script: ScriptProcess) -> int:
-        close_all_but(link.fileno(), channels.dump, channels.pipe, *output.descriptors, *script.descriptors)
+        close_all_but(
+            report_fd, link.fileno(), channels.dump, channels.pipe, *output.descriptors, *script.descriptors
+        )
         ticket = Ticket(os.getpid(), dump_path, protects_kernel=False)
         job = Job(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not stands_aside)
         report, returncode = Watcher(script, link, channels, output, limits).run(job, on_event)

@@ -106,6 +106,11 @@ def _first_line_offset(code: types.CodeType, span: int) -> int:
 
 def tid_offset() -> int:
     """Where the C library keeps a thread's id, from the address that `threading.get_ident` gives."""
+    if threading.get_native_id() == 1:  # A container's first process would find a flag of the same value.
+        found: list[int] = []
+        (other := threading.Thread(target=lambda: found.append(tid_offset()))).start()
+        other.join()
+        return found[0]
     return _numbers(threading.get_ident(), 1024, ctypes.c_int32).index(threading.get_native_id()) * 4
 
 
