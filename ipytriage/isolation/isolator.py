@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture import Monitor, Watch
+from ..capture.stacks.cell_lines import as_comments, source_below
 from ..outcome import Facts, decide
 from ..report import Latest, Notice, Report
 from ..state import Departure, StateError, depart
@@ -119,8 +120,9 @@ class _Attempt:
         shell, cell = self.isolator.shell, self.request.cell
         self.cleanup.callback(self._abandon)
         number = shell.displayhook.prompt_count
-        source = _python_source(shell, cell.body)
-        file = shell.compile.cache(source or cell.body, number, raw_code=cell.body)
+        source = _python_source(shell, cell)
+        shown = source or as_comments(cell.header) + cell.body
+        file = shell.compile.cache(shown, number, raw_code=cell.text or cell.body)
         departure = None
         if self.choice.backend == "fresh":
             with self.interrupts.raising():
@@ -135,6 +137,8 @@ class _Attempt:
         child = self._start(wires, watch)
         streams = Streams(wires.outputs, cell.options.output_limit, self.request.muted)
         relay = Relay(shell, self.request.muted)
+        # If the attempt fails, there is no report for the cell's traceback to wait for.
+        self.cleanup.push(lambda failure, *_: relay.held.release() if failure else None)
         with contextlib.closing(child):
             wires.hand_over()
             observer = self.request.observer
@@ -155,6 +159,8 @@ class _Attempt:
         if departure and report.outcome != "finished":
             report = dataclasses.replace(report, variables=describe_variables(shell.user_ns, departure.names))
         self.unsettled = None
+        if died and not report.signal:
+            relay.held.release()
         run = (self._roll_back if died else self._commit)(report, departure, relay)
         if departure:
             self.isolator.spares.catch_up()
@@ -171,6 +177,7 @@ class _Attempt:
         self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         job = Job(
             body=request.cell.body,
+            header=request.cell.header,
             file=file,
             number=number,
             terminals=(sys.stdout.isatty(), sys.stderr.isatty()),
@@ -252,7 +259,7 @@ class _Attempt:
         return Run(
             dataclasses.replace(report, notices=report.notices + notices),
             exception=exception,
-            show_held=relay.show_held_traceback,
+            show_held=relay.held.release,
             show_again=relay.show_traceback,
             magics=ended.magics if ending.parcel else (),
             checkpoints=ending.checkpoints,
@@ -281,10 +288,10 @@ class _Attempt:
             raise IsolationError(" ".join(["The cell did not finish.", *(notice.text for notice in notices)]))
 
 
-def _python_source(shell: Any, body: str) -> str | None:
+def _python_source(shell: Any, cell: Cell) -> str | None:
     """The cell with its magics made calls. None if it has a syntax error, which the child then shows."""
     try:
-        source: str = shell.transform_cell(body)
+        source = source_below(cell.header, shell.transform_cell, cell.body)
         ast.parse(source)
     except Exception:  # Input transformers are the user's to extend, so they can raise anything.
         return None

@@ -43,6 +43,7 @@ class Job:
     terminals: tuple[bool, bool]  # Whether the kernel's stdout and stderr are terminals.
     scratch: str  # For the child's temporary files. The kernel removes it.
     discard: bool
+    header: str = ""  # The editor's lines above the body.
     directory: str | None = None  # Where to run, if not in the kernel's working directory.
     descriptor_limit: int | None = None  # The user's own, if the kernel has raised it for this run.
     position: Position | None = None
@@ -100,6 +101,7 @@ class Traceback:
     name: str
     text: str
     lines: list[str]
+    ends_cell: bool = False
 
 
 @dataclass(frozen=True)

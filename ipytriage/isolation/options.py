@@ -12,6 +12,7 @@ from typing import Literal, NoReturn
 from IPython.core.error import UsageError
 
 from ..capture import Limits, parse_size
+from ..capture.stacks.cell_lines import header_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Cell:
     options: Options = Options()
     words: tuple[str, ...] = ()  # As the user wrote them, for workarounds to keep.
     offset: int = 0  # Lines above the body in the editor.
+    header: str = ""  # Those lines, if the body is to be compiled below them. A re-run's is not.
+    text: str | None = None  # The whole cell. Jupyter's debugger looks for a file that is named after it.
 
     @classmethod
     def parse(cls, line: str, body: str, defaults: Options, offset: int = 1) -> "Cell":
@@ -57,8 +60,17 @@ class Cell:
     def from_text(cls, text: str, defaults: Options) -> "Cell":
         """Read a whole cell, with or without its `%%isolate` line."""
         if found := re.match(r"\s*%%isolate\b(.*)\n?", text):
-            return cls.parse(found[1], text[found.end() :], defaults)
+            return cls.parse(found[1], text[found.end() :], defaults, text.count("\n", 0, found.end()))
         return cls.parse("", text, defaults, offset=0)
+
+    def as_typed(self, text: str, outer: str = "") -> "Cell":
+        """Number its lines as the editor does. `outer` is the cell that is running, which may be a magic's."""
+        is_within = outer.rstrip().endswith(self.body.rstrip()) and "%%isolate" in header_of(outer)
+        header = header_of(outer if is_within else text)
+        # Under `%isolate on` the cell has no such line of its own, and a pasted prompt can hide it.
+        if self.body.lstrip() == text.lstrip() or "%%isolate" not in header:
+            header = "\n" * self.offset
+        return dataclasses.replace(self, offset=header.count("\n"), header=header, text=text)
 
     def with_options(self, **changes: object) -> "Cell":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))  # type: ignore[arg-type]

@@ -2,21 +2,14 @@
 
 import builtins
 import getpass
-import re
 import sys
 from typing import Any
 
 from ..compat.widgets import resend_widgets
-from .child.outputs import plain, text_of
+from .child.outputs import plain
+from .held import HeldOutputs
 from .messages import Clear, Display, Input, Published, Result, ShellCall, Traceback
 from .reraise import stand_in
-
-# Such a traceback is long, and says only that a worker has gone. It waits, so that the report comes first.
-_WORKER_GONE = re.compile(r"^(RuntimeError: DataLoader worker \(pid|BrokenProcessPool|TerminatedWorkerError)")
-
-
-def tells_only_of_dead_worker(kind: type, error: object) -> bool:
-    return bool(_WORKER_GONE.search(f"{kind.__name__}: {text_of(error)}"))
 
 
 def _is_request(message: object) -> bool:
@@ -29,7 +22,8 @@ class Relay:
         self._shell, self._muted = shell, muted
         self._touched_comms: set[str] = set()
         self.traceback: Traceback | None = None
-        self._held = self._has_asked = False
+        self.held = HeldOutputs()
+        self._has_asked = False
 
     def show(self, message: object) -> None:
         # A request is no output, and the cell would wait for its answer for ever.
@@ -37,19 +31,17 @@ class Relay:
             return
         match message:
             case Display(data, metadata, transient, update):
-                self._shell.display_pub.publish(data, metadata, transient=transient, update=update)
-            case Clear(wait):
-                self._shell.display_pub.clear_output(wait)
-            case Result():
-                self._show_result(message)
-            case Traceback():
-                self.show_held_traceback()
-                self.traceback, self._held = (
-                    message,
-                    bool(_WORKER_GONE.search(f"{message.name}: {message.text}")),
+                self.held.follow(
+                    self._shell.display_pub.publish, data, metadata, transient=transient, update=update
                 )
-                if not self._held:
-                    self.show_traceback()
+            case Clear(wait):
+                self.held.follow(self._shell.display_pub.clear_output, wait)
+            case Result():
+                self.held.follow(self._show_result, message)
+            case Traceback():
+                self.held.release()
+                self.traceback = message
+                self.held.hold(self.show_traceback) if message.ends_cell else self.show_traceback()
             case Published():
                 self._publish(message)
             case ShellCall(method, arguments):
@@ -59,11 +51,6 @@ class Relay:
         if self.traceback:
             error = stand_in(self.traceback.name, self.traceback.text)
             self._shell._showtraceback(type(error), error, self.traceback.lines)
-
-    def show_held_traceback(self) -> None:
-        if self._held:
-            self._held = False
-            self.show_traceback()
 
     def ask(self, question: Input) -> str:
         if self._muted:

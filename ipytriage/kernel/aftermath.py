@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 from ..capture import is_user_file
 from ..capture.child.summaries import is_library_instance, summarize
 from ..isolation.scope import scope_of
-from ..report import Notice, Report
+from ..report import Frame, Notice, Report
 from ..state import StateError
 from ..state.kinds.opaque import Placeholder
 from . import references
@@ -75,7 +76,7 @@ class Aftermath:
         from ..postmortem import debugger, requests
 
         try:
-            debugger.debug(self._keeper(), _debugged_pid(report) or 0, report.user_frame)
+            debugger.debug(self._keeper(), _debugged_pid(report) or 0, _as_compiled(report))
         except requests.NoCopyError:
             raise AftermathError(self._why_none(report)) from None
 
@@ -172,6 +173,16 @@ class Aftermath:
         else:
             why = "the process was too damaged to make one, or memory was short"
         return f"{_NONE_KEPT.format(why)} `ipytriage.checkpoint()` keeps a cell's work through any death."
+
+
+def _as_compiled(report: Report) -> Frame | None:
+    """The user's frame with the line number that Python has for it, which in an isolated cell is the editor's."""
+    frame = report.user_frame
+    if frame and frame.line and frame.file and frame.file == report.cell_file:
+        line = frame.line + report.cell_offset
+        if linecache.getline(frame.file, line).strip() == frame.source:
+            return replace(frame, line=line)
+    return frame
 
 
 def _own_pid(report: Report) -> int | None:

@@ -71,7 +71,8 @@ class ChildKernel:
         self._displaced: dict[int, int] = {}  # Copies of the standard streams that `capturing` has replaced.
         self._originals = {number: os.fstat(number) for number in ties.pipes}
         self._delivered = 0
-        self._known_sources: set[str] = set()  # The files of the cells that the proxy has been sent.
+        # The sizes of the files that the proxy has been sent. Isolating a cell can add lines to its file.
+        self._known_sources: dict[str, object] = {}
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
         self._reader: threading.Thread | None = None
         line.monitor.start = self._start_monitor
@@ -116,9 +117,9 @@ class ChildKernel:
 
     def send_sources(self) -> None:
         """The proxy shows where a stalled cell waits, and keeps what a death would lose."""
-        new = linecache.cache.keys() - self._known_sources
-        self._known_sources.update(name for name in new if not name.startswith("<timed"))
-        entries = {name: linecache.cache.get(name, ()) for name in new if is_user_file(name)}
+        new = {name: e for name, e in linecache.cache.copy().items() if self._known_sources.get(name) != e[0]}
+        self._known_sources.update({name: e[0] for name, e in new.items() if not name.startswith("<timed")})
+        entries = {name: entry for name, entry in new.items() if is_user_file(name)}
         if texts := {name: "".join(e[2]) for name, e in entries.items() if len(e) == 4 and e[1] is None}:
             self.tell(protocol.Sources(texts))
 

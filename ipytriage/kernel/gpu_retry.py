@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..capture.stacks.cell_lines import source_below
+from ..isolation import Cell
 from ..isolation.child import doubts
 from ..isolation.child.checkpoints import TOP_LEVEL, Replay
 from ..isolation.child.wrappers import open_blocks
@@ -54,9 +56,10 @@ class Follower(Replay):
     """Follows a cell that runs in place, so that each of its standbys knows its own `place`."""
 
     def __init__(
-        self, shell: Any, body: str, file: str, place: Place, checkpoint: Callable[[], None]
+        self, shell: Any, cell: Cell, file: str, place: Place, checkpoint: Callable[[], None]
     ) -> None:
-        super().__init__(shell.user_ns, body, file, place.position, place.extras)
+        super().__init__(shell.user_ns, cell.body, file, place.position, place.extras)
+        self._header = cell.header
         self.place, self.after_death = place, tuple[Notice, ...]()
         self._shell, self._checkpoint, self._pid = shell, checkpoint, os.getpid()
         self._dropped: set[int] | None = None  # The first lines of the statements that are not run again.
@@ -85,7 +88,8 @@ class Follower(Replay):
     def _is_dropped(self, code: types.CodeType) -> bool:
         """IPython has compiled the cell already, and runs it a statement at a time."""
         if self._dropped is None:
-            tree = self._shell.compile.ast_parse(self._shell.transform_cell(self._body))
+            source = source_below(self._header, self._shell.transform_cell, self._body)
+            tree = self._shell.compile.ast_parse(source)
             lines = {statement.lineno for statement in tree.body}
             self._dropped = lines - {statement.lineno for statement in self.visit(tree).body}
         last = max(line or 0 for _, _, line in code.co_lines())

@@ -32,7 +32,7 @@ from ..isolation import Cell, Run, reraise
 from ..isolation.child.main import synchronise_cuda
 from ..isolation.child.shell import timed_sources
 from ..isolation.child.streams import unbuffer_native_stdout
-from ..isolation.relay import tells_only_of_dead_worker
+from ..isolation.held import HeldOutputs, ends_cell
 from ..isolation.room import IsolationError, room_for_descriptors
 from ..outcome import Facts, Retries, decide
 from ..report import Notice, Report
@@ -95,7 +95,7 @@ class InPlace:
         self._put_modes_back = gpu_retry.torch_modes()
         self._death: Report | None = None
         self._notices: list[Notice] = []
-        self._held_traceback: Callable[[], object] | None = None
+        self._held = HeldOutputs()
 
     async def run(self) -> Run:
         sequel, InPlace.sequel = InPlace.sequel, None
@@ -117,9 +117,7 @@ class InPlace:
                         watching.enter_context(self._watching())
                         if self._options.retry and gpu.may_start():
                             place, file = sequel.place if sequel else Place(), self._program.file
-                            self._follower = Follower(
-                                self._shell, self._cell.body, file, place, self.checkpoint
-                            )
+                            self._follower = Follower(self._shell, self._cell, file, place, self.checkpoint)
                             watching.enter_context(self._follower.following())
                         self._save_gpu(first=True)  # It must not count towards the cell's limits.
                         self._begin()
@@ -243,7 +241,9 @@ class InPlace:
                     self._kernel.pid != os.getpid()
                 ):  # The cell called os.fork(), and that copy ran on to its end.
                     os._exit(0)
-                self._program.draw_figures()
+                publisher = self._shell.display_pub
+                with replaced(publisher, "publish", functools.partial(self._held.follow, publisher.publish)):
+                    self._program.draw_figures()
                 error = synchronise_cuda(self._shell) or error
             finally:
                 self._signals.hold()
@@ -262,13 +262,15 @@ class InPlace:
         fatal = error is not None and is_sticky_cuda_error(error)
         report, died = decide(*self._end(os.getpid(), completed=True, raised=raised, fatal=fatal)[:2])
         if died and self._line.ask("has_standby"):  # Only a standby has the state to go back to.
+            if not report.signal:
+                self._held.release()
             self._kernel.tell(protocol.Testament(report))
             os.kill(os.getpid(), signal.SIGKILL)
         if error is not None:
             dataloader.forget_dead_workers()
         self._notices += self._follower.notices if self._follower else ()
         report = self._retries.sum_up(replace(report, state="committed"))
-        return self._as_run(report, exception=error, show_held=self._held_traceback)
+        return self._as_run(report, exception=error, show_held=self._held.release)
 
     def _dead(self) -> Run:
         assert self._death
@@ -356,13 +358,11 @@ class InPlace:
             show(*arguments, **named)
 
     def _show_traceback(self, show: Callable[..., None], kind: type, error: object, lines: list[str]) -> None:
-        if held := self._held_traceback:
-            self._held_traceback = None
-            held()
+        self._held.release()
         if self._death:  # The cell's clean-up has raised. The death is the error to show.
             self._unwound = True
-        elif tells_only_of_dead_worker(kind, error):
-            self._held_traceback = functools.partial(show, kind, error, lines)
+        elif ends_cell(self._shell, error, self._program.file, self._cell.body):
+            self._held.hold(show, kind, error, lines)
         else:
             show(kind, error, lines)
 
@@ -387,6 +387,6 @@ async def _go_on(cell: Cell, sequel: Sequel, arrival: Arrival) -> None:
         position = replace(position, lost=position.lost.union(*(notice.names for notice in arrival.notices)))
     place = Place(position, arrival.kept or {})
     InPlace.sequel = replace(sequel, notices=(*sequel.notices, *arrival.notices), place=place)
-    error = await arrival.desk.isolate(cell, lambda: Program.of_body(shell, cell.body, may_wait=True))
+    error = await arrival.desk.isolate(cell, lambda: Program.of_cell(shell, cell, may_wait=True))
     if error is not None:
         reraise(shell, error)

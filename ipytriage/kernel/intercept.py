@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from .. import CellCrashed
+from ..capture.stacks.cell_lines import as_comments
 from ..isolation import Cell, Options, is_for_the_kernel
 from .program import Program, isolate_arguments, replaced
 
@@ -28,6 +29,7 @@ class Interceptor:
         self._magic = shell.find_cell_magic("isolate")
         self._pending: str | None = None
         self._depth = 0
+        self.outermost = ""  # The text of the cell that is running.
         self._run_nodes, self._should_run_async = shell.run_ast_nodes, shell.should_run_async
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(replaced(shell, "run_ast_nodes", self._run))
@@ -68,6 +70,15 @@ class Interceptor:
         if earlier and isinstance(failure, CellCrashed):
             sys.last_traceback = earlier
 
+    def _move_below_header(self, cell: Cell, nodes: list[ast.stmt], file: str) -> str:
+        """Give back the blank lines that IPython has dropped from the top of a cell. Returns its new file."""
+        for node in nodes:
+            ast.increment_lineno(node, cell.offset)
+        source = as_comments(cell.header) + "".join(linecache.getlines(file))
+        return str(
+            self._shell.compile.cache(source, self._shell.displayhook.prompt_count, raw_code=cell.text)
+        )
+
     async def _run(
         self,
         nodes: list[ast.stmt],
@@ -78,10 +89,18 @@ class Interceptor:
     ) -> Any:
         raw, self._pending = self._pending, None
         explicit = self._explicit("".join(linecache.getlines(file))) if len(nodes) == 1 and result else None
-        outermost = not self._depth
+        outermost, text = not self._depth, result.info.raw_cell if result and result.info else ""
+        if outermost:
+            self.outermost = text
 
-        def run_as_is() -> Any:
+        def run_as_is(file: str = file) -> Any:
             return self._run_nodes(nodes, file, interactivity=interactivity, compiler=compiler, result=result)
+
+        def program() -> Program:
+            if explicit:
+                return Program.of_cell(self._shell, cell, result, outermost)
+            moved = self._move_below_header(cell, nodes, file) if cell.header else file
+            return Program(self._shell, moved, result, lambda: run_as_is(moved))
 
         self._depth += 1
         try:
@@ -90,12 +109,10 @@ class Interceptor:
             try:
                 if explicit:
                     cell = Cell.parse(*explicit, self._defaults())
-                    error = await self._isolate(
-                        cell, lambda: Program.of_body(self._shell, cell.body, result, outermost)
-                    )
                 else:
                     cell = Cell.of_words(self.automatic or (), raw or "", self._defaults())
-                    error = await self._isolate(cell, lambda: Program(self._shell, file, result, run_as_is))
+                cell = cell.as_typed(text, self.outermost)
+                error = await self._isolate(cell, program)
             except BaseException as failure:
                 result.error_before_exec, result.error_in_exec = None, failure
                 self._show(failure)

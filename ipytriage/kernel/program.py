@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 from IPython.core.error import InputRejected
 from IPython.core.interactiveshell import ExecutionResult
 
+from ..capture.stacks.cell_lines import as_comments, source_below
 from ..compat.cpython import outside_event_loop
+from ..isolation import Cell
 from ..isolation.child.outputs import ends_in_semicolon
 from ..isolation.child.shell import run_on_loop
 
@@ -67,15 +69,19 @@ class Program:
         self.file, self._shell, self._result, self._run = file, shell, result, run
 
     @classmethod
-    def of_body(cls, shell: Any, body: str, result: Any = None, may_wait: bool = False) -> Program:
+    def of_body(cls, shell: Any, body: str) -> Program:
+        return cls.of_cell(shell, Cell(body))
+
+    @classmethod
+    def of_cell(cls, shell: Any, cell: Cell, result: Any = None, may_wait: bool = False) -> Program:
         """`may_wait` says that IPython runs it on the kernel's own loop. A magic's caller does not."""
         result = result or ExecutionResult(None)
-        failure = None
+        body, failure = cell.body, None
         try:
-            source = shell.transform_cell(body)
+            source = source_below(cell.header, shell.transform_cell, body)
         except Exception:  # Input transformers are the user's to extend, so they can raise anything.
-            source, failure = body, sys.exc_info()
-        file = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=body)
+            source, failure = as_comments(cell.header) + body, sys.exc_info()
+        file = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=cell.text or body)
 
         async def run() -> None:
             if failure:

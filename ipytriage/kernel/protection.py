@@ -24,6 +24,7 @@ from typing import Any, Protocol
 
 from .. import CellCrashed, blackbox
 from ..capture import Limits
+from ..capture.stacks.cell_lines import header_of
 from ..common import protocol
 from ..common.protocol import Request
 from ..common.threads import in_main_thread
@@ -335,7 +336,7 @@ class Protection:
 
     def _protect_rest(self, code: Any, result: Any, is_first: bool) -> BaseException | None:
         raw, file = result.info.raw_cell, code.co_filename
-        line = min((line for _, _, line in code.co_lines() if line), default=1)
+        line = min((line for _, _, line in code.co_lines() if line), default=1) + header_of(raw).count("\n")
         moment = Moment(self._number, f"before line {line} of this cell", is_before_cell=is_first)
         with self._undisturbed() as signals:
             if death := self._take(moment, inside=Request("execute_request", code=raw, file=file)):

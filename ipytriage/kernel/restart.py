@@ -14,6 +14,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import linecache
 import os
 import pickle
 import signal
@@ -215,7 +216,9 @@ def _calling_statement(shell: Any) -> tuple[CodeType, int]:
     is_scripted = not hasattr(shell, "kernel") and not any(shell_memory.frames_of(shell, "interact"))
     if cell and caller and caller.f_code.co_filename == cell.file:
         statements = ast.parse(cell.source).body
-        on_line = [one for one in statements if one.lineno <= caller.f_lineno <= (one.end_lineno or 0)]
+        # An isolated cell's file starts with the lines that the editor has above its body.
+        line = caller.f_lineno - max(len(linecache.getlines(cell.file)) - len(cell.source.splitlines()), 0)
+        on_line = [one for one in statements if one.lineno <= line <= (one.end_lineno or 0)]
         match on_line:
             case [ast.Expr(ast.Call(ast.Attribute(_, "run_line_magic"))) as found] if not is_scripted:
                 return caller.f_code, statements.index(found) + 1

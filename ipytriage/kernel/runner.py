@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from .. import blackbox
 from ..capture import Monitor
 from ..capture.child.holders import with_earlier_sizes
+from ..capture.stacks.cell_lines import counted_in_body
 from ..isolation import Cell, Isolator, Observer, Options, Request, Run
 from ..isolation.launch import Child, Choice
 from ..isolation.variables import describe_variables
@@ -205,7 +206,7 @@ class Runner:
             backend_reason=choice.reason,
             notices=report.notices + _hazard_notices(choice, report),
         )
-        return replace(run, report=report, names=names)
+        return replace(run, report=counted_in_body(report, cell.header), names=names)
 
     def _copy(self, kept: Collection[int], serve: Callable[[tuple[Notice, ...]], None]) -> Child:
         from .standby import throwaway_copy

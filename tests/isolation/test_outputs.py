@@ -31,8 +31,11 @@ CELLS = {
 
 @pytest.mark.parametrize("name", CELLS)
 def test_as_in_place(shared_kernel, backend, name):
-    isolated = shared_kernel.run(f"%%isolate --backend {backend}\n{CELLS[name]}")
-    assert seen(isolated) == seen(shared_kernel.run(CELLS[name]))
+    cell = f"%%isolate --backend {backend}\n{CELLS[name]}"
+    isolated = shared_kernel.run(cell)
+    # A comment keeps the lines where the editor has them, but a cell magic has to come first.
+    plain = CELLS[name] if CELLS[name].startswith("%%") else f"# {cell}"
+    assert seen(isolated) == seen(shared_kernel.run(plain))
     assert isolated.added == []
 
 

@@ -73,7 +73,7 @@ def _serve(
         copier.keeper = job.keeper
     redirect_streams(link, outputs, job.terminals, older_streams)
     redirect_input(link)
-    shown = Outputs(shell, link, job.body)
+    shown = Outputs(shell, link, job)
     shown.install()
     leftovers.keep_temporary_files_in(job.scratch)
     try:

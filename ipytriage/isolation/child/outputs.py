@@ -8,7 +8,8 @@ import tokenize
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..messages import Clear, Display, Input, Published, ReadAnswer, Result, ShellCall, Traceback
+from ..held import ends_cell
+from ..messages import Clear, Display, Input, Job, Published, ReadAnswer, Result, ShellCall, Traceback
 from ..settings import is_notebook
 from .link import Link
 
@@ -17,18 +18,18 @@ _POLL_SECONDS = 0.02
 
 
 class Outputs:
-    def __init__(self, shell: Any, link: Link, body: str) -> None:
-        self._shell, self._link = shell, link
-        self._quiet = ends_in_semicolon(body)
+    def __init__(self, shell: Any, link: Link, job: Job) -> None:
+        self._shell, self._link, self._job = shell, link, job
+        self._quiet = ends_in_semicolon(job.body)
         self.results: list[object] = []
 
     def install(self) -> None:
-        shell, send = self._shell, self._link.send
+        shell, send, job = self._shell, self._link.send, self._job
         shell.display_pub.publish = self._publish
         shell.display_pub.clear_output = lambda wait=False: send(Clear(bool(wait)))
         sys.displayhook = shell.display_trap.hook = self._show_result
         shell._showtraceback = lambda kind, error, lines: send(
-            Traceback(kind.__name__, text_of(error), lines)
+            Traceback(kind.__name__, text_of(error), lines, ends_cell(shell, error, job.file, job.body))
         )
         shell.set_next_input = lambda text, replace=False: send(ShellCall("set_next_input", (text, replace)))
         if is_notebook(shell):

@@ -13,6 +13,7 @@ from typing import Any
 from IPython.core import interactiveshell
 from traitlets.config import Config, Configurable
 
+from ...capture.stacks.cell_lines import source_below
 from ..messages import Job, Source
 from .link import Link
 
@@ -55,6 +56,7 @@ def run_body(shell: Any, job: Job, link: Link) -> Any:
     """Run the cell as IPython would, under the name and number that the kernel gave it."""
     _keep_only_plotting_events(shell)
     _name_cells(shell, job, link)
+    _number_lines(shell, job)
     signal.set_wakeup_fd(-1)
     loop = _new_loop()  # An inherited loop shares its selector with the kernel's.
     asyncio.set_event_loop(loop)
@@ -120,6 +122,17 @@ def _name_cells(shell: Any, job: Job, link: Link) -> None:
     compiler.cache = cache_first
     for file, text in timed_sources(job.body).items():
         link.send(Source(file, text))
+
+
+def _number_lines(shell: Any, job: Job) -> None:
+    """The first to be transformed is the cell itself."""
+    transform = shell.transform_cell
+
+    def transform_first(body: str) -> str:
+        shell.transform_cell = transform
+        return source_below(job.header, transform, body)
+
+    shell.transform_cell = transform_first
 
 
 def timed_sources(body: str) -> dict[str, str]:
