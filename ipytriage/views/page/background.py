@@ -1,7 +1,9 @@
 """The parts below the stacks: memory, the last output and the environment."""
 
 import base64
+import itertools
 import sys
+from typing import TYPE_CHECKING
 
 from ...report import Report
 from .. import timeline, wording
@@ -9,9 +11,13 @@ from ..phrases import clip, count, one_line, size
 from ..sketch import sketch
 from .markup import Content, Html, details, join, pairs, tag, within
 
+if TYPE_CHECKING:
+    from ..plot import Plot
+
 _MOST_PANELS = 5
 _BRIEF = 3.0  # Seconds.
 _LARGEST_PLOT = 110_000  # Bytes.
+_HEIGHT, _LINE = 120, 16  # Pixels, of a plot and of a label.
 
 
 def section(title: str, note: str, *contents: Content, opened: bool = False) -> Html:
@@ -39,26 +45,71 @@ def picture(
     if not drawn:
         return join()
     readings = [timeline.describe(report, panel) for panel in panels[:20]]
-    png = None if quick else _plot(report, drawn, window)
-    if png and len(png) <= _LARGEST_PLOT * 2:
-        return join(_image("plot", png, ". ".join(readings)), (tag("div", "muted", r) for r in readings))
+    plots = [] if quick else _plots(report, drawn, window)
+    if plots and sum(len(plot.png) for plot in plots) <= _LARGEST_PLOT * 2:
+        # The first picture's alt text reads them all.
+        charts = map(_chart, drawn, plots, itertools.chain([". ".join(readings)], itertools.repeat("")))
+        return join(charts, (tag("div", "muted", reading) for reading in readings))
     return join(
         join(_image("sketch", sketch(panel.curves[0].columns(760)), reading), tag("div", "muted", reading))
         for panel, reading in zip(panels, readings, strict=False)
     )
 
 
-def _plot(report: Report, panels: list[timeline.Panel], window: tuple[float, float] | None) -> bytes | None:
+def _plots(report: Report, panels: list[timeline.Panel], window: tuple[float, float] | None) -> "list[Plot]":
     try:
         from ..plot import draw
     except ImportError:  # A broken native install is one of the things that a report is about.
-        return None
-    return draw(report, panels, window)
+        return []
+    return [draw(report, panel, window) for panel in panels]
 
 
-def _image(role: str, png: bytes, reading: str) -> Html:
+def _chart(panel: timeline.Panel, plot: "Plot", reading: str) -> Html:
+    """The picture stretches with the pane, and its labels are text, which keeps its size.
+
+    It uses only the inline styles that an untrusted notebook keeps.
+    """
+    key = (
+        tag("span", "", text, style=f"color:{color};margin-right:12px;min-width:0")
+        for text, color in plot.key
+    )
+    step = f"height:{_HEIGHT / (len(plot.sizes) - 1):.2f}px"
+    sizes = [
+        *(tag("div", "", label, style=step) for label in plot.sizes[:-1]),
+        tag("div", "", plot.sizes[-1]),
+    ]
+    places = [0.0, *(place for place, _ in plot.times), 1.0]
+    gap, *widths = (f"flex-shrink:0;width:{right - left:.2%}" for left, right in itertools.pairwise(places))
+    mark = "box-sizing:border-box;border-left:1px solid;padding-left:3px"
+    times = [
+        tag("div", "", label, style=f"{width};{mark}")
+        for width, (_, label) in zip(widths, plot.times, strict=True)
+    ]
+    fitted = f"width:100%;height:{_HEIGHT}px;margin:{_LINE // 2}px 0 0"
+    area = join(
+        _image("plot", plot.png, reading, fitted),
+        tag("div", "line muted", tag("div", "", style=gap), times),
+    )
+    return tag(
+        "div",
+        "chart",
+        tag("div", "pair", tag("span", "strong", panel.title), key),
+        tag(
+            "div",
+            "line",
+            tag(
+                "div", "muted", sizes, style="flex-shrink:0;min-width:52px;padding-right:6px;text-align:right"
+            ),
+            tag("div", "", area, style="width:100%;min-width:0"),
+            style="white-space:nowrap;padding:4px 24px 0 0",
+        ),
+        style=f"max-width:760px;margin:8px 0;font-size:12px;line-height:{_LINE}px",
+    )
+
+
+def _image(role: str, png: bytes, reading: str, style: str = "") -> Html:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return tag("img", role, src=source, alt=f"Memory over time. {reading}")
+    return tag("img", role, style=style, src=source, alt=f"Memory over time. {reading}" if reading else True)
 
 
 def tensors(report: Report) -> Html:
