@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ..capture import Timeline, report_from_dump
+from ..capture.stacks.cell_lines import as_comments, counted_in_body, header_of
 from ..diagnosis import diagnose
 from ..report import Memory, Report, Sample, Thread
 
 DUMP, CELL, SOURCES, SAMPLES, EXIT = "dump", "cell", "sources", "samples", "exit"
+# These files are empty. They say that the kernel loads ipytriage as it starts, and that the report has been shown.
+AUTOLOADS, SHOWN = "autoloads", "shown"
 SLOTS = 120  # Of the memory timeline.
 _KEPT_FOR = 7 * 86400
 
@@ -38,6 +41,12 @@ class Record:
             return (self.path / name).read_text(encoding="utf-8", errors="replace")
         except OSError:
             return ""
+
+    def mark(self, name: str) -> None:
+        (self.path / name).touch(0o600)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
 
     def lines(self, name: str) -> Iterator[Any]:
         for line in self.text(name).splitlines():
@@ -68,12 +77,16 @@ class Record:
         for sample in self.lines(SAMPLES) if cell else ():
             timeline.add(Sample(**sample))
         memory = Memory(timeline.samples(), cell.get("limit"), oom_killed=status.get("oom_killed"))
-        with _sources_known(dict(self.lines(SOURCES))):
+        sources = dict(self.lines(SOURCES))
+        with _sources_known(sources):
             report = report_from_dump(self.pid, status.get("returncode"), dump, memory)
         threads = tuple(filter(None, map(_without_machinery, report.threads)))
-        report = replace(
-            report, origin="black-box", cell=cell.get("source"), cell_file=cell.get("file"), threads=threads
-        )
+        report = replace(report, origin="black-box", cell_file=cell.get("file"), threads=threads)
+        if cell:
+            header = header_of(cell["source"])
+            report = replace(report, cell=cell["source"][len(header) :], cell_offset=header.count("\n"))
+            if sources.get(report.cell_file, "").startswith(as_comments(header)):  # It was isolated.
+                report = counted_in_body(report, header)
         return diagnose(report)
 
     def remove(self) -> None:

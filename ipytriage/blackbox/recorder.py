@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ..capture import Ceiling, Timeline, is_user_file, process_table
+from ..compat.applications import application_of
 from ..compat.cpython import start_hidden_thread
-from ..report import Report, Sample
+from ..report import Latest, Report, Sample
 from . import record
 from .record import Record, dead_records
 
@@ -29,11 +30,14 @@ _MOST_SOURCE = 16 * 2**20
 class _Recorder:
     current: "_Recorder | None" = None
     kept_in_forks = False
+    autoloads = False  # Whether ipytriage was loaded as the kernel started, as it will be after a restart.
 
     def __init__(self, shell: Any, own: Record) -> None:
         self._shell, self._record, self._limit = shell, own, Ceiling.find().limit
         own.remove()
         own.path.mkdir(0o700)
+        if _Recorder.autoloads:
+            own.mark(record.AUTOLOADS)
         names = (record.DUMP, record.CELL, record.SOURCES, record.SAMPLES)
         self._files = {
             name: os.open(own.path / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) for name in names
@@ -42,7 +46,7 @@ class _Recorder:
         # This is no Event, since a Stop in the middle of `Event.set` leaves its lock held for good.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._cells: list[dict[str, Any]] = []  # A magic may run a cell within a cell.
-        self._began, self._logged = 0.0, set[str]()
+        self._began, self._logged = 0.0, dict[str, int]()
         for name, entry in linecache.cache.copy().items():
             if len(entry) == 4 and entry[1] is None and is_user_file(name):
                 self._log_source(name)
@@ -107,13 +111,14 @@ class _Recorder:
         return name
 
     def _log_source(self, name: str) -> None:
-        if name in self._logged or not self._files:
+        text = "".join(linecache.getlines(name))  # An isolated cell's body replaces the call of its magic.
+        if self._logged.get(name) == hash(text) or not self._files:
             return
         if os.fstat(self._files[record.SOURCES]).st_size > _MOST_SOURCE:
             self._logged.clear()
             self._write(record.SOURCES)
-        self._logged.add(name)
-        self._write(record.SOURCES, [name, "".join(linecache.getlines(name))], replace=False)
+        self._logged[name] = hash(text)
+        self._write(record.SOURCES, [name, text], replace=False)
 
     def _write(self, name: str, *values: Any, replace: bool = True) -> None:
         with contextlib.suppress(OSError, KeyError):  # A full disk must not fail the user's cell.
@@ -169,9 +174,11 @@ def _place(shell: Any) -> tuple[Path, str]:
 def install(shell: Any, pid: int) -> Report | None:
     """Start recording, and return the report of this kernel's last death if nobody has seen it.
 
-    `pid` is the process whose end is the kernel's: the proxy, if there is one.
+    One that has been seen only becomes the last report, for `%triage`. `pid` is the process whose end is the
+    kernel's: the proxy, if there is one.
     """
     uninstall()
+    _Recorder.autoloads |= _loads_at_start(shell)
     try:
         folder, name = _place(shell)
         folder.mkdir(0o700, exist_ok=True)
@@ -179,13 +186,23 @@ def install(shell: Any, pid: int) -> Report | None:
         if hasattr(os, "getuid") and (facts.st_uid != os.getuid() or facts.st_mode & 0o077):
             return None  # Others could read or replace the record.
         dead = dead_records(folder, name)
-        reports = [found.report() for found in dead]
+        reports = [(found.report(), found.has(record.SHOWN)) for found in dead]
         for found in dead:
             found.remove()
         _Recorder.current = _Recorder(shell, Record.of(folder, name, pid))
     except OSError:  # With nowhere to write, everything else still works.
         return None
-    return next(filter(None, reversed(reports)), None)
+    for report, is_shown in reports:
+        Latest.report = report if report and is_shown else Latest.report
+    return next((report for report, is_shown in reversed(reports) if report and not is_shown), None)
+
+
+def _loads_at_start(shell: Any) -> bool:
+    """The configuration names it, or start-up code is loading it before any request has come."""
+    app = application_of(shell)
+    if app and "ipytriage" in (*app.extensions, *app.extra_extensions):
+        return True
+    return shell.execution_count == 1 and not getattr(shell, "parent_header", None)
 
 
 def uninstall() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from dataclasses import replace
 from typing import Any
 
 from jupyter_server.auth.decorator import authorized
@@ -12,10 +13,16 @@ from tornado import web
 
 from .. import views
 from ..capture import Ceiling
-from .record import DUMP, EXIT, Record, dead_records, folder_and_name
+from ..report import Notice
+from .record import AUTOLOADS, DUMP, EXIT, SHOWN, Record, dead_records, folder_and_name
 
 _KERNEL_EVENTS = "https://events.jupyter.org/jupyter_server/kernel_actions/v1"
 _SIGKILL = 9
+_NOT_LOADED = Notice(
+    "not-loaded",
+    (),
+    "A restarted kernel starts without ipytriage, so protection is off until you run `%load_ext ipytriage` again.",
+)
 
 
 class _Witness:
@@ -39,7 +46,7 @@ class _Witness:
                 manager.add_restart_callback(lambda: self._note_death(manager), event)
         elif data["action"] in ("restart", "shutdown"):  # The user's own doing is no crash.
             for record in self.records(kernel_id):
-                if not record.text(EXIT) and not record.text(DUMP):
+                if record.has(SHOWN) or not (record.text(EXIT) or record.text(DUMP)):
                     record.remove()
 
     def records(self, kernel_id: str) -> list[Record]:
@@ -66,31 +73,34 @@ class BlackBoxHandler(APIHandler):
     @web.authenticated
     @authorized
     async def get(self, kernel_id: str, _: str | None) -> None:
-        records = [
-            record for record in self._witness.records(kernel_id) if record.text(EXIT) or record.text(DUMP)
-        ]
+        unseen = (record for record in self._witness.records(kernel_id) if not record.has(SHOWN))
+        records = [record for record in unseen if record.text(EXIT) or record.text(DUMP)]
         deaths = await asyncio.to_thread(lambda: [death for death in map(_death, records) if death])
         self.finish(json.dumps(deaths))
 
     @web.authenticated
     @authorized
     def delete(self, kernel_id: str, pid: str | None) -> None:
+        """The record is not served again. It stays for `%triage` until the kernel loads ipytriage or ends."""
         for record in self._witness.records(kernel_id):
             if str(record.pid) == pid:
-                record.remove()
+                with contextlib.suppress(FileNotFoundError):
+                    record.mark(SHOWN)
         self.set_status(204)
         self.finish()
 
 
 def _death(record: Record) -> dict[str, Any] | None:
-    report = record.report()
+    report, cell = record.report(), record.cell
     if report is None:
         return None
+    if not record.has(AUTOLOADS):
+        report = replace(report, notices=(_NOT_LOADED, *report.notices))
     data = {
         "text/plain": views.render_text(report, color=False, width=100),
         "text/html": views.render_html(report),
     }
-    return {"id": str(record.pid), "cell_id": record.cell.get("id"), "source": report.cell, "data": data}
+    return {"id": str(record.pid), "cell_id": cell.get("id"), "source": cell.get("source"), "data": data}
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

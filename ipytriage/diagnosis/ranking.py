@@ -20,6 +20,7 @@ _MOST_DIAGNOSES = 4
 _WAYS_TO_END = ("native-exit", "cpp-exception")
 _SURE_FIRST = ("certain", "likely", "possible")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z`])")
+_RUN_AGAIN = "Run the cell again with ipytriage protecting it, for a report that can search for the cause."
 # Nothing is printed before these signals, so an error in the output is one that the program survived.
 _SILENT_SIGNALS = ("SIGSEGV", "SIGILL", "SIGFPE", "SIGKILL")
 
@@ -173,7 +174,9 @@ def _explains(first: _Match, second: _Match) -> bool:
 
 def _diagnosis(match: _Match, facts: Facts) -> Diagnosis:
     entry = match.entry
-    steps = filter(facts.platform.fits, _SENTENCE_END.split(entry.next_step or ""))
+    steps = list(filter(facts.platform.fits, _SENTENCE_END.split(entry.next_step or "")))
+    if facts.report.origin == "black-box":  # No command can re-run the cell of a kernel that is gone.
+        steps = [_RUN_AGAIN if "%triage" in step else step for step in steps]
     return Diagnosis(
         code=entry.code,
         family=entry.family,

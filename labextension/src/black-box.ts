@@ -6,6 +6,8 @@ import { URLExt } from '@jupyterlab/coreutils';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 import { ServerConnection } from '@jupyterlab/services';
 
+import { listenForRerun } from './rerun';
+
 /** What ipytriage/blackbox/server.py sends for each death. */
 interface Death {
   id: string;
@@ -40,6 +42,7 @@ async function showDeaths(panel: NotebookPanel, kernelId: string, server: Server
 }
 
 function watch(panel: NotebookPanel, server: ServerConnection.ISettings): void {
+  listenForRerun(panel);
   const context = panel.sessionContext;
   let kernelId: string | undefined; // Remembered, since a kernel that stays dead leaves its session.
   let queue = Promise.resolve(); // One look at a time, so that no death is shown twice.
@@ -65,7 +68,7 @@ function watch(panel: NotebookPanel, server: ServerConnection.ISettings): void {
 
 export const blackBox: JupyterFrontEndPlugin<void> = {
   id: 'ipytriage:black-box',
-  description: 'Shows why a kernel died, under the cell that was running.',
+  description: 'Shows why a kernel died under the cell that was running, and can run that cell again.',
   autoStart: true,
   requires: [INotebookTracker],
   activate: (app, tracker: INotebookTracker) => {

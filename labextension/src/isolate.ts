@@ -3,7 +3,7 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import type { Cell } from '@jupyterlab/cells';
-import { INotebookTracker, NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+import { INotebookTracker, type Notebook, NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
 import { LabIcon } from '@jupyterlab/ui-components';
 
 import { isIsolated, setIsolated } from './magic';
@@ -19,13 +19,20 @@ const shield = new LabIcon({
 });
 
 /** Does nothing in a kernel that has it. In one that lacks it, the cell's own error says so. */
-function loadExtension(panel: NotebookPanel | undefined): void {
+export function loadExtension(panel: NotebookPanel | undefined): void {
   panel?.sessionContext.session?.kernel?.requestExecute({
     code: "__import__('IPython').get_ipython().extension_manager.load_extension('ipytriage')",
     silent: true,
     store_history: false,
     stop_on_error: false,
   });
+}
+
+/** The editor's focus would end a selection of several cells. */
+function focusSelection(notebook: Notebook | undefined): void {
+  const cell = notebook?.activeCell;
+  const isAlone = notebook?.widgets.every(other => other === cell || !notebook.isSelected(other));
+  (isAlone && cell?.editor ? cell.editor : cell?.node)?.focus();
 }
 
 export const isolate: JupyterFrontEndPlugin<void> = {
@@ -48,7 +55,6 @@ export const isolate: JupyterFrontEndPlugin<void> = {
       if (on) {
         loadExtension(panel);
       }
-      app.commands.notifyCommandChanged(TOGGLE);
     };
 
     app.commands.addCommand(TOGGLE, {
@@ -58,7 +64,13 @@ export const isolate: JupyterFrontEndPlugin<void> = {
       isEnabled,
       isVisible: isEnabled,
       isToggled: activeIsIsolated,
-      execute: () => set(!activeIsIsolated()),
+      execute: args => {
+        set(!activeIsIsolated());
+        if (!args.isPalette) {
+          // The toolbar's button takes the focus after this returns, and Shift+Enter would then press it again.
+          queueMicrotask(() => focusSelection(tracker.currentWidget?.content));
+        }
+      },
     });
     app.commands.addCommand('ipytriage:isolate', {
       label: 'Isolate Selected Cells',
@@ -73,7 +85,24 @@ export const isolate: JupyterFrontEndPlugin<void> = {
     for (const command of [TOGGLE, 'ipytriage:isolate', 'ipytriage:stop-isolating']) {
       palette?.addItem({ command, category: 'ipytriage', args: { isPalette: true } });
     }
-    tracker.activeCellChanged.connect(() => app.commands.notifyCommandChanged(TOGGLE));
+
+    // The shield follows the active cell's text, whoever changes it.
+    let watched: Cell['model'] | undefined;
+    let shown = false;
+    const refresh = () => {
+      shown = activeIsIsolated();
+      app.commands.notifyCommandChanged(TOGGLE);
+    };
+    const onEdit = () => shown !== activeIsIsolated() && refresh();
+    const follow = () => {
+      watched?.contentChanged.disconnect(onEdit);
+      watched = tracker.activeCell?.model;
+      watched?.contentChanged.connect(onEdit);
+      refresh();
+    };
+    tracker.activeCellChanged.connect(follow);
+    tracker.currentChanged.connect(follow);
+    follow();
 
     // A restarted kernel has forgotten the extension. This request reaches it just ahead of the cell.
     NotebookActions.executionScheduled.connect((_, { notebook, cell }) => {

@@ -2,6 +2,9 @@
 
 import pytest
 
+from ipytriage.blackbox.record import dead_records
+from ipytriage.blackbox.server import _death
+
 from ..support.processes import CRASH
 
 
@@ -44,3 +47,38 @@ def test_a_childs_or_workers_death_is_not_the_kernels(kernel):
     kernel.ok(f"import os\nif not os.fork():\n    {CRASH}\nos.wait()")
     kernel.restart()
     assert kernel.ok("%load_ext ipytriage").added == []
+
+
+@pytest.mark.parametrize("header", ["\n\n", "%%isolate\n\n"])
+def test_its_lines_are_the_editors(kernel, header):
+    # An isolated cell survives its own death, so the proxy has to end too.
+    ends = f"import os, time; os.kill({kernel.pid}, 9); time.sleep(60)"
+    wait = "while not any(p.stat().st_size for p in pathlib.Path('ipytriage').glob('*/samples')): time.sleep(0.01)"
+    body = f"import pathlib, time\n{wait}\n{ends}"
+    die_and_restart(kernel, header + body)
+    kernel.ok("%load_ext ipytriage")
+    report = kernel.report()
+    assert (report["cell"], report["cell_offset"], report["memory"]["samples"][0]["line"]) == (body, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "is_off"),
+    [
+        ("ipython_config.py", "", True),
+        ("ipython_config.py", "c.InteractiveShellApp.extensions = ['ipytriage']", False),
+        ("startup/load.ipy", "%load_ext ipytriage", False),
+    ],
+)
+def test_the_server_says_that_protection_is_off_only_if_it_is(start_kernel, file, text, is_off):
+    kernel = start_kernel(load=False)
+    (kernel.folder / "ipython/profile_default" / file).write_text(text)
+    kernel.restart()
+    kernel.ok("%reload_ext ipytriage\n%config TriageMagics.protect = False")
+    with pytest.raises(ChildProcessError):
+        kernel.run("import signal; signal.raise_signal(signal.SIGSEGV)")
+    (record,) = dead_records(kernel.folder / "ipytriage", "k")
+    for shown in _death(record)["data"].values():
+        assert ("protection is off" in " ".join(shown.split())) == is_off
+        assert "%triage" not in shown
+    assert "%triage" not in record.report().to_json()
+    assert "Run the cell again" in record.report().diagnoses[0].next_step
