@@ -1,5 +1,6 @@
 """Run All goes to the end of each lesson, and what its text promises is what happens."""
 
+import itertools
 import re
 import sys
 
@@ -11,7 +12,16 @@ from .support.processes import run_program
 
 # What the lesson's outputs must show. "proven" is the verdict of a verification.
 PROMISES = {
-    "01-tour": ["(20, True)", "Segmentation fault in line 4", "A worker died", "proven"],
+    "01-tour": [
+        "Before the crash: 20 steps, loss 1.254",
+        "Segmentation fault in line 4",
+        "After the crash: 20 steps, loss 1.254",
+        "(20, True)",
+        "Rolled back: 20 steps, loss 1.254",
+        "Kept: 50 steps, loss 0.048",
+        "A worker died",
+        "avoids the bug, proven",
+    ],
     "02-reference-counts": ["[0, 1, 2, 3, 4]", "Segmentation fault", "`image` loses 1 reference"]
     + ["deallocating None", "Attempt 1: SIGABRT", "`None` loses 1 reference"] * (sys.version_info < (3, 12)),
     "03-handles-and-workers": ["double free", "key = 2", "fixes the bug, proven", "avoids the bug, proven"],
@@ -19,6 +29,7 @@ PROMISES = {
     "05-heap-corruption": [
         "invalid pointer",
         "number = 11",
+        "The least that still fails %%isolate --timeout 60",
         "revealed nothing",
         "at number = 7",
         "all 12 batches",
@@ -32,7 +43,7 @@ PROMISES = {
         "One request asked for 1.9 GiB",
         "torch.Size([4000, 4000])",
     ],
-    "08-device-side-asserts": ["Segmentation fault", "It raised RuntimeError"],
+    "08-device-side-asserts": ["Segmentation fault", "The cause: line 2", "It raised RuntimeError"],
     "09-reading-a-trace": ["Bus error", "features.bin", "proven", "400000.0"],
 }
 EXECUTE = """
@@ -52,6 +63,18 @@ def shown(book):
 
 def test_every_lesson_is_listed():
     assert sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")) == list(PROMISES)
+
+
+def test_each_lesson_points_to_the_next():
+    for name, following in itertools.pairwise(PROMISES):
+        last = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4).cells[-1].source
+        assert last.endswith(f"]({following}.ipynb)")
+
+
+def test_the_tour_first_crashes_in_an_ordinary_cell():
+    cells = nbformat.read(ROOT / "notebooks/01-tour.ipynb", 4).cells
+    first = next(cell for cell in cells if "raises-exception" in cell.metadata.get("tags", ()))
+    assert "%" not in first.source
 
 
 @pytest.mark.parametrize("name", PROMISES)
