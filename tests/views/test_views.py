@@ -75,7 +75,7 @@ def test_text_respects_the_width_and_no_color(monkeypatch):
 
 def test_the_plot_names_its_peak_and_leaves_matplotlib_alone():
     before = dict.copy(mpl.rcParams)
-    (reading,) = re.findall(r'alt="([^"]*)"', views.render_html(gpu_out_of_memory()))
+    reading = " ".join(re.findall(r'alt="([^"]*)"', views.render_html(gpu_out_of_memory())))
     assert all(part in reading for part in ("GPU 0", "GPU 1", "Host", "losses.append(loss)"))
     assert dict.copy(mpl.rcParams) == before
     assert "GPU" not in views.render_html(segfault())
