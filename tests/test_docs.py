@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ipytriage import Report
-from ipytriage.experiments.odds import runs_needed
+from ipytriage.experiments.odds import MOST_RUNS, rules_out_luck
 from ipytriage.report import Baseline
 
 from .support.limits import ROOT
@@ -39,6 +39,6 @@ def test_every_key_of_the_report_is_described():
 
 
 def test_the_number_of_runs_that_the_manual_gives():
-    assert (
-        f"{runs_needed(Baseline(20, 8))} after 8 failures in 20" in (ROOT / "docs/workarounds.md").read_text()
-    )
+    proofs = [[f for f in range(n) if rules_out_luck(Baseline(n, f), n)] for n in range(1, MOST_RUNS + 1)]
+    fewest = [failures[0] for failures in proofs if failures]
+    assert f"{min(fewest)} to {max(fewest)} failures" in (ROOT / "docs/workarounds.md").read_text()

@@ -50,7 +50,7 @@ class Scratch:
             os.chdir(self.work)
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
         if self.confined:
-            _disconnect_open_files()
+            _disconnect_open_files(temporary)
             landlock.restrict_writes([self.root, _SHARED_MEMORY], existing_files_in=["/dev", "/proc"])
 
     def holds(self, path: str) -> bool:
@@ -113,7 +113,7 @@ def _copied(path: str, new: str) -> bool:
     return os.path.lexists(new)
 
 
-def _disconnect_open_files() -> None:
+def _disconnect_open_files(temporary: str) -> None:
     """Landlock checks a file when it is opened. Logs and memory maps of earlier cells are open already."""
     # These need Linux.
     from ..capture.native.maps import read_maps
@@ -137,6 +137,6 @@ def _disconnect_open_files() -> None:
     for found in read_table(call.pid).values():
         if found.kind == "file" and not found.deleted and found.access != os.O_RDONLY:
             is_log = found.access == os.O_WRONLY
-            new = os.memfd_create("ipytriage") if is_log else os.open(found.target, os.O_RDONLY)
+            new = tempfile.mkstemp(dir=temporary)[0] if is_log else os.open(found.target, os.O_RDONLY)
             os.lseek(new, found.offset, os.SEEK_SET)
             move_descriptor(call, new, found.number, found.inheritable)

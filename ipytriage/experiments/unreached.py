@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterator
 
 from ..report import Frame, Report
-from .probes.reach import CELL, Place
+from .probes.reach import CELL, Place, is_top_level
 from .statements import Outline, parse
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -45,10 +45,10 @@ def _stack(report: Report, outline: Outline) -> list[Frame]:
     """The user's frames in the thread that ran the cell, outermost first."""
     for thread in report.threads:
         frames = [frame for frame in reversed(thread.frames) if frame.user and frame.kind == "python"]
-        if frames and frames[0].file == report.cell_file and (frames[0].function or "<")[0] == "<":
+        if frames and frames[0].file == report.cell_file and is_top_level(frames[0].function):
             # A cell magic runs its body as a file of its own, or, as %%prun does, as none of the user's.
             frames = frames[outline.header.count("%%") :]
-            return frames if frames and (frames[0].function or "<")[0] == "<" else []
+            return frames if frames and is_top_level(frames[0].function) else []
     return []
 
 

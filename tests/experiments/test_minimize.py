@@ -53,6 +53,11 @@ SHAPES = {
         ["größe", "peek"],
     ),
     "one line": ("x = 1; y = 8\nif y: z = 2; peek(y); x = 3", "y = 8\nif y:\n    peek(y)\n", ["peek"]),
+    "a thread": (
+        "import threading\nt = threading.Thread(target=lambda: peek(8))\nx = 1\nt.start()\nprint(x)",
+        "import threading\nt = threading.Thread(target=lambda: peek(8))\nt.start()\n",
+        ["peek"],
+    ),
     "indented": ("    x = 1\n    peek(8)", "peek(8)\n", ["peek"]),
     "a method": (
         "class A:\n    limit = 3\n    def read(self):\n        z = 4\n        peek(8)\n        return z\nA().read()",

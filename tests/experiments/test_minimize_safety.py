@@ -12,6 +12,8 @@ from ipytriage.experiments import landlock
 from ipytriage.experiments.inert import Proof
 from ipytriage.experiments.statements import Outline
 
+from ..support.frontend import EVERY_STACK
+
 needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="this system has no Landlock")
 
 SETUP = """
@@ -170,6 +172,15 @@ def test_the_same_on_a_fresh_interpreter(world):
     world.fail(HARMFUL_IF_CUT["a redirected folder"] + "    save()", "--backend fresh")
     assert "save" not in world.minimize()
     world.assert_unharmed()
+
+
+@pytest.mark.parametrize("python", EVERY_STACK[1:])
+def test_the_same_on_other_pythons(start_kernel, tmp_path, python):
+    world = World(start_kernel(python=python), tmp_path, confined=True)
+    with world.listener:
+        world.fail("args.dry_run = True\nclean(args)\nargs.address = 8\ntrain(args)\nsave()")
+        assert world.minimize().endswith("args.address = 8\ntrain(args)\n")
+        world.assert_unharmed()
 
 
 def test_the_minimal_cell_is_itself_harmless(world):

@@ -44,6 +44,11 @@ _CHANGES: dict[str, tuple[dict[int, int | None], bool]] = {
 _GRACE = 2.0  # Seconds for the cell's other threads to fail, once one has come to a line that it may not run.
 
 
+def is_top_level(function: str | None) -> bool:
+    """Early versions of IPython 8 name a cell's code after its line."""
+    return (function or "").startswith(("<module>", "<cell line"))
+
+
 class Reach:
     """It is pickled, and then called with the shell of the process that runs the cell."""
 
@@ -68,7 +73,6 @@ class Reach:
 
     def __call__(self, shell: Any) -> None:
         self._threads_before, self._shared_before = set(threading.enumerate()), shared_memory_names()
-        self._thread = threading.get_ident()
         self.journal.open()
         try:
             self._scratch.enter()
@@ -82,11 +86,7 @@ class Reach:
         file = frame.f_code.co_filename
         if not is_user_file(file):
             return None
-        if (
-            self._cell_file is None
-            and frame.f_code.co_name[0] == "<"
-            and threading.get_ident() == self._thread
-        ):
+        if self._cell_file is None and is_top_level(frame.f_code.co_name):
             self._cell_file = file
         return self._on_line
 
@@ -95,9 +95,8 @@ class Reach:
             place = self._place(frame)
             if place in self._beyond and self._beyond[place] == self._stack(frame)[1:]:
                 self._turn_back()
-            if place[1] and not self._scratch.holds(
-                place[0]
-            ):  # Code that the run has generated has no fixed name.
+            # Code that the run has generated has no fixed name.
+            if place[1] and not self._scratch.holds(place[0]):
                 self._reach(place)
             if place not in self._beyond:
                 self._cleared.add(key)
@@ -157,9 +156,5 @@ class Reach:
 
 
 def _text(error: BaseException) -> str:
-    """Its message, without running a `__str__` of the user's."""
-    return (
-        str(error)
-        if type(error).__module__ == "builtins"
-        else " ".join(a for a in error.args if type(a) is str)
-    )
+    """Its message, without asking a value of the user's for its text."""
+    return str(error) if isinstance(error, OSError) else " ".join(a for a in error.args if type(a) is str)

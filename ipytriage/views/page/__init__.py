@@ -3,9 +3,8 @@
 from ...report import Report
 from ..folding import Selection
 from ..phrases import count
-from ..wording import headline
 from . import advice, background, stacks
-from .markup import Content, Html, join, tag
+from .markup import Content, Html, join
 from .style import DEAD_CONTROLS, ROLES, STYLE_SHEET
 
 # Without these classes, MathJax would typeset whatever stands between two dollar signs.
@@ -15,16 +14,6 @@ NO_MATH = ("tex2jax_ignore", "mathjax_ignore")
 def render_html(report: Report) -> str:
     """A fragment, for a notebook's output or another page."""
     return whole(report, background.picture(report))
-
-
-def render_document(report: Report) -> str:
-    """A page that stands alone."""
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">'
-        f"{tag('title', '', headline(report))}</head>"
-        f'<body style="font-family:system-ui,sans-serif;margin:24px">{render_html(report)}</body></html>\n'
-    )
 
 
 def whole(report: Report, picture: Html, marker: str = "") -> Html:
