@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "experiments": {"kernel", "isolation", "state", "fencing", "common", "capture", "diagnosis", "report"},
 }
 MAY_IMPORT["kernel"] = {*MAY_IMPORT, "CellCrashed"} - {"traces", "diagnosis", "experiments"}
+MAY_IMPORT["script"] = {"monitor", "common", "capture", "report"}
 
 
 def imported_parts(path):
@@ -51,7 +52,17 @@ def test_import_rules(part):
 
 
 def test_the_core_needs_only_the_standard_library():
-    parts = ("common", "capture", "fencing", "monitor", "postmortem", "traces", "diagnosis", "state")
+    parts = (
+        "common",
+        "capture",
+        "fencing",
+        "monitor",
+        "postmortem",
+        "script",
+        "traces",
+        "diagnosis",
+        "state",
+    )
     paths = (path.relative_to(ROOT) for part in parts for path in ROOT.glob(f"ipytriage/{part}/**/*.py"))
     modules = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
     done = run_program(sys.executable, "-S", "-c", f"import {', '.join(modules)}")
