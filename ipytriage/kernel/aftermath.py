@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..capture import is_user_file
+from ..capture.child.source import user_files
 from ..capture.child.summaries import is_library_instance, summarize
 from ..isolation.scope import scope_of
 from ..report import Frame, Notice, Report
@@ -176,12 +177,12 @@ class Aftermath:
 
 
 def _as_compiled(report: Report) -> Frame | None:
-    """The user's frame with the line number that Python has for it, which in an isolated cell is the editor's."""
+    """The user's frame as Python has it. An isolated cell was compiled in a file that has its header too."""
     frame = report.user_frame
     if frame and frame.line and frame.file and frame.file == report.cell_file:
-        line = frame.line + report.cell_offset
-        if linecache.getline(frame.file, line).strip() == frame.source:
-            return replace(frame, line=line)
+        for file in user_files([]) if report.cell_offset else ():
+            if linecache.getlines(file)[report.cell_offset :] == linecache.getlines(frame.file):
+                return replace(frame, file=file, line=frame.line + report.cell_offset)
     return frame
 
 

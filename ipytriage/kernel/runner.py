@@ -10,6 +10,7 @@ Each gathers the facts, and `outcome` decides what they come to.
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import sys
 from collections.abc import Callable, Collection
@@ -206,7 +207,20 @@ class Runner:
             backend_reason=choice.reason,
             notices=report.notices + _hazard_notices(choice, report),
         )
-        return replace(run, report=counted_in_body(report, cell.header), names=names)
+        body_file = self._cache_body(cell, run.file) if cell.header and run.file and report.threads else None
+        return replace(run, report=counted_in_body(report, cell.header, body_file), names=names)
+
+    def _cache_body(self, cell: Cell, file: str) -> str:
+        """Returns a file that holds the body alone, in which the lines of the report's frames can be looked up."""
+        source = "".join(linecache.getlines(file)[cell.offset :])
+        name: str = self._shell.compile.cache(
+            source, self._shell.displayhook.prompt_count, raw_code=cell.body
+        )
+        if (
+            file in linecache.cache
+        ):  # Searches of earlier cells start at the end, and are to meet the typed one.
+            linecache.cache[file] = linecache.cache.pop(file)
+        return name
 
     def _copy(self, kept: Collection[int], serve: Callable[[tuple[Notice, ...]], None]) -> Child:
         from .standby import throwaway_copy

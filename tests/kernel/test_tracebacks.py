@@ -94,6 +94,21 @@ def test_a_function_keeps_its_lines_in_later_cells_and_in_the_debugger(shared_ke
     assert "(3)read()" in debugged and "(3)<module>()" in debugged
 
 
+def test_the_debugger_opens_in_the_thread_that_the_report_shows(shared_kernel):
+    cell = """\
+%%isolate --timeout 1
+import threading, time
+
+def wait():
+    time.sleep(600)
+
+threading.Thread(target=wait, daemon=True).start()
+time.sleep(600)
+"""
+    assert "line 8 of this cell" in shared_kernel.run(cell).added_text
+    assert "(8)<module>()" in ANSI.sub("", shared_kernel.ok("%debug", answers=["quit"]).stdout)
+
+
 def test_a_magic_above_counts_too(shared_kernel):
     result = shared_kernel.run("%%capture --no-display\n%%isolate\nx = 1\n1 / 0")
     assert "-> 4 1 / 0" in result.traceback

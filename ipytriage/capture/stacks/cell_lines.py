@@ -37,20 +37,24 @@ def source_below(header: str, transform: Callable[[str], str], body: str) -> str
         raise
 
 
-def counted_in_body(report: Report, header: str) -> Report:
-    """For the report of a cell that was compiled below this header."""
-    above = header.count("\n")
+def counted_in_body(report: Report, header: str, file: str | None = None) -> Report:
+    """For the report of a cell that was compiled below this header. `file` is one that holds the body alone."""
+    above, file = header.count("\n"), file or report.cell_file
 
     def renumber(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(renumber, value))
         if isinstance(value, (Frame, Sample, Cause)):
-            return _moved_up(value, above) if value.file == report.cell_file else value
+            return (
+                dataclasses.replace(_moved_up(value, above), file=file)
+                if value.file == report.cell_file
+                else value
+            )
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return dataclasses.replace(value, **{name: renumber(part) for name, part in vars(value).items()})
         return value
 
-    return renumber(report) if above and report.cell_file else report
+    return dataclasses.replace(renumber(report), cell_file=file) if above and report.cell_file else report
 
 
 def _moved_up(place: Frame | Sample | Cause, above: int) -> Frame | Sample | Cause:
