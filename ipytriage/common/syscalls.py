@@ -11,6 +11,7 @@ from typing import Protocol
 Argument = int | bytes | bytearray
 
 AT_FDCWD = -100
+_MFD_CLOEXEC = 1
 _RETURN_LONG = frozenset({"lseek", "mmap", "read", "recvfrom", "sendto", "tee", "write"})
 
 
@@ -45,6 +46,11 @@ def _for_ctypes(argument: Argument) -> object:
 
 def open_path(call: Syscalls, path: str, flags: int) -> int:
     return call("openat", AT_FDCWD, os.fsencode(path) + b"\0", flags | os.O_CLOEXEC, 0)
+
+
+def memory_file(call: Syscalls) -> int:
+    """An empty file with no name. conda's builds of Python have no `os.memfd_create`."""
+    return call("memfd_create", b"ipytriage\0", _MFD_CLOEXEC)
 
 
 def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool = False) -> None:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..common.syscalls import OwnSyscalls, memory_file
 from ..fencing.descriptors import COMPANIONS, main_file
 
 
@@ -76,7 +77,7 @@ def _close(owners: list[Any], numbers: Collection[int]) -> None:
     for owner in sorted(owners, key=lambda owner: not _is(owner, "sqlite3", "Cursor")):
         if _is(owner, "h5py", "HLObject"):
             # HDF5 stays half open if its last writes fail, so they go to an empty file in memory.
-            with contextlib.suppress(*_errors()), open(os.memfd_create("ipytriage"), "r+b") as sink:
+            with contextlib.suppress(*_errors()), open(memory_file(OwnSyscalls()), "r+b") as sink:
                 file = owner.file
                 for number in numbers:
                     os.dup2(sink.fileno(), number, inheritable=False)

@@ -50,7 +50,7 @@ class Scratch:
             os.chdir(self.work)
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
         if self.confined:
-            _disconnect_open_files(temporary)
+            _disconnect_open_files()
             landlock.restrict_writes([self.root, _SHARED_MEMORY], existing_files_in=["/dev", "/proc"])
 
     def holds(self, path: str) -> bool:
@@ -113,11 +113,11 @@ def _copied(path: str, new: str) -> bool:
     return os.path.lexists(new)
 
 
-def _disconnect_open_files(temporary: str) -> None:
+def _disconnect_open_files() -> None:
     """Landlock checks a file when it is opened. Logs and memory maps of earlier cells are open already."""
     # These need Linux.
     from ..capture.native.maps import read_maps
-    from ..common.syscalls import OwnSyscalls, move_descriptor
+    from ..common.syscalls import OwnSyscalls, memory_file, move_descriptor
     from ..fencing.descriptors import read_table
 
     call = OwnSyscalls()
@@ -137,6 +137,6 @@ def _disconnect_open_files(temporary: str) -> None:
     for found in read_table(call.pid).values():
         if found.kind == "file" and not found.deleted and found.access != os.O_RDONLY:
             is_log = found.access == os.O_WRONLY
-            new = tempfile.mkstemp(dir=temporary)[0] if is_log else os.open(found.target, os.O_RDONLY)
+            new = memory_file(call) if is_log else os.open(found.target, os.O_RDONLY)
             os.lseek(new, found.offset, os.SEEK_SET)
             move_descriptor(call, new, found.number, found.inheritable)

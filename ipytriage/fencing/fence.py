@@ -18,7 +18,7 @@ from ..capture.native.maps import Mapping, Maps, read_maps
 from ..capture.system.procfs import ProcTable
 from ..capture.system.tree import is_janitor
 from ..common.protocol import Losses
-from ..common.syscalls import Syscalls, move_descriptor, open_path, put_dead_descriptor
+from ..common.syscalls import Syscalls, memory_file, move_descriptor, open_path, put_dead_descriptor
 from . import descriptors, shared_memory
 from .descriptors import Descriptor, Lock, Table, main_file
 
@@ -305,7 +305,7 @@ class _Copy(_Fence):
         for inode in {mapping.inode for mapping in unnamed}:
             mappings = [mapping for mapping in unnamed if mapping.inode == inode]
             holders = [found for found in self.recorded if found.deleted and found.identity[1] == inode]
-            file = self.call("memfd_create", b"ipytriage\0", os.MFD_CLOEXEC)
+            file = memory_file(self.call)
             self.call(
                 "ftruncate", file, holders[0].size if holders else max(m.offset + m.size for m in mappings)
             )

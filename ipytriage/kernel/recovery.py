@@ -16,7 +16,7 @@ from typing import Any
 
 from ..capture import is_user_file
 from ..common.protocol import Revival
-from ..common.syscalls import libc
+from ..common.syscalls import OwnSyscalls, libc, memory_file
 from ..compat import cpython, databases, dataloader, pools
 from ..fencing.descriptors import main_file
 from ..report import Notice
@@ -114,7 +114,7 @@ class Recovery:
         with contextlib.ExitStack() as stack:
             sinks = {}
             for number in written:
-                sinks[number] = sink = stack.enter_context(open(os.memfd_create("ipytriage"), "r+b"))
+                sinks[number] = sink = stack.enter_context(open(memory_file(OwnSyscalls()), "r+b"))
                 real, inheritable = os.dup(number), os.get_inheritable(number)
                 stack.callback(os.close, real)
                 stack.callback(self._write_rest, number, real, sink)
