@@ -135,7 +135,8 @@ class TriageMagics(Magics):
             cell is not None
         ):  # Another magic or a program has called this. The interceptor takes a typed cell.
             parsed = Cell.parse(line, cell, self._defaults())
-            error = finish_now(self.desk.isolate(parsed, lambda: Program.of_body(self.shell, parsed.body)))
+            parsed = parsed.as_typed(f"%%isolate {line}\n{cell}", self.desk.interceptor.outermost)
+            error = finish_now(self.desk.isolate(parsed, lambda: Program.of_cell(self.shell, parsed)))
             if error is not None:
                 reraise(self.shell, error)
             return

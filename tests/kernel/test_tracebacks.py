@@ -109,8 +109,9 @@ time.sleep(600)
     assert "(8)<module>()" in ANSI.sub("", shared_kernel.ok("%debug", answers=["quit"]).stdout)
 
 
-def test_a_magic_above_counts_too(shared_kernel):
-    result = shared_kernel.run("%%capture --no-display\n%%isolate\nx = 1\n1 / 0")
+@pytest.mark.parametrize("magic", ["%%capture --no-display", "%%time"])
+def test_a_magic_above_counts_too(shared_kernel, magic):
+    result = shared_kernel.run(f"{magic}\n%%isolate\nx = 1\n1 / 0")
     assert "-> 4 1 / 0" in result.traceback
 
 

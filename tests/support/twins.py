@@ -4,7 +4,7 @@ import re
 
 from .kernel import ANSI
 
-VOLATILE = re.compile(r"0x[0-9a-f]+|In ?\[\d+\]|[0-9a-f]{32}|/tmp/\S+")
+VOLATILE = re.compile(r"0x[0-9a-f]+|In ?\[\d+\]|[0-9a-f]{32}|/tmp/\S+|# %%isolate.*")
 
 
 def seen(result):
@@ -31,7 +31,8 @@ def run_case(kernel, case, line=None):
     """Returns each cell's result. Without `line`, every cell runs in place."""
     results = []
     for cell in case.cells:
-        isolated = line is not None and cell.role == "isolate"
+        # In place, a comment keeps the lines where the editor has them. A cell magic has to come first.
+        top = line or (None if cell.source.startswith("%%") else "# %%isolate")
         run = kernel.ok if cell.role == "setup" else kernel.run
-        results.append(run(f"{line}\n{cell.source}" if isolated else cell.source))
+        results.append(run(f"{top}\n{cell.source}" if top and cell.role == "isolate" else cell.source))
     return results
