@@ -26,7 +26,7 @@ def runs_needed(baseline: Baseline) -> int | None:
 
 
 def is_hopeless(baseline: Baseline) -> bool:
-    """Whether the cell fails so seldom that, even at a somewhat higher rate, the most runs allowed would prove nothing."""
+    """Whether the most runs allowed would prove nothing, even if the cell failed somewhat more often."""
     if not RUNS_TO_GIVE_UP <= baseline.runs < MOST_RUNS:
         return baseline.runs >= MOST_RUNS
     expected = Baseline(MOST_RUNS, min((baseline.failed + 1) * MOST_RUNS // baseline.runs, MOST_RUNS))

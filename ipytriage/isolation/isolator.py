@@ -53,7 +53,6 @@ class Request:
     cell: Cell
     observer: Observer | None = None
     muted: bool = False  # Show none of the cell's output.
-    directory: str | None = None
     resume: Resume | None = None
     keeper: int | None = None  # For whom a post-mortem copy is kept, if one is wanted.
     probe: Callable[[Any], None] | None = None  # The child calls it with its shell. It is pickled.
@@ -183,7 +182,6 @@ class _Attempt:
             terminals=(sys.stdout.isatty(), sys.stderr.isatty()),
             scratch=scratch,
             discard=request.cell.options.discard,
-            directory=request.directory,
             descriptor_limit=self.descriptor_limit,
             keeper=request.keeper,
             probe=request.probe,

@@ -44,7 +44,6 @@ class Job:
     scratch: str  # For the child's temporary files. The kernel removes it.
     discard: bool
     header: str = ""  # The editor's lines above the body.
-    directory: str | None = None  # Where to run, if not in the kernel's working directory.
     descriptor_limit: int | None = None  # The user's own, if the kernel has raised it for this run.
     position: Position | None = None
     keeper: int | None = None  # For whom a post-mortem copy is kept, if one is wanted.

@@ -1,12 +1,8 @@
-"""The `%triage` commands that a report names."""
+"""The `%triage apply` command that a workaround's card names."""
 
 import hashlib
-import re
 
-from ..report import Diagnosis, Report, Workaround
-
-_SENTENCE_WITH_COMMAND = re.compile(r"(?:^|(?<=\. ))(?:(?!\. ).)*?%(?:triage|debug)\b.*?(?:\.(?= )|$)")
-_RUN_AGAIN = "Run the cell again with ipytriage protecting it, for a report that can search for the cause."
+from ..report import Workaround
 
 
 def workaround_id(workaround: Workaround) -> str:
@@ -16,10 +12,3 @@ def workaround_id(workaround: Workaround) -> str:
 
 def apply_command(number: int, workaround: Workaround) -> str:
     return f"%triage apply {number} --id {workaround_id(workaround)}"
-
-
-def next_step(report: Report, diagnosis: Diagnosis) -> str | None:
-    """A black box's cell ran in a kernel that is gone, so no command can run it again or open its frames."""
-    if report.origin != "black-box" or not diagnosis.next_step:
-        return diagnosis.next_step
-    return _SENTENCE_WITH_COMMAND.sub(_RUN_AGAIN, diagnosis.next_step)

@@ -94,7 +94,7 @@ def render_text(
         for name, summary in list(report.cause.locals.items())[:8]:
             page.cut(f"{name} = {one_line(summary)}", 8, "dim")
     for index, diagnosis in enumerate(report.diagnoses[:5]):
-        _diagnosis(page, report, diagnosis, first=index == 0)
+        _diagnosis(page, diagnosis, first=index == 0)
     if report.workarounds:
         page.heading("What to try")
     for number, workaround in enumerate(report.workarounds[:12], 1):
@@ -151,13 +151,13 @@ def _source(page: Page, report: Report, frame: Frame, around: int, indent: int) 
         page.cut(f"{'>' if current else ' '}{number or '':>4} | {text}", indent, "bold" if current else "dim")
 
 
-def _diagnosis(page: Page, report: Report, diagnosis: Diagnosis, first: bool) -> None:
+def _diagnosis(page: Page, diagnosis: Diagnosis, first: bool) -> None:
     page.heading(f"{'Why' if first else 'Also'} ({diagnosis.confidence}): {diagnosis.title}")
     page.prose(diagnosis.explanation, 2)
     for evidence in diagnosis.evidence[:8]:
         page.prose(evidence, 2, bullet="- ")
-    if next_step := commands.next_step(report, diagnosis):
-        page.prose(next_step, 2, bullet="Next: ")
+    if diagnosis.next_step:
+        page.prose(diagnosis.next_step, 2, bullet="Next: ")
     if diagnosis.source:
         page.verbatim(f"Known from {one_line(diagnosis.source, 300)}", 2, "dim")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from ipytriage import views
-from ipytriage.diagnosis.catalogue import CATALOGUE
 from ipytriage.report import Frame, Thread, Verified
 from ipytriage.views.folding import Selection
 from ipytriage.views.page import stacks
@@ -58,15 +57,3 @@ def test_a_workaround_that_did_not_help_claims_nothing():
 def test_the_saved_minimal_cell_can_be_inserted():
     shown = views.render_html(segfault(diagnoses=(), minimal_cell="%%isolate\nboom()"))
     assert "Insert cell" in shown and "Copy" in shown
-
-
-@pytest.mark.parametrize("render", [views.render_html, views.render_text])
-def test_the_black_boxs_report_names_no_command(render):
-    steps = {entry.next_step for entry in CATALOGUE if "%triage" in (entry.next_step or "")}
-    assert steps
-    for step in steps:
-        report = with_diagnosis(segfault(), next_step=step)
-        assert "%triage" in render(report)
-        assert not re.search("%triage|%debug", render(replace(report, origin="black-box")))
-    report = with_diagnosis(segfault(origin="black-box"), next_step="Check `a.b`. Use `%debug`. Then stop.")
-    assert "Check" in render(report) and "stop." in render(report) and "%debug" not in render(report)

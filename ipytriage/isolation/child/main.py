@@ -91,8 +91,6 @@ def _serve(
             Failed(f"The variables could not be loaded in the child ({type(error).__name__}: {error}).")
         )
         return
-    if job.directory:
-        os.chdir(job.directory)
     if job.descriptor_limit is not None:
         set_descriptor_limit(job.descriptor_limit)
     signal.signal(signal.SIGURG, lambda *_: os.write(answers, b"!"))

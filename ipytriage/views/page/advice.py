@@ -91,13 +91,11 @@ def _causes(report: Report) -> Html | None:
     if not report.diagnoses:
         return None
     best, *others = report.diagnoses
-    also = (
-        details("thread", ["Also: ", _title(other, "strong")], _reasons(report, other)) for other in others
-    )
+    also = (details("thread", ["Also: ", _title(other, "strong")], _reasons(other)) for other in others)
     return join(
         tag("div", "label", "Why"),
         tag("div", "", _title(best, "title")),
-        _reasons(report, best),
+        _reasons(best),
         within(20_000, also, "More causes are in the JSON form."),
     )
 
@@ -106,12 +104,12 @@ def _title(diagnosis: Diagnosis, role: str) -> Html:
     return join(tag("span", role, prose(diagnosis.title, 300)), " ", _chip(diagnosis.confidence))
 
 
-def _reasons(report: Report, diagnosis: Diagnosis) -> Html:
-    next_step = commands.next_step(report, diagnosis)
+def _reasons(diagnosis: Diagnosis) -> Html:
+    next_step = diagnosis.next_step and [tag("b", "", "Next: "), prose(diagnosis.next_step)]
     return join(
         tag("div", "paragraph", prose(diagnosis.explanation)) if diagnosis.explanation else None,
         _bullets(diagnosis.evidence[:8]) if diagnosis.evidence else None,
-        tag("div", "paragraph", tag("b", "", "Next: "), prose(next_step)) if next_step else None,
+        tag("div", "paragraph", next_step) if next_step else None,
         tag("div", "muted", "Known from ", _link(diagnosis.source)) if diagnosis.source else None,
     )
 
