@@ -177,7 +177,7 @@ class _Search:
     def _addresses(self) -> Iterator[Span]:
         for match in _URL_USER.finditer(self.text):
             user, on_the_web = match["user"] or "", self.text.endswith(("http", "https"), 0, match.start())
-            is_token = looks_random(user) or (len(user) >= 12 and not match["password"] and on_the_web)
+            is_token = looks_random(user) or (not match["password"] and on_the_web)
             if is_token or user.startswith("{"):
                 yield from self._checked(*match.span("user"), "unusual" if is_token else "random")
             for group in ("password", "other"):

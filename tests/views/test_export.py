@@ -38,6 +38,7 @@ HEX = hashlib.sha1(b"made up").hexdigest()
 VALUES = {"«P»": "otter" + "42x", "«W»": "marma" + "lade", "«R»": made_up(0, 24), "«H»": HEX}
 SECRETS = r'''
 url = "https://«R»@git.example/team/repo.git"
+url = "https://«P»@git.example/team/repo.git"
 url = "https://«H»:x-oauth-basic@git.example/repo"
 url = "postgresql://me:«W»@db.example:5432/runs"
 url = "postgresql://me@corp.example:a@«P»@db.example/runs"
