@@ -112,9 +112,11 @@ def test_keep_warns_of_a_damaged_heap_and_a_half_done_step(shared_kernel):
     "death",
     [
         "for _ in range(10**7): ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(id(None)))\nctypes.string_at(8)",
+        # The overrun must hit a block of the cell's own. If it hit a free one, nothing could be allocated again.
         "libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p\n"
-        "blocks = sorted(libc.malloc(2008) for _ in range(60)); ctypes.memset(blocks[40], 65, 2016)\n"
-        "libc.free(ctypes.c_void_p(blocks[40]))\nctypes.string_at(8)",
+        "blocks = {libc.malloc(2008) for _ in range(3000)}\n"
+        "block = next(one for one in blocks if {one - 2016, one + 2016, one + 4032} <= blocks)\n"
+        "ctypes.memset(block, 65, 2016)\nlibc.free(ctypes.c_void_p(block))\nctypes.string_at(8)",
     ],
     ids=["None is freed", "malloc is locked"],
 )
