@@ -148,7 +148,7 @@ def _workaround_title(report: Report, number: int, workaround: Workaround) -> Ht
         _chip(effect) if effect else None,
         tag("span", "chip-red", "unsafe") if workaround.unsafe else None,
         _chip(wording.verdict(workaround)) if workaround.verified or workaround.cell else None,
-        tag("div", "", trial) if trial else None,
+        tag("div", "", prose(trial)) if trial else None,
         tag("div", "muted", "Cost: ", prose(workaround.cost, 400)) if workaround.cost else None,
     )
 
