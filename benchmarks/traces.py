@@ -4,7 +4,7 @@ import tracemalloc
 from functools import partial
 
 from ipytriage import explain
-from tests.traces.pastes import SAMPLES
+from tests.parsing.pastes import SAMPLES
 
 from .measure import medians, print_ratio, seconds
 

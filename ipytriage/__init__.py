@@ -13,28 +13,13 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from .errors import CellCrashed
 from .report import Latest, Report
 
 __all__ = ["CellCrashed", "Report", "checkpoint", "explain", "last", "resumable", "try_each"]
 __version__ = "0.1.0"
 
 _Item = TypeVar("_Item")
-
-
-class CellCrashed(RuntimeError):
-    """A cell died. Its report has been shown, and is in `report`."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-    def __str__(self) -> str:
-        from .views import headline
-
-        return headline(self.report)
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"CellCrashed: {self}"]
 
 
 def last() -> Report | None:
@@ -97,7 +82,7 @@ def _with_checkpoints(iterable: Iterable[_Item], every: float | None) -> Iterato
 
 def _replay() -> Any:
     """The checkpoints of a fresh child, which sends its variables to the kernel instead of taking a standby."""
-    module = sys.modules.get(f"{__name__}.isolation.child.checkpoints")
+    module = sys.modules.get(f"{__name__}.fresh.child.checkpoints")
     return module and module.Checkpoints.current
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import __version__, capture, course, traces, views
+from . import __version__, course, monitor, parsing, views
 from .diagnosis import diagnose
 from .reading import read_any, read_file
 from .report import Report
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (OSError, ValueError, traces.TraceTooLarge) as error:
+    except (OSError, ValueError, parsing.TraceTooLarge) as error:
         named = isinstance(error, OSError) and error.filename
         reason = f"{error.filename}: {error.strerror}. Check the path." if named else error  # type: ignore[union-attr]
         print(f"ipytriage: {reason}", file=sys.stderr)
@@ -96,8 +96,8 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> NoReturn:
-    memory = capture.parse_size(arguments.memory_limit) if arguments.memory_limit else None
-    limits = capture.Limits(arguments.timeout, arguments.hang, memory, not arguments.no_trace)
+    memory = monitor.parse_size(arguments.memory_limit) if arguments.memory_limit else None
+    limits = monitor.Limits(arguments.timeout, arguments.hang, memory, not arguments.no_trace)
     # The watcher may have another pid than the one that the user knows, and has other descriptors.
     path, fd = arguments.json and arguments.json.replace("{pid}", str(os.getpid())), None
     folder = os.path.dirname(arguments.json or "") or os.curdir
@@ -130,8 +130,8 @@ def _deliver(report: Report, path: str | None) -> None:
         _tell(f"ipytriage: {lost_rights[0]}")
 
 
-def _tell_of_stall(event: capture.Event) -> None:
-    if isinstance(event, capture.Stalled) and event.threads:
+def _tell_of_stall(event: monitor.Event) -> None:
+    if isinstance(event, monitor.Stalled) and event.threads:
         frame = Report(threads=event.threads).user_frame
         place = f" at {frame.file}:{frame.line}" if frame else ""
         text = f"ipytriage: no progress for {event.seconds:.0f} s{place}. It is still running."
@@ -146,7 +146,7 @@ def _tell(text: str) -> None:
 
 
 def _doctor(_: argparse.Namespace) -> int:
-    print(views.render_checks(capture.doctor()))
+    print(views.render_checks(monitor.doctor()))
     return 0
 
 

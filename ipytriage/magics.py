@@ -10,14 +10,14 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from traitlets import Bool, Dict, Enum, Float, Int, TraitError, Unicode, validate
 
 from . import blackbox, explain, views
-from .capture import Monitor, doctor, parse_size
-from .desk import Desk
+from .controller import Controller
 from .experiments import ExperimentError
-from .isolation import Cell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
-from .kernel.aftermath import AftermathError
+from .fresh import IsolatedCell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
+from .kernel.last_death import PostMortemError
 from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
-from .kernel.runner import Settings
+from .kernel.runner import ProtectionSettings
+from .monitor import Monitor, doctor, parse_size
 from .report import Latest, Notice, Report, ReportFormatError, Workaround
 
 _RERUNS = ("verify", "minimize", "locate")
@@ -76,8 +76,8 @@ class TriageMagics(Magics):
     shell: Any
 
     def open(self, monitor: Monitor) -> None:
-        self.desk = Desk(self.shell, self._defaults, monitor)
-        self.desk.runner.protect(self.desk, self._settings)
+        self.controller = Controller(self.shell, self._defaults, monitor)
+        self.controller.runner.protect(self.controller, self._settings)
         self.observe(self._apply_settings, ["protect", "trace"])
         kernel = getattr(self.shell, "kernel", None)
         if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
@@ -90,17 +90,17 @@ class TriageMagics(Magics):
 
     def _start(self, hand_over: bool) -> None:
         if hand_over:
-            self.desk.runner.hand_over()
-            views.show_notices(self.desk.runner.protection_notices if self.protect else ())
+            self.controller.runner.hand_over()
+            views.show_notices(self.controller.runner.protection_notices if self.protect else ())
         self.start_black_box()
 
     def start_black_box(self) -> None:
-        if self.black_box and (report := blackbox.install(self.shell, self.desk.runner.first_pid)):
+        if self.black_box and (report := blackbox.install(self.shell, self.controller.runner.first_pid)):
             Latest.report = report
-            self.desk.show(report)
+            self.controller.show(report)
 
     def close(self) -> None:
-        self.desk.close()
+        self.controller.close()
         blackbox.uninstall()
         forget(self.shell)
         for table in self.shell.magics_manager.magics.values():
@@ -134,9 +134,9 @@ class TriageMagics(Magics):
         if (
             cell is not None
         ):  # Another magic or a program has called this. The interceptor takes a typed cell.
-            parsed = Cell.parse(line, cell, self._defaults())
-            parsed = parsed.as_typed(f"%%isolate {line}\n{cell}", self.desk.interceptor.outermost)
-            error = finish_now(self.desk.isolate(parsed, lambda: Program.of_cell(self.shell, parsed)))
+            parsed = IsolatedCell.parse(line, cell, self._defaults())
+            parsed = parsed.as_typed(f"%%isolate {line}\n{cell}", self.controller.interceptor.outermost)
+            error = finish_now(self.controller.isolate(parsed, lambda: Program.of_cell(self.shell, parsed)))
             if error is not None:
                 reraise(self.shell, error)
             return
@@ -146,7 +146,7 @@ class TriageMagics(Magics):
                 f"%isolate takes `on [options]` or `off`, not {line.strip()!r}. For one cell, use %%isolate."
             )
         parse_options(words, self._defaults())
-        self.desk.interceptor.automatic = words if switch == "on" else None
+        self.controller.interceptor.automatic = words if switch == "on" else None
 
     @no_var_expand
     @line_cell_magic
@@ -174,10 +174,10 @@ class TriageMagics(Magics):
             _triage_parser().parse_args(split_words(line, "%triage"))
             self._restart()
         else:
-            self.desk.when_free(lambda: self._triage(line, cell))
+            self.controller.when_free(lambda: self._triage(line, cell))
 
     def _restart(self) -> None:
-        if self.desk.runner.first_pid == os.getpid():
+        if self.controller.runner.first_pid == os.getpid():
             raise UsageError(
                 "`%triage restart` needs a child kernel, and there is none here. It works on Linux, in Jupyter and "
                 "in terminal IPython, if `%load_ext ipytriage` comes in the first cell, before CUDA is initialised. "
@@ -189,16 +189,16 @@ class TriageMagics(Magics):
 
     def _triage(self, line: str, cell: str | None) -> None:
         # The parsers take long to import, and most notebooks need none.
+        from .parsing import TraceTooLarge
         from .reading import DamagedArchive
-        from .traces import TraceTooLarge
 
         try:
             if cell is None:
                 self._command(_triage_parser().parse_args(split_words(line, "%triage")))
             else:  # A trace that was pasted on the magic's own line is part of it.
-                self.desk.show(explain(f"{line}\n{cell}" if line.strip() else cell))
+                self.controller.show(explain(f"{line}\n{cell}" if line.strip() else cell))
         except (
-            AftermathError,
+            PostMortemError,
             DamagedArchive,
             ExperimentError,
             views.ExportError,
@@ -215,12 +215,14 @@ class TriageMagics(Magics):
             self._explain(arguments.files)
             return
         if arguments.command == "keep":
-            views.show_notices(self.desk.aftermath.keep(" ".join(arguments.names).replace(",", " ").split()))
+            views.show_notices(
+                self.controller.last_death.keep(" ".join(arguments.names).replace(",", " ").split())
+            )
             return
         if arguments.command == "apply" and arguments.id is not None:
             self._apply(self._on_card(arguments.id))
             return
-        report = self.desk.last_failure if arguments.command in ("apply", *_RERUNS) else Latest.report
+        report = self.controller.last_failure if arguments.command in ("apply", *_RERUNS) else Latest.report
         if report is None:
             raise UsageError(
                 "There is no report yet. One comes when a cell dies or runs under %%isolate. You can also "
@@ -238,7 +240,7 @@ class TriageMagics(Magics):
         elif arguments.command in _RERUNS:
             self._rerun(report, arguments)
         else:
-            self.desk.show(report)
+            self.controller.show(report)
 
     def _explain(self, files: list[str]) -> None:
         from .reading import read_any, read_file
@@ -247,15 +249,15 @@ class TriageMagics(Magics):
             Latest.report = read_any([read_file(os.path.expanduser(file)) for file in files])
         except OSError as error:
             raise UsageError(f"{error.filename}: {error.strerror}. Check the path.") from None
-        self.desk.show(Latest.report)
+        self.controller.show(Latest.report)
 
     def _on_card(self, card: str) -> Workaround:
-        if card not in self.desk.shown.workarounds:
+        if card not in self.controller.shown.workarounds:
             raise UsageError(
                 f"No workaround with the id {card!r} has been shown since ipytriage was loaded in this kernel. "
                 "Copy the code from its card, or run the failed cell again."
             )
-        return self.desk.shown.workarounds[card]
+        return self.controller.shown.workarounds[card]
 
     def _apply(self, workaround: Workaround) -> None:
         if workaround.cell:
@@ -264,23 +266,23 @@ class TriageMagics(Magics):
             views.show_text(f"Run this yourself, in a terminal:\n{workaround.shell}")
 
     def _rerun(self, report: Report, arguments: Namespace) -> None:
-        if not self.desk.can_rerun(report):
+        if not self.controller.can_rerun(report):
             raise UsageError(
                 "The last report has no failed cell to run again. Run one under %%isolate first."
             )
         options = {
             name: value for name, value in vars(arguments).items() if name in ("budget", "allow_writes")
         }
-        warning = self.desk.warning(report, arguments.command, **options)
+        warning = self.controller.warning(report, arguments.command, **options)
         if not arguments.yes and not _agrees(warning, arguments.command):
             views.show_text("Nothing was run.")
             return
-        if arguments.yes and (drift := self.desk.drift_warning(report)):
+        if arguments.yes and (drift := self.controller.drift_warning(report)):
             views.show_notices([Notice("variables-changed", (), drift)])
-        work = getattr(self.desk, arguments.command)
+        work = getattr(self.controller, arguments.command)
         with contextlib.closing(views.Gauge()) as gauge:
             report = work(report, gauge.progress, **options)
-        self.desk.show(report)
+        self.controller.show(report)
 
     def _defaults(self) -> Options:
         return Options(
@@ -296,11 +298,11 @@ class TriageMagics(Magics):
             output_limit=self.output_limit,
         )
 
-    def _settings(self) -> Settings:
-        return Settings(self.protect, self.trace, _size_or_zero(self.gpu_copy_limit))
+    def _settings(self) -> ProtectionSettings:
+        return ProtectionSettings(self.protect, self.trace, _size_or_zero(self.gpu_copy_limit))
 
     def _apply_settings(self, _change: Any) -> None:
-        if protection := self.desk.runner.protection:
+        if protection := self.controller.runner.protection:
             protection.apply_settings()
 
     @validate("memory_limit", "gpu_copy_limit")

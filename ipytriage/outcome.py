@@ -13,7 +13,7 @@ _STOPS = ("KeyboardInterrupt", "CancelledError")
 
 
 @dataclass(frozen=True)
-class Facts:
+class OutcomeFacts:
     completed: bool  # The cell's code came to its end or raised, in a process that was still alive.
     phase: Phase = "running"
     interrupted: bool = False  # The user pressed Stop.
@@ -24,7 +24,7 @@ class Facts:
     checkpointed: bool = False
 
 
-def decide(report: Report, facts: Facts) -> tuple[Report, bool]:
+def decide(report: Report, facts: OutcomeFacts) -> tuple[Report, bool]:
     """Takes what was seen of the processes. Returns the report with its outcome, and whether the cell died."""
     if not facts.completed and facts.unanswered:
         report = replace(report, outcome="interrupted", signal=None, phase=facts.phase)

@@ -9,11 +9,11 @@ import typing
 import zlib
 from collections.abc import Iterator, Sequence
 
-from . import traces
-from .capture import join_ranks
+from . import parsing
 from .diagnosis import diagnose
+from .monitor import join_ranks
+from .parsing.text import decode
 from .report import Outcome, Report, ReportFormatError
-from .traces.text import decode
 
 _GZIP = b"\x1f\x8b"
 _FENCE = re.compile(r"^[ \t]{0,12}(?:```|~~~).*", re.M)
@@ -34,7 +34,7 @@ class DamagedArchive(ValueError):
 def read_file(source: str | int) -> bytes:
     """`source` is a path or a descriptor. One byte past the limit is enough for a refusal."""
     with open(source, "rb", closefd=isinstance(source, str)) as file:
-        return file.read(traces.MAX_SIZE + 1)
+        return file.read(parsing.MAX_SIZE + 1)
 
 
 def read_any(texts: Sequence[str | bytes]) -> Report:
@@ -46,17 +46,17 @@ def read_any(texts: Sequence[str | bytes]) -> Report:
     saved = [_saved_reports(text) for text in decoded]
     reports = [report for found in saved for report in found]
     if pasted := [text for text, found in zip(decoded, saved, strict=True) if not found]:
-        reports.append(diagnose(traces.read("\n".join(pasted))))
+        reports.append(diagnose(parsing.read("\n".join(pasted))))
     return reports[0] if len(reports) == 1 else diagnose(join_ranks(reports))
 
 
 def _decompressed(data: str | bytes) -> str | bytes:
     """It stops one byte past the size limit, which is enough for `decode` to refuse the text."""
-    if isinstance(data, str) or not data.startswith(_GZIP) or len(data) > traces.MAX_SIZE:
+    if isinstance(data, str) or not data.startswith(_GZIP) or len(data) > parsing.MAX_SIZE:
         return data
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            return file.read(traces.MAX_SIZE + 1)
+            return file.read(parsing.MAX_SIZE + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise DamagedArchive(
             f"The gzip file is damaged or cut short ({error}). "

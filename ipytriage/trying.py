@@ -12,8 +12,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from .capture.child.summaries import summarize
-from .isolation.launch import openmp
+from .fresh.launch import openmp
+from .monitor.agent.summaries import summarize
 
 _Item = TypeVar("_Item")
 _PLACE = struct.Struct("q")

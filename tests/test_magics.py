@@ -64,7 +64,7 @@ def test_config_sets_the_defaults(kernel):
 
 
 def test_help_lists_every_option(shared_kernel):
-    from ipytriage.isolation.options import PARSER
+    from ipytriage.options import PARSER
 
     text = shared_kernel.ok("%%isolate?").reply["payload"][0]["data"]["text/plain"]
     assert [option for option in PARSER._option_string_actions if option not in text] == []

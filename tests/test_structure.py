@@ -9,25 +9,26 @@ import pytest
 from .support.limits import ROOT
 from .support.processes import CRASH, run_program
 
+# A part may import those in the rows above its own.
+LAYERS = [
+    ["report"],
+    ["errors"],
+    ["common"],
+    ["fencing", "outcome", "options"],
+    ["compat"],
+    ["state", "monitor", "parsing", "diagnosis", "views"],
+    ["postmortem", "script", "blackbox", "reading"],
+    ["fresh"],
+    ["kernel"],
+    ["experiments", "trying", "course"],
+    ["controller", "cli"],
+    ["magics"],
+]
 MAY_IMPORT = {
-    "report": set(),
-    "outcome": {"report"},
-    "common": {"report"},
-    "state": set(),
-    "capture": {"common", "report"},
-    "fencing": {"common", "capture"},
-    "monitor": {"fencing", "common", "capture", "report"},
-    "compat": {"fencing", "common", "capture"},
-    "postmortem": {"state", "fencing", "common", "capture", "report"},
-    "isolation": {"postmortem", "state", "compat", "common", "capture", "outcome", "report"},
-    "traces": {"common", "report"},
-    "diagnosis": {"common", "report"},
-    "views": {"report"},
-    "blackbox": {"compat", "capture", "diagnosis", "views", "report"},
-    "experiments": {"kernel", "isolation", "state", "fencing", "common", "capture", "diagnosis", "report"},
+    part: {lower for row in LAYERS[:level] for lower in row}
+    for level, row in enumerate(LAYERS)
+    for part in row
 }
-MAY_IMPORT["kernel"] = {*MAY_IMPORT, "CellCrashed"} - {"traces", "diagnosis", "experiments"}
-MAY_IMPORT["script"] = {"monitor", "common", "capture", "report"}
 
 
 def imported_parts(path):
@@ -54,12 +55,11 @@ def test_import_rules(part):
 def test_the_core_needs_only_the_standard_library():
     parts = (
         "common",
-        "capture",
         "fencing",
         "monitor",
         "postmortem",
         "script",
-        "traces",
+        "parsing",
         "diagnosis",
         "state",
     )

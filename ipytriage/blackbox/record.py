@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..capture import Timeline, report_from_dump
-from ..capture.stacks.cell_lines import as_comments, counted_in_body, header_of
 from ..diagnosis import diagnose
+from ..monitor import Timeline, report_from_dump
+from ..monitor.stacks.cell_lines import as_comments, counted_in_body, header_of
 from ..report import Memory, Report, Sample, Thread
 
 DUMP, CELL, SOURCES, SAMPLES, EXIT = "dump", "cell", "sources", "samples", "exit"

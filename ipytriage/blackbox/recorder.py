@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..capture import Ceiling, Timeline, is_user_file, process_table
 from ..compat.applications import application_of
 from ..compat.cpython import start_hidden_thread
+from ..monitor import Ceiling, Timeline, is_user_file, process_table
 from ..report import Latest, Report, Sample
 from . import record
 from .record import Record, dead_records

@@ -12,7 +12,7 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from .. import views
-from ..capture import Ceiling
+from ..monitor import Ceiling
 from ..report import Notice
 from .record import AUTOLOADS, DUMP, EXIT, SHOWN, Record, dead_records, folder_and_name
 

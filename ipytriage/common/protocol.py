@@ -229,7 +229,7 @@ class StartMonitor:
 
 
 @dataclass(frozen=True)
-class History:
+class HistoryRows:
     """To the proxy: rows for IPython's history file. As a question, it is answered once they are written."""
 
     session: int
@@ -240,7 +240,7 @@ class History:
 @dataclass(frozen=True)
 class Question:
     token: int
-    body: End | Restarted | StartMonitor | History
+    body: End | Restarted | StartMonitor | HistoryRows
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from ..capture.python.layout import tid_offset
+from .cpython_layout import tid_offset
 
 _RUNTIME_SPAN = 2**19  # More than `_PyRuntime` takes in any version. It holds the GIL.
 _LOOP_KEY = "__asyncio_running_event_loop__"

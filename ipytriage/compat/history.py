@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
-from ..common.protocol import History
+from ..common.protocol import HistoryRows
 from .cpython import start_hidden_thread
 
 
@@ -20,7 +20,7 @@ class HistoryFile:
         self.path = os.path.realpath(manager.hist_file) if manager else ""
         self._is_used = getattr(manager, "using_thread", getattr(manager, "save_thread", None) is not None)
         self._thread = getattr(manager, "save_thread", None)
-        self._rows: queue.SimpleQueue[tuple[History, Callable[[], object]]] | None = None
+        self._rows: queue.SimpleQueue[tuple[HistoryRows, Callable[[], object]]] | None = None
 
     def stop_saving(self) -> None:
         if self._is_used and self._manager.save_thread:
@@ -34,7 +34,7 @@ class HistoryFile:
             self._manager.save_thread = HistorySavingThread(self._manager)
             self._manager.save_thread.start()
 
-    def send_to(self, tell: Callable[[History], object], ask: Callable[[History], object]) -> None:
+    def send_to(self, tell: Callable[[HistoryRows], object], ask: Callable[[HistoryRows], object]) -> None:
         """In the child kernel. Whatever reads the file first asks for the cache to be written out."""
         if not self._is_used:
             return
@@ -42,9 +42,9 @@ class HistoryFile:
         self._is_used = manager.using_thread = False
         manager.save_thread = self._thread  # It has stopped. IPython forgets it at a fork, to start another.
 
-        def take() -> History:
+        def take() -> HistoryRows:
             with manager.db_input_cache_lock, manager.db_output_cache_lock:
-                rows = History(manager.session_number, manager.db_input_cache, manager.db_output_cache)
+                rows = HistoryRows(manager.session_number, manager.db_input_cache, manager.db_output_cache)
                 manager.db_input_cache, manager.db_output_cache = [], []
             return rows
 
@@ -57,7 +57,7 @@ class HistoryFile:
         for name in ("store_inputs", "store_output"):
             setattr(manager, name, functools.partial(store, getattr(manager, name)))
 
-    def write(self, rows: History, then: Callable[[], object]) -> None:
+    def write(self, rows: HistoryRows, then: Callable[[], object]) -> None:
         """In the proxy."""
         if self._rows is None:
             self._rows = queue.SimpleQueue()

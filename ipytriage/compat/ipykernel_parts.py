@@ -10,7 +10,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from ..capture.system.procfs import read_text, thread_ids
+from ..common.processes.procfs import read_text, thread_ids
 from ..fencing import descriptors
 
 _EPOLL_WAITS = ("232", "281", "22")  # On x86-64, and on aarch64.

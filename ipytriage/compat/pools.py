@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..capture.system.procfs import ProcTable
+from ..common.processes.procfs import ProcTable
 
 _LOKY = ("loky", "joblib.externals.loky")
 _EXECUTORS = ("concurrent.futures.process", *(f"{package}.process_executor" for package in _LOKY))

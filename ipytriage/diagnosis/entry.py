@@ -45,7 +45,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Run:
+class LiveExample:
     """An example that fails when it is run as an isolated cell."""
 
     source: str
@@ -69,7 +69,7 @@ class Entry:
     explanation: str
     rule: Rule
     # Text to paste, a cell to run, or a report that needs a GPU to be made. A signature has a source instead.
-    example: str | Run | Report | None
+    example: str | LiveExample | Report | None
     remedies: tuple[Remedy, ...] = ()
     next_step: str | None = None
     source: str | None = None  # The address of a public account of it.

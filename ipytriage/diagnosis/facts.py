@@ -12,7 +12,7 @@ from ..report import Report
 from .gpu_codes import spelled_out
 from .owner import Owner, owner_of
 from .prose import Voice, voice
-from .rewrites.cell import Cell
+from .rewrites.cell import CellSource
 from .stacks import IMPORTING, Stack
 from .text import Hit, Text
 
@@ -143,9 +143,9 @@ class Facts:
         return Text(line for source in sources if source for line in source.splitlines())
 
     @functools.cached_property
-    def cell(self) -> Cell:
+    def cell(self) -> CellSource:
         frames = tuple(frame for stack in self.stacks for frame in stack.frames if frame.user)
-        return Cell(
+        return CellSource(
             self.report.cell or "", self.report.variables, frames, self.report.cause, self.report.flaws
         )
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from .catalogue import CATALOGUE
-from .entry import Entry, Run, Tells
+from .entry import Entry, LiveExample, Tells
 from .remedy import Remedy
 
 _INTRODUCTION = """\
@@ -67,7 +67,7 @@ def _section(entry: Entry) -> Iterator[str]:
     example = entry.example
     if isinstance(example, str):
         yield f"```text\n{example}\n```"
-    elif isinstance(example, Run):
+    elif isinstance(example, LiveExample):
         yield f"```python\n{example.cell}\n```"
         if example.locate:
             yield "And then `%triage locate`."

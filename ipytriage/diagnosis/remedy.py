@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ..report import Effect, Workaround
 from .facts import Facts
-from .rewrites.cell import Cell
+from .rewrites.cell import CellSource
 from .rewrites.options import options_line, with_options
 
 _YOUR_CODE = "# Your code goes here."
@@ -20,7 +20,9 @@ class Remedy:
     title: str
     effect: Effect
     cost: str
-    rewrite: Callable[[Cell], str | None] | None = None  # None from it: there is nothing here to change.
+    rewrite: Callable[[CellSource], str | None] | None = (
+        None  # None from it: there is nothing here to change.
+    )
     snippet: str | None = None  # Stands in for the rewrite where there is no cell.
     env: Mapping[str, str] = field(default_factory=dict)
     options: tuple[str, ...] = ()

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..diagnosis import diagnose
-from ..isolation import IsolationError
+from ..fresh import IsolationError
 from ..report import Cause, Notice, Report
-from .bench import Bench, OutOfTimeError, Progress
+from .rerunner import OutOfTimeError, Progress, Rerunner
 from .searches import NotFoundError, Searches
 
 _NOT_LOCATED = "not-located"
@@ -22,12 +22,12 @@ _NOT_BY_DAMAGE = {"stack-overflow", "illegal-instruction", "arithmetic-fault", "
 Search = Callable[[], Cause | None]
 
 
-def locate(report: Report, bench: Bench, progress: Progress) -> Report:
+def locate(report: Report, rerunner: Rerunner, progress: Progress) -> Report:
     """The report with its cause, or with a notice of what was ruled out."""
     seen: list[str] = []
     cause = report.cause
     with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
-        searches = Searches(report, bench, folder, lambda text: progress(bench.runs, 0, text))
+        searches = Searches(report, rerunner, folder, lambda text: progress(rerunner.runs, 0, text))
         plan = [] if cause and cause.line else _plan(report, searches)
         try:
             while plan and not (cause and (cause.line or cause.item or cause.kind == "heap")):
@@ -39,7 +39,7 @@ def locate(report: Report, bench: Bench, progress: Progress) -> Report:
                     cause = replace(cause, detail=f"{cause.detail}. {checked.detail}{place}")
         except OutOfTimeError:
             seen.append(
-                f"The {bench.budget:.0f} s ran out. Give more with `%triage locate --budget SECONDS`."
+                f"The {rerunner.budget:.0f} s ran out. Give more with `%triage locate --budget SECONDS`."
             )
         except KeyboardInterrupt:
             seen.append("It was stopped.")

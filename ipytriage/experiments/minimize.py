@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 
 from ..report import Notice, Report
 from . import landlock
-from .bench import Bench, ExperimentError, OutOfTimeError, Progress, describe, ending, patience
 from .inert import Proof
-from .probes.reach import CELL, Place, Reach
+from .probes.reach import CELL, Place, ReachProbe
+from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, patience
 from .scratch import Scratch
 from .statements import Outline, Statement
 from .unreached import beyond_the_failure
@@ -44,7 +44,7 @@ def signature(report: Report) -> tuple[object, ...]:
     )
 
 
-def minimize(report: Report, bench: Bench, progress: Progress, allow_writes: bool = False) -> Report:
+def minimize(report: Report, rerunner: Rerunner, progress: Progress, allow_writes: bool = False) -> Report:
     """The report with its `minimal_cell`. After Stop, or when time runs out, with the least found so far."""
     dying = {frame.function or "" for frame in report.culprit.frames if frame.user} if report.culprit else ()
     try:
@@ -56,7 +56,7 @@ def minimize(report: Report, bench: Bench, progress: Progress, allow_writes: boo
     codes, confined = [], landlock.is_available() and not allow_writes
     with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
         scratch = Scratch(os.path.join(os.path.realpath(folder), "run"), _working_directory(), confined)
-        search = _Search(report, bench, progress, outline, scratch)
+        search = _Search(report, rerunner, progress, outline, scratch)
         try:
             if search.calibrate():
                 codes += ["minimize-in-place"] * (search.scratch != scratch) + ["minimize-careful"] * (
@@ -111,13 +111,13 @@ class _Run:
 
 class _Search:
     def __init__(
-        self, report: Report, bench: Bench, progress: Progress, outline: Outline, scratch: Scratch
+        self, report: Report, rerunner: Rerunner, progress: Progress, outline: Outline, scratch: Scratch
     ) -> None:
         self.scratch = scratch
         self.dropped: list[Statement] = []
         self.tries = 0  # For each candidate.
         self.refusal: str | None = None  # The error of the last write that was refused.
-        self._report, self._bench, self._progress, self._outline = report, bench, progress, outline
+        self._report, self._rerunner, self._progress, self._outline = report, rerunner, progress, outline
         self._beyond = beyond_the_failure(report, outline)
         self._unreached = [
             found for found in outline.statements if self._beyond.get((CELL, found.node.lineno)) == ()
@@ -175,7 +175,7 @@ class _Search:
         proof = (
             None
             if self.scratch.confined
-            else Proof(self._outline, lines, self._bench.namespace, self._bench.names_used)
+            else Proof(self._outline, lines, self._rerunner.namespace, self._rerunner.names_used)
         )
         self.dropped = (
             [*self.dropped, *self._unreached]
@@ -216,14 +216,14 @@ class _Search:
         self._survivors.add(text)
 
     def _run(self, dropped: list[Statement], text: str, allowed: frozenset[Place] | None) -> _Run:
-        self._progress(self._bench.runs, 0, text)
-        cell = self._bench.original(self._report, self._outline.text(dropped))
+        self._progress(self._rerunner.runs, 0, text)
+        cell = self._rerunner.original(self._report, self._outline.text(dropped))
         cell = cell.with_options(timeout=cell.options.timeout or self._timeout)
-        probe = Reach(
+        probe = ReachProbe(
             self.scratch, self._outline.origins(dropped), self._beyond, allowed, self._report.exception
         )
         with self.scratch.prepared():
-            report, journal = self._bench.run(cell, probe=probe), probe.journal
+            report, journal = self._rerunner.run(cell, probe=probe), probe.journal
             if problem := journal.get("unsafe"):
                 raise ExperimentError(
                     f"Your files could not be protected, so nothing was run: {problem}. "

@@ -116,7 +116,7 @@ def _copied(path: str, new: str) -> bool:
 def _disconnect_open_files() -> None:
     """Landlock checks a file when it is opened. Logs and memory maps of earlier cells are open already."""
     # These need Linux.
-    from ..capture.native.maps import read_maps
+    from ..common.maps import read_maps
     from ..common.syscalls import OwnSyscalls, memory_file, move_descriptor
     from ..fencing.descriptors import read_table
 

@@ -9,19 +9,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..capture.native.heap import can_check_heap
 from ..diagnosis.causes import CAUSE_OF_FLAW, at, flaw_sentence
 from ..diagnosis.facts import Facts
 from ..diagnosis.rewrites.items import Loop, running_loops, with_loops
-from ..isolation import Cell
+from ..fresh import IsolatedCell
+from ..monitor.native.heap import can_check_heap
 from ..report import BadItem, Cause, Frame, Report
-from .bench import Bench, OutOfTimeError, describe, ending, patience
 from .probes import jit
 from .probes.heap import HeapProbe, Stretch
 from .probes.items import WRAPPER, DatasetProbe, LoopProbe
 from .probes.journal import Journal
 from .probes.references import ReferenceProbe
 from .probes.values import ValueProbe
+from .rerunner import OutOfTimeError, Rerunner, describe, ending, patience
 
 _MOST_HEAP_RUNS, _MOST_SOUND_RUNS = 14, 3
 _LEAST_INTERPRETED = 20.0  # Seconds for running jitted functions as Python.
@@ -41,10 +41,12 @@ class NotFoundError(Exception):
 class Searches:
     """Each method returns a cause or raises NotFoundError. One that does not apply returns None, and runs nothing."""
 
-    def __init__(self, report: Report, bench: Bench, folder: str, announce: Callable[[str], None]) -> None:
-        self._report, self._bench, self._folder, self._announce = report, bench, folder, announce
+    def __init__(
+        self, report: Report, rerunner: Rerunner, folder: str, announce: Callable[[str], None]
+    ) -> None:
+        self._report, self._rerunner, self._folder, self._announce = report, rerunner, folder, announce
         self._facts = Facts(report)
-        self._cell = self._with_limit(bench.original(report))
+        self._cell = self._with_limit(rerunner.original(report))
         # The cell's own file, by the names that re-runs gave it.
         self._files: dict[str | None, str | None] = {}
 
@@ -159,7 +161,7 @@ class Searches:
 
         if not loops or (body := with_loops(cell, wrap, loops, ())) is None:
             return None
-        counting = self._with_limit(self._bench.original(self._report, body))
+        counting = self._with_limit(self._rerunner.original(self._report, body))
         run, journal = self._run("counting the items of its loops", lambda j: LoopProbe(j, {}), counting)
         self._require_failure(run)
         found = {number: self._index(number, loop, run, journal) for number, loop in enumerate(loops)}
@@ -195,7 +197,7 @@ class Searches:
             if workaround.cell and (name := _CHECKS.get(workaround.id)):
                 tried.append(workaround.id)
                 self._announce(workaround.title)
-                run = self._bench.run(self._with_limit(self._bench.parse(workaround.cell)))
+                run = self._rerunner.run(self._with_limit(self._rerunner.parse(workaround.cell)))
                 if run.exception and not run.signal and run.user_frame:
                     return self._checked(run, f"{name} says: {_error_of(run)}")
         if tried:
@@ -260,17 +262,17 @@ class Searches:
                 )
         return Frame("python", source=loop.source)
 
-    def _with_limit(self, cell: Cell) -> Cell:
+    def _with_limit(self, cell: IsolatedCell) -> IsolatedCell:
         """A probe slows the cell, so a timeout stays only if that is how the cell failed."""
         hung = ending(self._report)[0] == "hung"
         return cell.with_options(timeout=(cell.options.timeout or patience(self._report)) if hung else None)
 
     def _run(
-        self, doing: str, make: Callable[[Journal], Probe], cell: Cell | None = None
+        self, doing: str, make: Callable[[Journal], Probe], cell: IsolatedCell | None = None
     ) -> tuple[Report, Journal]:
         self._announce(doing)
         journal = Journal(tempfile.mkdtemp(dir=self._folder))
-        run = self._bench.run(cell or self._cell, probe=make(journal))
+        run = self._rerunner.run(cell or self._cell, probe=make(journal))
         self._files[run.cell_file] = self._report.cell_file
         return run, journal
 

@@ -6,10 +6,10 @@ notebook that has changed, shows in the control, and is not put down to a workar
 
 from dataclasses import dataclass, replace
 
-from ..isolation import Cell, IsolationError
+from ..fresh import IsolatedCell, IsolationError
 from ..report import Baseline, Notice, Report, Verified, Workaround
-from .bench import Bench, ExperimentError, OutOfTimeError, Progress, describe, ending, patience
 from .odds import FEWEST_RUNS, RUNS_TO_GIVE_UP, is_hopeless, rules_out_luck, runs_needed
+from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, patience
 
 _ENOUGH_FAILURES, _ENOUGH_RUNS = 8, 20  # To tell how often an intermittent crash comes.
 _CONTROL_SHARE = 0.45  # Of the budget, for the control when no workaround is left to try.
@@ -21,10 +21,10 @@ _MISTAKES = ("NameError", "SyntaxError", "ImportError", "ModuleNotFoundError", "
 _NOTICES = ("only-control", "verify-unfinished", "verify-could-not-tell")
 
 
-def verify(report: Report, bench: Bench, progress: Progress, only: str | None = None) -> Report:
+def verify(report: Report, rerunner: Rerunner, progress: Progress, only: str | None = None) -> Report:
     """The report with counts on its workarounds, proven ones first. After Stop, with the counts so far."""
     chosen = [found for found in report.workarounds if found.cell and only in (None, found.id)]
-    trial, cut_short = _Trial(report, bench, progress, chosen), None
+    trial, cut_short = _Trial(report, rerunner, progress, chosen), None
     try:
         trial.run()
     except OutOfTimeError:
@@ -32,7 +32,7 @@ def verify(report: Report, bench: Bench, progress: Progress, only: str | None = 
             raise ExperimentError(
                 "Not one re-run was completed. Give more time with `%triage verify --budget SECONDS`."
             ) from None
-        cut_short = f"The {bench.budget:.0f} s ran out before it could tell. Give more with --budget."
+        cut_short = f"The {rerunner.budget:.0f} s ran out before it could tell. Give more with --budget."
     except KeyboardInterrupt:
         if not trial.baseline.runs:
             raise ExperimentError("It was stopped before the first re-run had ended.") from None
@@ -56,7 +56,7 @@ def verify(report: Report, bench: Bench, progress: Progress, only: str | None = 
     if cut_short:
         notices.append(Notice("verify-unfinished", (), f"Verify did not finish. {cut_short}{stays}"))
     elif standing or trial.has_changed:
-        notices.append(Notice("verify-could-not-tell", (), f"Verify {trial.doubt()}.{stays}"))
+        notices.append(Notice("verify-could-not-tell", (), f"Verify {trial.caveat()}.{stays}"))
     elif not any(verified.runs for verified in results.values()):
         notices.append(Notice("only-control", (), trial.account_of_control()))
     return replace(
@@ -82,9 +82,11 @@ class _Candidate:
 
 
 class _Trial:
-    def __init__(self, report: Report, bench: Bench, progress: Progress, chosen: list[Workaround]) -> None:
+    def __init__(
+        self, report: Report, rerunner: Rerunner, progress: Progress, chosen: list[Workaround]
+    ) -> None:
         self.baseline = Baseline(0, 0)
-        self._report, self._bench, self._progress = report, bench, progress
+        self._report, self._rerunner, self._progress = report, rerunner, progress
         self._candidates = [_Candidate(workaround) for workaround in chosen]
         self._other_ending: str | None = None
         self._other_endings_in_a_row = 0
@@ -111,7 +113,7 @@ class _Trial:
     def _affordable(self) -> list[_Candidate]:
         """Where time is short, it is better to finish the best workarounds than to begin them all."""
         waiting = self._open()
-        runs_left = (self._bench.budget / max(self._bench.spent, 1e-9) - 1) * self._bench.runs
+        runs_left = (self._rerunner.budget / max(self._rerunner.spent, 1e-9) - 1) * self._rerunner.runs
         turns_left = FEWEST_RUNS - waiting[0].clean_runs if waiting else 0
         return waiting[: max(int(runs_left / turns_left) - 1, 1)] if turns_left > 0 else waiting
 
@@ -129,17 +131,17 @@ class _Trial:
                 candidate.result = Verified(runs, 0, "failed", "It finished, with no error to show.")
 
     def results(self, cut_short: str | None) -> dict[str, Verified]:
-        results, doubt = {}, cut_short or f"It {self.doubt()}."
+        results, caveat = {}, cut_short or f"It {self.caveat()}."
         for candidate in self._candidates:
             runs, found = candidate.clean_runs, candidate.result
             if found is None:
-                found = Verified(runs, 0 if candidate.workaround.effect == "reveals" else runs, detail=doubt)
+                found = Verified(runs, 0 if candidate.workaround.effect == "reveals" else runs, detail=caveat)
             elif found.verdict == "failed" and not (self.baseline.failed or candidate.has_same_failure):
-                found = replace(found, verdict="unclear", detail=f"{found.detail} {doubt}")
+                found = replace(found, verdict="unclear", detail=f"{found.detail} {caveat}")
             results[candidate.workaround.id] = replace(found, baseline=found.baseline or self.baseline)
         return results
 
-    def doubt(self) -> str:
+    def caveat(self) -> str:
         if self.has_changed or (self._other_ending and not self.baseline.failed):
             return f"could not tell: the unchanged cell now ends in another way (it {self._other_ending})"
         if not self.baseline.failed:
@@ -170,7 +172,7 @@ class _Trial:
         runs, failed = self.baseline.runs, self.baseline.failed
         if self.has_changed or self._open():
             return self.has_changed or is_hopeless(self.baseline)
-        if runs >= 3 and self._bench.spent > self._bench.budget * _CONTROL_SHARE:
+        if runs >= 3 and self._rerunner.spent > self._rerunner.budget * _CONTROL_SHARE:
             return True
         if failed == runs or any(c.result and c.result.verdict == "proven" for c in self._candidates):
             return runs >= FEWEST_RUNS
@@ -182,7 +184,7 @@ class _Trial:
     def _run_control(self) -> bool:
         """Returns whether it failed as the report did."""
         self._show("the unchanged cell")
-        run = self._bench.run(self._prepared(self._bench.original(self._report), self.baseline.runs))
+        run = self._rerunner.run(self._prepared(self._rerunner.original(self._report), self.baseline.runs))
         same = self._is_same_failure(run)
         if same or run.outcome == "finished":
             self._other_endings_in_a_row = 0
@@ -196,14 +198,14 @@ class _Trial:
         """Returns None after a clean run."""
         workaround, passed = candidate.workaround, candidate.clean_runs
         self._show(workaround.title)
-        cell = self._prepared(self._bench.parse(workaround.cell or ""), passed)
-        retries = cell.options.retry > self._bench.original(self._report).options.retry
+        cell = self._prepared(self._rerunner.parse(workaround.cell or ""), passed)
+        retries = cell.options.retry > self._rerunner.original(self._report).options.retry
         try:
-            run = (self._bench.run_with_retries if retries else self._bench.run)(cell, share=_RUN_SHARE)
+            run = (self._rerunner.run_with_retries if retries else self._rerunner.run)(cell, share=_RUN_SHARE)
         except IsolationError as error:
             return Verified(passed + 1, passed, "failed", str(error))
         except OutOfTimeError:
-            if self._bench.spent >= self._bench.budget:
+            if self._rerunner.spent >= self._rerunner.budget:
                 raise
             return Verified(
                 passed, passed, detail="One run took half of the time left. Give more with --budget."
@@ -240,13 +242,13 @@ class _Trial:
             return Verified(runs, 1, "proven", f"It {describe(shown)}{place}.")
         return Verified(runs, 0, "failed", f"It {describe(run)}{place}.")
 
-    def _prepared(self, cell: Cell, number: int) -> Cell:
+    def _prepared(self, cell: IsolatedCell, number: int) -> IsolatedCell:
         cell = cell.with_options(timeout=cell.options.timeout or patience(self._report))
-        return self._bench.reseeded(cell, number)
+        return self._rerunner.reseeded(cell, number)
 
     def _show(self, text: str) -> None:
         """The total is the most that a steady crash takes. For any other there is no telling, so it is 0."""
-        done, total = self._bench.runs, FEWEST_RUNS * (1 + len(self._candidates))
+        done, total = self._rerunner.runs, FEWEST_RUNS * (1 + len(self._candidates))
         self._progress(
             done, total if self.baseline.failed == self.baseline.runs and done < total else 0, text
         )

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..capture.system.procfs import read_text
+from ..common.processes.procfs import read_text
 from ..common.syscalls import OwnSyscalls, Syscalls
 
 Kind = Literal["file", "device", "pipe", "socket", "epoll", "eventfd", "other"]
@@ -36,7 +36,7 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _UDIAG_SHOW_PEER, _UNIX_DIAG_PEER = 4,
 
 
 @dataclass(frozen=True)
-class Lock:
+class FileLock:
     family: str  # FLOCK, POSIX or OFDLCK, as /proc has it.
     exclusive: bool
     start: int
@@ -54,7 +54,7 @@ class Descriptor:
     size: int = 0
     modified: int = 0
     deleted: bool = False
-    locks: frozenset[Lock] = frozenset()
+    locks: frozenset[FileLock] = frozenset()
     watches: dict[int, tuple[int, int]] = field(default_factory=dict)  # An epoll set's events and data.
     count: int = 0  # An eventfd's.
     companions: tuple[Version, ...] = ()
@@ -230,7 +230,7 @@ def _describe(pid: int, number: int) -> Descriptor:
         found.kind = "file" if stat.S_ISREG(facts.st_mode) else "device"
         found.size, found.modified, found.deleted = facts.st_size, facts.st_mtime_ns, not facts.st_nlink
         found.locks = frozenset(
-            Lock(family, mode == "WRITE", int(start), 0 if end == "EOF" else int(end) - int(start) + 1)
+            FileLock(family, mode == "WRITE", int(start), 0 if end == "EOF" else int(end) - int(start) + 1)
             for family, mode, start, end in _LOCK.findall(info)
         )
     return found

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Collection
 
-from ..capture.native.maps import Maps, read_maps
+from ..common.maps import Maps, read_maps
 from ..common.syscalls import Syscalls, put_dead_descriptor
 from . import descriptors, processes
 

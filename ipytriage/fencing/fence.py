@@ -14,13 +14,13 @@ import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ..capture.native.maps import Mapping, Maps, read_maps
-from ..capture.system.procfs import ProcTable
-from ..capture.system.tree import is_janitor
+from ..common.maps import Mapping, Maps, read_maps
+from ..common.processes.procfs import ProcTable
+from ..common.processes.tree import is_janitor
 from ..common.protocol import Losses
 from ..common.syscalls import Syscalls, memory_file, move_descriptor, open_path, put_dead_descriptor
 from . import descriptors, shared_memory
-from .descriptors import Descriptor, Lock, Table, main_file
+from .descriptors import Descriptor, FileLock, Table, main_file
 
 _EPOLL_CTL_ADD, _EPOLL_CTL_DEL, _EPOLL_CTL_MOD = 1, 2, 3
 _EPOLL_EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "IQ")
@@ -28,7 +28,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 @dataclass(frozen=True)
-class Record:
+class FenceRecord:
     """A process's ties to the world, at the moment of a snapshot."""
 
     table: Table
@@ -46,7 +46,7 @@ class Record:
         table: Table | None = None,
         most_saved: int = shared_memory.MOST_SAVED,
         pinned: Collection[int] = (),
-    ) -> Record:
+    ) -> FenceRecord:
         """`table` is what /proc gives, if it has been read. The mappings at `pinned` are saved with the GPU's."""
         table = table or descriptors.read_table(call.pid)
         descriptors.add_contents(call, table, kept)
@@ -71,7 +71,7 @@ class Others:
 
 
 class _Fence:
-    def __init__(self, call: Syscalls, record: Record, others: Others, awaited: Collection[int]) -> None:
+    def __init__(self, call: Syscalls, record: FenceRecord, others: Others, awaited: Collection[int]) -> None:
         """`awaited` are the descriptors on which the threads that will be revived are blocked."""
         self.call, self.record, self.others = call, record, others
         self.losses = Losses()
@@ -132,7 +132,7 @@ class _Fence:
 
 
 def after_death(
-    call: Syscalls, record: Record, others: Others, awaited: Collection[int], rewind: bool
+    call: Syscalls, record: FenceRecord, others: Others, awaited: Collection[int], rewind: bool
 ) -> Losses:
     """For a standby, before any of its threads runs. `rewind` also takes back what was written to logs."""
     fence = _Takeover(call, record, others, awaited)
@@ -248,7 +248,7 @@ class _Takeover(_Fence):
             self._set_lock(found.number, lock, held=False)
         return all(self._set_lock(found.number, lock, held=True) for lock in found.locks)
 
-    def _set_lock(self, number: int, lock: Lock, held: bool) -> bool:
+    def _set_lock(self, number: int, lock: FileLock, held: bool) -> bool:
         if lock.family == "FLOCK":
             operation = (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) if held else fcntl.LOCK_UN
             return self.call("flock", number, operation | fcntl.LOCK_NB) == 0
@@ -290,7 +290,7 @@ def for_copy(
 
     `table` is the child kernel's own, since the copy's does not show the POSIX locks.
     """
-    fence = _Copy(call, Record.take(call, kept, table, most_saved=0), others, awaited)
+    fence = _Copy(call, FenceRecord.take(call, kept, table, most_saved=0), others, awaited)
     fence.separate_memory()
     fence.separate_files()
     fence.separate_connections()
@@ -381,7 +381,7 @@ def _end(found: Descriptor) -> object:
     return found.identity, found.access
 
 
-def let_go(call: Syscalls, record: Record) -> None:
+def let_go(call: Syscalls, record: FenceRecord) -> None:
     """For a standby with a table of its own, which would otherwise keep open whatever the cell closes."""
     for found in record.table.values():
         if found.number not in record.kept and (

@@ -6,8 +6,8 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from ..capture.system.procfs import ProcTable
-from ..capture.system.tree import is_janitor, send_signal
+from ..common.processes.procfs import ProcTable
+from ..common.processes.tree import is_janitor, send_signal
 from .fence import Others
 
 _PATIENCE = 5.0

@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 
-from ..capture.native.maps import Mapping
+from ..common.maps import Mapping
 from ..common.syscalls import Syscalls
 
 MOST_SAVED = 256 * 2**20

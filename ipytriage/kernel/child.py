@@ -13,16 +13,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..capture import is_user_file
-from ..capture.watch import Monitor
 from ..common import protocol
 from ..common.packets import PacketLink
 from ..compat import cpython
 from ..compat.ipykernel_parts import loop_descriptors
+from ..monitor import is_user_file
+from ..monitor.watch import Monitor
 from .monitor_line import MonitorLine
 
 
-class FrontEnd(Protocol):
+class ChildFrontEnd(Protocol):
     @property
     def descriptors(self) -> list[int]: ...
     def deliver(self, delivery: protocol.Delivery) -> None: ...
@@ -30,7 +30,7 @@ class FrontEnd(Protocol):
     def resend_widgets(self, comms: Collection[str]) -> None: ...
 
 
-class Terminal:
+class ChildTerminal:
     @property
     def descriptors(self) -> list[int]:
         """Those of the loop that the prompt waits in."""
@@ -62,7 +62,7 @@ class ChildKernel:
     _current: ChildKernel | None = None
 
     def __init__(
-        self, ties: Ties, link: PacketLink, line: MonitorLine, front: FrontEnd, kept: Collection[int]
+        self, ties: Ties, link: PacketLink, line: MonitorLine, front: ChildFrontEnd, kept: Collection[int]
     ) -> None:
         """It can send at once, and receives nothing until `listen`."""
         self.ties, self.proxy, self.line, self.front = ties, ties.proxy, line, front

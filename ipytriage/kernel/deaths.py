@@ -37,7 +37,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Death:
+class UnisolatedDeath:
     report: Report
     requests: tuple[Request, ...]  # Those since the standby, whose effects are lost.
     finished: frozenset[str]  # The ids of the requests that have ended.
@@ -55,7 +55,7 @@ class Death:
         return [request for request in self.requests if request.code is not None]
 
 
-def place(death: Death, moment: Moment, in_other_thread: bool, in_task: bool) -> Death:
+def place(death: UnisolatedDeath, moment: Moment, in_other_thread: bool, in_task: bool) -> UnisolatedDeath:
     """Say in the report what was running, and to when the variables went back, unless that is the cell's start."""
     cell, report = death.cell, death.report
     if cell:
@@ -94,7 +94,7 @@ def cancel_crashed_tasks(report: Report) -> Iterator[Notice]:
             yield Notice("task-ended", (), _TASK_ENDED.format(f"`{code.co_name}`"))
 
 
-def catch_up(shell: Any, death: Death) -> None:
+def catch_up(shell: Any, death: UnisolatedDeath) -> None:
     """Give the standby the numbers and the history of the cells that it has missed."""
     for cell in death.cells:
         if cell.count is not None and cell.count >= shell.execution_count:

@@ -6,11 +6,11 @@ import linecache
 from dataclasses import replace
 
 from .. import blackbox
-from ..capture.conclusion import Evidence, conclude_safely
-from ..capture.findings import Findings, Raised
-from ..capture.watch import MONITOR_DIED
 from ..common import protocol
-from ..isolation.child.shell import timed_sources
+from ..fresh.child.shell import timed_sources
+from ..monitor.conclusion import Evidence, conclude_safely
+from ..monitor.findings import Findings, Raised
+from ..monitor.watch import MONITOR_DIED
 from ..report import Report
 from .child import ChildKernel
 from .proxy import as_cache_entries

@@ -21,9 +21,9 @@ from typing import Any
 from ..common.syscalls import Syscalls
 from ..compat import cpython, torch_cuda
 from ..fencing import devices, fence
-from ..isolation.child.dice import held_objects
+from ..fresh.child.rng_states import held_objects
 from ..state import StateError, cuda
-from ..state.kinds.base import CannotTravelError
+from ..state.handlers.base import CannotTravelError
 from ..state.memory import Block
 from .gpu_memory import Copies
 from .recovery import threads_in_users_code
@@ -170,7 +170,7 @@ def fork() -> int:
             gc.enable()
 
 
-def let_go(call: Syscalls, record: fence.Record) -> None:
+def let_go(call: Syscalls, record: fence.FenceRecord) -> None:
     """In a new standby, which would otherwise keep the child kernel's device memory allocated after its death."""
     _saved.unreadable += devices.let_go(call, record.table, record.maps, pinned_addresses())
     _saved.is_fork = True

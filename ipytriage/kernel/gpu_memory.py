@@ -14,10 +14,10 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ..capture.memory.ceiling import Ceiling
-from ..capture.native.maps import read_maps
+from ..common.maps import read_maps
 from ..compat import torch_cuda
 from ..compat.torch_cuda import PIECE, Span
+from ..monitor.memory.ceiling import Ceiling
 from ..state.memory import address_of, are_equal, prefer_huge_pages, view
 
 _SMALL = 2**16  # Neighbouring blocks below this size share a copy, since each transfer costs a wait.
@@ -29,7 +29,7 @@ class Shortage:
     room: int
 
 
-class _Copy:
+class _HostCopy:
     def __init__(self, span: Span) -> None:
         self.memory = memoryview(mmap.mmap(-1, span.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
         self.checksums: dict[Span, int] = {}  # Of the pieces as they were saved.
@@ -45,7 +45,7 @@ class Copies:
 
     def __init__(self) -> None:
         self.pinned: list[Span] = []  # Whether saved or not.
-        self._copies: dict[Span, _Copy] = {}
+        self._copies: dict[Span, _HostCopy] = {}
         self._spans: list[Span] = []  # The keys, in order.
 
     def find(self, address: int, size: int) -> int | None:
@@ -85,7 +85,7 @@ class Copies:
         if shortage:
             _keep(copies, [span for span in copies if not changed[span]])
         for span in () if shortage else wanted:
-            copies[span] = copy = copies.get(span) or _Copy(span)
+            copies[span] = copy = copies.get(span) or _HostCopy(span)
             for piece in changed[span]:
                 copy.checksums.pop(piece, None)
                 _read(piece, copy.of(piece))
@@ -114,7 +114,7 @@ class Copies:
         return spans + self.pinned
 
 
-def _keep(copies: dict[Span, _Copy], spans: Iterable[Span]) -> None:
+def _keep(copies: dict[Span, _HostCopy], spans: Iterable[Span]) -> None:
     for span in copies.keys() - set(spans):
         del copies[span]
 
@@ -154,12 +154,12 @@ def _has_sums(span: Span, sums: dict[Span, int]) -> bool:
     return _pieces(span)[0] in sums
 
 
-def _changed(span: Span, copy: _Copy | None, sums: dict[Span, int]) -> list[Span]:
+def _changed(span: Span, copy: _HostCopy | None, sums: dict[Span, int]) -> list[Span]:
     pieces = _pieces(span)
     return [piece for piece in pieces if not _is_saved(piece, copy, sums)] if copy else pieces
 
 
-def _is_saved(piece: Span, copy: _Copy, sums: dict[Span, int]) -> bool:
+def _is_saved(piece: Span, copy: _HostCopy, sums: dict[Span, int]) -> bool:
     if piece in sums and piece in copy.checksums:
         return sums[piece] == copy.checksums[piece]
     now = memoryview(bytearray(piece.size))

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..capture.stacks.cell_lines import source_below
-from ..isolation import Cell
-from ..isolation.child import doubts
-from ..isolation.child.checkpoints import TOP_LEVEL, Replay
-from ..isolation.child.wrappers import open_blocks
-from ..isolation.messages import Position
+from ..fresh import IsolatedCell
+from ..fresh.child import replay_risks
+from ..fresh.child.checkpoints import TOP_LEVEL, Replay
+from ..fresh.child.wrappers import open_blocks
+from ..fresh.messages import Position
+from ..monitor.stacks.cell_lines import source_below
 from ..outcome import Retries
 from ..report import Notice, Report
 from .program import replaced
@@ -56,7 +56,7 @@ class Follower(Replay):
     """Follows a cell that runs in place, so that each of its standbys knows its own `place`."""
 
     def __init__(
-        self, shell: Any, cell: Cell, file: str, place: Place, checkpoint: Callable[[], None]
+        self, shell: Any, cell: IsolatedCell, file: str, place: Place, checkpoint: Callable[[], None]
     ) -> None:
         super().__init__(shell.user_ns, cell.body, file, place.position, place.extras)
         self._header = cell.header
@@ -91,7 +91,7 @@ class Follower(Replay):
             source = source_below(self._header, self._shell.transform_cell, self._body)
             tree = self._shell.compile.ast_parse(source)
             lines = {statement.lineno for statement in tree.body}
-            self._dropped = lines - {statement.lineno for statement in self.visit(tree).body}
+            self._dropped = lines - {statement.lineno for statement in self.child_side(tree).body}
         last = max(line or 0 for _, _, line in code.co_lines())
         return max((s.lineno for s in self._statements or () if s.lineno <= last), default=0) in self._dropped
 
@@ -107,7 +107,7 @@ class Follower(Replay):
         self.place, self.after_death = Place(self._position, extras), notices
         self._checkpoint()
 
-    def _lead_in_doubts(self) -> list[str]:
+    def _lead_in_risks(self) -> list[str]:
         """No second copy of the objects is there to compare with, so the cell's text has to tell."""
         frames = self._frames()
         node: ast.stmt | None = next((s for s in self._statements or () if s.lineno == self._line), None)
@@ -117,7 +117,7 @@ class Follower(Replay):
             node = node.body[0]
         return [_LEAD_IN]
 
-    def _skipping_doubts(self) -> list[str]:
+    def _skipping_risks(self) -> list[str]:
         return []  # The items' checksums tell of an iterable that gives other items the second time.
 
     def _notices(self, texts: Iterable[str]) -> tuple[Notice, ...]:
@@ -133,7 +133,7 @@ def blocks_left_open(file: str) -> tuple[Notice, ...]:
             blocks += open_blocks(frame, grad_enabled=False)
         is_cell = frame.f_code.co_filename == file and frame.f_code.co_name.startswith(TOP_LEVEL)
         frame = None if is_cell else frame.f_back
-    return _as_notices(map(doubts.BLOCK_LEFT_OPEN.format, reversed(blocks)))
+    return _as_notices(map(replay_risks.BLOCK_LEFT_OPEN.format, reversed(blocks)))
 
 
 def torch_modes() -> Callable[[], None]:
@@ -151,4 +151,7 @@ def torch_modes() -> Callable[[], None]:
 
 
 def _as_notices(texts: Iterable[str]) -> tuple[Notice, ...]:
-    return tuple(replace(one, text=one.text.replace(doubts.OR_USE_FORK, "")) for one in doubts.notices(texts))
+    return tuple(
+        replace(one, text=one.text.replace(replay_risks.OR_USE_FORK, ""))
+        for one in replay_risks.notices(texts)
+    )

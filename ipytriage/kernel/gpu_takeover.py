@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from .. import CellCrashed
-from ..capture import describe_exception
 from ..common import protocol
 from ..compat import torch_cuda
-from ..outcome import Facts, decide
+from ..errors import CellCrashed
+from ..monitor import describe_exception
+from ..outcome import OutcomeFacts, decide
 from ..report import Notice, Report
 from ..state import StateError, cuda_context_is_dead, is_sticky_cuda_error, pending_cuda_error
 from . import deaths, gpu
 from .child import ChildKernel
-from .deaths import Death
+from .deaths import UnisolatedDeath
 from .evidence import gather
 from .standby import Standbys
 
@@ -46,7 +46,7 @@ def end_if_context_is_dead(
         return
     cause = error if isinstance(error, RuntimeError) else pending_cuda_error() or error
     raised = describe_exception(cause, shell.user_ns) if cause else None
-    report, _ = decide(gather(kernel, os.getpid(), True, raised)[0], Facts(completed=True, fatal=True))
+    report, _ = decide(gather(kernel, os.getpid(), True, raised)[0], OutcomeFacts(completed=True, fatal=True))
     notices = () if has_run else (Notice("cuda-failed-earlier", (), _DEAD_EARLIER),)
     kernel.tell(protocol.Testament(with_notices(report, notices)))
     os.kill(os.getpid(), signal.SIGKILL)
@@ -82,18 +82,20 @@ def move(
     return Notice("no-gpu", (), _STRANDED.format(reason))
 
 
-def move_after(death: Death, shell: Any, kernel: ChildKernel, standbys: Standbys, in_cell: bool) -> Death:
+def move_after(
+    death: UnisolatedDeath, shell: Any, kernel: ChildKernel, standbys: Standbys, in_cell: bool
+) -> UnisolatedDeath:
     """For a death outside an isolated cell. `in_cell` says that the standby was taken within the cell."""
     deaths.catch_up(shell, death)
     failure = move(shell, kernel, standbys, functools.partial(_conclude, death), replay=in_cell)
     return replace(death, report=with_notices(death.report, (failure,)))
 
 
-def _conclude(death: Death, arrival: Arrival) -> None:
+def _conclude(death: UnisolatedDeath, arrival: Arrival) -> None:
     death = replace(death, report=with_notices(death.report, arrival.notices))
     if arrival.in_cell and (cell := death.cell):
-        raise CellCrashed(arrival.desk.show_death(death.report, cell.code, cell.file))
-    arrival.desk.runner.protection.conclude(death)
+        raise CellCrashed(arrival.controller.show_death(death.report, cell.code, cell.file))
+    arrival.controller.runner.protection.conclude(death)
 
 
 def with_notices(report: Report, notices: tuple[Notice, ...]) -> Report:

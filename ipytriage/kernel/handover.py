@@ -13,21 +13,21 @@ import traceback
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from ..capture.system.procfs import ProcTable, read_text, thread_ids
-from ..capture.system.tree import is_janitor
-from ..capture.tee import terminal_like
-from ..capture.watch import Monitor
 from ..common.debugger import stop_tracing
 from ..common.packets import PacketLink
+from ..common.processes.procfs import ProcTable, read_text, thread_ids
+from ..common.processes.tree import is_janitor
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, put_dead_descriptor
+from ..common.terminal import terminal_like
 from ..common.threads import in_main_thread
 from ..compat import cpython, dataloader, pools
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts, UnknownKernelError
 from ..fencing import descriptors, processes
-from ..isolation.launch import openmp
-from ..isolation.launch.fork import end_with_parent
+from ..fresh.launch import openmp
+from ..fresh.launch.fork import end_with_parent
+from ..monitor.watch import Monitor
 from ..state import cuda_fork_hazard
 from . import child, references
 from .child import ChildKernel, Ties, kernel_threads
@@ -196,9 +196,9 @@ class _Handover:
     def _make_proxy(self, pid: int) -> Any:
         from . import proxy
 
-        def make_front_end(send: Any) -> proxy.FrontEnd:
+        def make_front_end(send: Any) -> proxy.ProxyFrontEnd:
             if self._parts is None:
-                return proxy.Terminal()
+                return proxy.ProxyTerminal()
             from ..compat.ipykernel_proxy import JupyterFrontEnd
 
             return JupyterFrontEnd(self._parts, pid, send)
@@ -231,7 +231,7 @@ def join_proxy(
     zeromqs: Collection[int],
 ) -> ChildKernel:
     """In a fork of a whole kernel: put the ties in the place of its sockets, its streams and its history file."""
-    front: child.FrontEnd = child.Terminal()
+    front: child.ChildFrontEnd = child.ChildTerminal()
     kept = []
     if parts:
         from ..compat.ipykernel_child import JupyterChild

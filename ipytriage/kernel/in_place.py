@@ -22,24 +22,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import blackbox
-from ..capture import describe_exception
-from ..capture.findings import Raised
 from ..common import protocol
 from ..compat import dataloader, torch_cuda
 from ..compat.pools import Pools
 from ..compat.shell_memory import frames_of
-from ..isolation import Cell, Run, reraise
-from ..isolation.child.main import synchronise_cuda
-from ..isolation.child.shell import timed_sources
-from ..isolation.child.streams import unbuffer_native_stdout
-from ..isolation.held import HeldOutputs, ends_cell
-from ..isolation.room import IsolationError, room_for_descriptors
-from ..outcome import Facts, Retries, decide
+from ..fresh import IsolatedCell, Run, reraise
+from ..fresh.child.main import synchronise_cuda
+from ..fresh.child.shell import timed_sources
+from ..fresh.child.streams import unbuffer_native_stdout
+from ..fresh.held import HeldOutputs, ends_cell
+from ..fresh.room import IsolationError, room_for_descriptors
+from ..monitor import describe_exception
+from ..monitor.findings import Raised
+from ..outcome import OutcomeFacts, Retries, decide
 from ..report import Notice, Report
 from ..state import cuda_context_is_dead, is_sticky_cuda_error
 from ..views import show_notices
 from . import gpu, gpu_retry, gpu_takeover
-from .child import ChildKernel, Terminal
+from .child import ChildKernel, ChildTerminal
 from .evidence import gather
 from .gpu_retry import Follower, Place, Sequel
 from .program import Program, replaced
@@ -79,7 +79,7 @@ class InPlace:
     sequel: ClassVar[Sequel | None] = None  # For the next cell, which has died in an earlier process.
 
     def __init__(
-        self, shell: Any, kernel: ChildKernel, cell: Cell, program: Program, spares: Collection[int]
+        self, shell: Any, kernel: ChildKernel, cell: IsolatedCell, program: Program, spares: Collection[int]
     ) -> None:
         self._shell, self._kernel, self._line = shell, kernel, kernel.line
         self._cell, self._options, self._program, self._spares = cell, cell.options, program, spares
@@ -215,14 +215,14 @@ class InPlace:
     def _move(self, death: Report | None) -> None:
         """A new child kernel shows the death, or with none, retries. This returns only if that fails."""
         follower = self._follower
-        place, doubts = (follower.place, follower.after_death) if follower else (Place(), ())
+        place, risks = (follower.place, follower.after_death) if follower else (Place(), ())
         if self._at_checkpoint:
-            doubts = doubts or gpu_retry.blocks_left_open(self._program.file)
-        if doubts:
+            risks = risks or gpu_retry.blocks_left_open(self._program.file)
+        if risks:
             self._put_modes_back()
         if self._is_called and not death:
             self._note("caller-ended")
-        notices, file = (*self._notices, *doubts), self._program.file
+        notices, file = (*self._notices, *risks), self._program.file
         sequel = Sequel(self._retries, notices, death, file, self._interrupted, Place(place.position))
         then, extras = functools.partial(_go_on, self._cell, sequel), None if death else dict(place.extras)
         self._signals.release(deliver=False)  # The move may take long, and Stop ends it.
@@ -300,11 +300,11 @@ class InPlace:
 
     def _end(
         self, pid: int | None, completed: bool = False, raised: Raised | None = None, fatal: bool = False
-    ) -> tuple[Report, Facts, protocol.Summary]:
+    ) -> tuple[Report, OutcomeFacts, protocol.Summary]:
         """End an attempt, and gather what the monitor, the proxy and the black box have of it."""
         report, findings, summary = gather(self._kernel, pid, completed, raised)
         self._interrupted |= summary.interrupts > 0
-        facts = Facts(
+        facts = OutcomeFacts(
             completed,
             interrupted=summary.interrupts > 0,
             unanswered=findings.stopped_by == "interrupt",
@@ -331,7 +331,7 @@ class InPlace:
             (shell, "_showtraceback", self._show_traceback),
         ]
         hooks += [(shell.compile, "cache", self._compile)]
-        if isinstance(self._kernel.front, Terminal) and hasattr(sys.stdout, "__dict__"):
+        if isinstance(self._kernel.front, ChildTerminal) and hasattr(sys.stdout, "__dict__"):
             hooks += [(sys.stdout, "write", self._print)]
         unbuffer_native_stdout()
         with contextlib.ExitStack() as stack:
@@ -380,13 +380,13 @@ class InPlace:
         return count
 
 
-async def _go_on(cell: Cell, sequel: Sequel, arrival: Arrival) -> None:
+async def _go_on(cell: IsolatedCell, sequel: Sequel, arrival: Arrival) -> None:
     """In the new child kernel."""
     shell, position = arrival.shell, sequel.place.position
     if position:
         position = replace(position, lost=position.lost.union(*(notice.names for notice in arrival.notices)))
     place = Place(position, arrival.kept or {})
     InPlace.sequel = replace(sequel, notices=(*sequel.notices, *arrival.notices), place=place)
-    error = await arrival.desk.isolate(cell, lambda: Program.of_cell(shell, cell, may_wait=True))
+    error = await arrival.controller.isolate(cell, lambda: Program.of_cell(shell, cell, may_wait=True))
     if error is not None:
         reraise(shell, error)

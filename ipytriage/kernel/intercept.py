@@ -13,13 +13,13 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from .. import CellCrashed
-from ..capture.stacks.cell_lines import as_comments
-from ..isolation import Cell, Options, is_for_the_kernel
+from ..errors import CellCrashed
+from ..fresh import IsolatedCell, Options, is_for_the_kernel
+from ..monitor.stacks.cell_lines import as_comments
 from .program import Program, isolate_arguments, replaced
 
 # It runs a cell, and returns any exception whose traceback it has shown.
-Isolate = Callable[[Cell, Callable[[], Program]], Awaitable[BaseException | None]]
+Isolate = Callable[[IsolatedCell, Callable[[], Program]], Awaitable[BaseException | None]]
 
 
 class Interceptor:
@@ -70,7 +70,7 @@ class Interceptor:
         if earlier and isinstance(failure, CellCrashed):
             sys.last_traceback = earlier
 
-    def _move_below_header(self, cell: Cell, nodes: list[ast.stmt], file: str) -> str:
+    def _move_below_header(self, cell: IsolatedCell, nodes: list[ast.stmt], file: str) -> str:
         """Give back the blank lines that IPython has dropped from the top of a cell. Returns its new file."""
         for node in nodes:
             ast.increment_lineno(node, cell.offset)
@@ -108,9 +108,9 @@ class Interceptor:
                 return await run_as_is()
             try:
                 if explicit:
-                    cell = Cell.parse(*explicit, self._defaults())
+                    cell = IsolatedCell.parse(*explicit, self._defaults())
                 else:
-                    cell = Cell.of_words(self.automatic or (), raw or "", self._defaults())
+                    cell = IsolatedCell.of_words(self.automatic or (), raw or "", self._defaults())
                 cell = cell.as_typed(text, self.outermost)
                 error = await self._isolate(cell, program)
             except BaseException as failure:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..capture import is_user_file
+from ..monitor import is_user_file
 from .program import replaced
 
 _ENDING = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
-from ..capture.watch import Monitor
+from ..monitor.watch import Monitor
 
 
 def hands_over_at_once(shell: Any) -> bool:

@@ -18,15 +18,15 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..capture.child import allocator, inquiry
-from ..capture.child.arming import allow_tracing
-from ..capture.child.channels import DUMP_SIGNAL, Sender, open_channels
-from ..capture.link import SERVE, Link
-from ..capture.watch import Monitor
+from ..common.link import SERVE, Link
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
 from ..common.threads import in_main_thread
 from ..compat import cpython
+from ..monitor.agent import allocator, query_handler
+from ..monitor.agent.arming import allow_tracing
+from ..monitor.agent.channels import DUMP_SIGNAL, Sender, open_channels
+from ..monitor.watch import Monitor
 from ..postmortem.copy import Copier
 
 _PATIENCE = 120  # Seconds. A monitor that is silent for longer is taken for dead.
@@ -80,13 +80,13 @@ class MonitorLine:
             faulthandler.enable(dump, all_threads=True)
         # A handler that is there already may be the Go runtime's, which needs it.
         is_free = signal.getsignal(signal.SIGURG) == signal.SIG_DFL
-        if in_main_thread() and is_free and not inquiry.has_handler(signal.SIGURG):
+        if in_main_thread() and is_free and not query_handler.has_handler(signal.SIGURG):
             signal.signal(signal.SIGURG, self._answer_between_bytecodes)
         if not self._armed and DUMP_SIGNAL:
             self._armed = True
             faulthandler.register(DUMP_SIGNAL, dump, all_threads=True)
             allocator.start_stream(lambda reading: self._sender.send("allocator", vars(reading)))
-            inquiry.install(self._sender, self.copier)
+            query_handler.install(self._sender, self.copier)
 
     def _answer_between_bytecodes(self, *_: object) -> None:
         """That this runs tells the monitor that Stop can be handled. At a limit, it is where CUDA can be used."""

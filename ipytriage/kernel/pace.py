@@ -7,8 +7,8 @@ import os
 import time
 from collections import deque
 
-from ..capture import Ceiling
-from ..capture.system.procfs import ProcTable, read_text
+from ..common.processes.procfs import ProcTable, read_text
+from ..monitor import Ceiling
 
 _SHARE = 0.1  # Of the time, at most, goes to standbys that are not cheap.
 _CREDIT = 1.0  # Seconds that may be spent at once, however dear they are.

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 from IPython.core.error import InputRejected
 from IPython.core.interactiveshell import ExecutionResult
 
-from ..capture.stacks.cell_lines import as_comments, source_below
 from ..compat.cpython import outside_event_loop
-from ..isolation import Cell
-from ..isolation.child.outputs import ends_in_semicolon
-from ..isolation.child.shell import run_on_loop
+from ..fresh import IsolatedCell
+from ..fresh.child.outputs import ends_in_semicolon
+from ..fresh.child.shell import run_on_loop
+from ..monitor.stacks.cell_lines import as_comments, source_below
 
 Result = TypeVar("Result")
 _ISOLATE_CALL = re.compile(r"get_ipython\(\)\.run_cell_magic\('isolate', (.*)\)\s*", re.DOTALL)
@@ -70,10 +70,10 @@ class Program:
 
     @classmethod
     def of_body(cls, shell: Any, body: str) -> Program:
-        return cls.of_cell(shell, Cell(body))
+        return cls.of_cell(shell, IsolatedCell(body))
 
     @classmethod
-    def of_cell(cls, shell: Any, cell: Cell, result: Any = None, may_wait: bool = False) -> Program:
+    def of_cell(cls, shell: Any, cell: IsolatedCell, result: Any = None, may_wait: bool = False) -> Program:
         """`may_wait` says that IPython runs it on the kernel's own loop. A magic's caller does not."""
         result = result or ExecutionResult(None)
         body, failure = cell.body, None

@@ -23,26 +23,26 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from .. import CellCrashed, blackbox
-from ..capture import Limits
-from ..capture.stacks.cell_lines import header_of
 from ..common import protocol
 from ..common.protocol import Request
 from ..common.threads import in_main_thread
 from ..compat import cpython, torch_cuda
 from ..compat.ipykernel_requests import Requests
-from ..isolation.room import IsolationError, room_for_descriptors
-from ..outcome import Facts, decide
+from ..fresh.room import IsolationError, room_for_descriptors
+from ..monitor import Limits
+from ..monitor.stacks.cell_lines import header_of
+from ..outcome import OutcomeFacts, decide
 from ..report import Notice, Report
 from ..state import cuda_context_is_dead
 from ..views import headline, show_notices
 from . import deaths, gpu, gpu_takeover, leaving
 from .child import ChildKernel, kernel_threads
-from .deaths import Death, Moment
+from .deaths import Moment, UnisolatedDeath
 from .evidence import gather
 from .pace import Pace, check_room
 from .program import StoppedEarly, replaced
 from .recovery import Recovery
-from .runner import Settings
+from .runner import ProtectionSettings
 from .signals import HeldSignals
 from .standby import Standbys
 
@@ -64,7 +64,7 @@ class Protection:
         shell: Any,
         kernel: ChildKernel,
         notebook: Notebook,
-        settings: Callable[[], Settings],
+        settings: Callable[[], ProtectionSettings],
         spares: Callable[[], Collection[int]],
     ) -> None:
         self._shell, self._kernel, self._notebook = shell, kernel, notebook
@@ -131,7 +131,7 @@ class Protection:
         is_needed = not self._moment and not self._suspended and self._cell is not None
         return self._protect_rest(code, self._cell, is_first=False) if is_needed else None
 
-    def conclude(self, death: Death) -> None:
+    def conclude(self, death: UnisolatedDeath) -> None:
         """Show a death that a standby from between requests has survived, and end what was running."""
         if not self._requests:
             print()
@@ -385,7 +385,7 @@ class Protection:
         if self._moment and self._may_take():
             gpu_takeover.end_if_context_is_dead(self._shell, self._kernel, error, has_run)
 
-    def _take(self, moment: Moment, inside: Request | None = None) -> Death | None:
+    def _take(self, moment: Moment, inside: Request | None = None) -> UnisolatedDeath | None:
         """Returns None now, and the death in the standby if it takes over. `inside` is the cell that is running."""
         began = time.monotonic()
         if self._moment and not torch_cuda.is_capturing() and cuda_context_is_dead():
@@ -427,7 +427,7 @@ class Protection:
         self.pace.spend(began, self._taken)
         return None
 
-    def _recover(self, recovery: Recovery, moment: Moment, inside: Request | None) -> Death:
+    def _recover(self, recovery: Recovery, moment: Moment, inside: Request | None) -> UnisolatedDeath:
         self._is_watched = False
         cpython.discard_native_stdout()  # It may have been written since.
         notices = recovery.finish(own=self._spares())
@@ -437,13 +437,15 @@ class Protection:
         self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
         if summary.testament:
             report = summary.testament.report
-        report, _ = decide(report, Facts(completed=False, unanswered=findings.stopped_by == "interrupt"))
+        report, _ = decide(
+            report, OutcomeFacts(completed=False, unanswered=findings.stopped_by == "interrupt")
+        )
         cancelled = tuple(deaths.cancel_crashed_tasks(report))
         # The monitor ends more threads, and at last gives up, while the cause of a death in idle time is still there.
         self._repeats = 0 if cancelled or recovery.has_ended_thread else self._repeats + 1
         since = tuple(request for request in summary.requests if request.number > moment.number)
         report = replace(report, notices=(*report.notices, *notices, *cancelled))
-        death = Death(report, (inside,) if inside else since, summary.finished)
+        death = UnisolatedDeath(report, (inside,) if inside else since, summary.finished)
         if death.unfinished:
             self._repeats = 0
         culprit = report.culprit

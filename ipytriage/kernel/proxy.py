@@ -22,14 +22,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
-from ..capture.findings import Progress, Stalled
-from ..capture.system.tree import send_signal
-from ..capture.watch import for_user, start_monitor
 from ..common import protocol
 from ..common.packets import PacketLink
+from ..common.processes.tree import send_signal
 from ..compat.cpython import start_hidden_thread
 from ..compat.history import HistoryFile
-from ..isolation.streams import PIPE_SIZE, Streams
+from ..fresh.streams import PIPE_SIZE, Streams
+from ..monitor.findings import Progress, Stalled
+from ..monitor.watch import for_user, start_monitor
 from ..report import Notice
 from ..views import Gauge, show_notices
 from .succession import Succession
@@ -40,7 +40,7 @@ _TOUCH_GAP = 0.05
 _CLOSING_TIME = 2.0
 
 
-class FrontEnd(Protocol):
+class ProxyFrontEnd(Protocol):
     interrupts_all: bool  # Whether its interrupt reaches the child kernel without the proxy's help.
     comms: set[str]  # Those on which something has been sent.
     finished: dict[str, None]  # The ids of the latest requests that have ended.
@@ -55,7 +55,7 @@ class FrontEnd(Protocol):
     def close(self) -> None: ...
 
 
-class Terminal:
+class ProxyTerminal:
     """The child kernel reads and writes the terminal itself. Only an isolated cell's stderr passes here."""
 
     interrupts_all = True
@@ -81,10 +81,10 @@ class Terminal:
     write = flush = handle = greet = start_over = close = _nothing
 
 
-class _Attempt:
+class _RequestNotes:
     """What the proxy notes while an isolated cell runs, or another request, or between two of them."""
 
-    def __init__(self, begin: protocol.Begin | protocol.Protecting, front: FrontEnd) -> None:
+    def __init__(self, begin: protocol.Begin | protocol.Protecting, front: ProxyFrontEnd) -> None:
         self.monitor = begin.monitor
         self.is_isolated = isinstance(begin, protocol.Begin)
         limit = begin.output_limit if isinstance(begin, protocol.Begin) else sys.maxsize
@@ -102,7 +102,7 @@ class Proxy:
         monitor: PacketLink,
         pipes: Mapping[int, str],
         history: HistoryFile,
-        make_front_end: Callable[[Callable[[object], None]], FrontEnd],
+        make_front_end: Callable[[Callable[[object], None]], ProxyFrontEnd],
     ) -> None:
         self._group, self._succession = kernel, Succession(kernel)
         self._link, self._monitor, self._history = link, monitor, history
@@ -112,7 +112,7 @@ class Proxy:
         self._returncode: int | None = None  # Of the first death that no child kernel has been told of.
         self._last_returncode = 0
         self._testament: protocol.Testament | None = None
-        self._attempt: _Attempt | None = None
+        self._attempt: _RequestNotes | None = None
         self._requests: list[protocol.Request] = []  # These two hold what came after the standby.
         self._sources: dict[str, str] = {}
         self._touched = 0.0
@@ -155,7 +155,7 @@ class Proxy:
             self._ending |= number in _ENDING
             send_signal(self._succession.kernel, number)
 
-    def _interrupt(self, attempt: _Attempt | None) -> None:
+    def _interrupt(self, attempt: _RequestNotes | None) -> None:
         """During an isolated cell the monitor passes it on, once it has seen where the cell is."""
         delivered = self._front.interrupts_all
         if attempt:
@@ -268,7 +268,7 @@ class Proxy:
                 self._sources |= texts
             case protocol.Testament():
                 self._testament = message
-            case protocol.History():
+            case protocol.HistoryRows():
                 self._history.write(message, lambda: None)
             case protocol.Question(token, body):
                 self._answer(body, lambda value=None: self._outgoing.put(protocol.Answer(token, value)))
@@ -287,14 +287,14 @@ class Proxy:
     def _begin(self, begin: protocol.Begin | protocol.Protecting) -> None:
         if self._attempt:
             self._attempt.gauge.close()
-        self._attempt = _Attempt(begin, self._front)
+        self._attempt = _RequestNotes(begin, self._front)
 
     def _renew(self) -> None:
         self._returncode, self._requests, self._sources = None, [], {}
         self._front.comms.clear()
 
     def _answer(self, question: object, answer: Callable[..., None]) -> None:
-        if isinstance(question, protocol.History):
+        if isinstance(question, protocol.HistoryRows):
             self._history.write(question, answer)
         elif isinstance(question, protocol.StartMonitor):
             control = self._link.received_descriptors.pop()

@@ -14,11 +14,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..capture import is_user_file
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, memory_file
 from ..compat import cpython, databases, dataloader, pools
 from ..fencing.descriptors import main_file
+from ..monitor import is_user_file
 from ..report import Notice
 from . import references
 

@@ -28,23 +28,23 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from .. import views
-from ..capture import Ceiling
-from ..capture.link import python_command
-from ..capture.system.tree import send_signal
 from ..common.channel import Channel
 from ..common.debugger import not_followed
+from ..common.link import python_command
+from ..common.processes.tree import send_signal
 from ..common.threads import in_main_thread
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
 from ..compat.shell_memory import RunningCell, ShellMemory
-from ..isolation.child.streams import flush_native_streams
-from ..isolation.registrations import registrations
-from ..isolation.room import room_for_descriptors
-from ..isolation.scope import scope_of
-from ..isolation.settings import Settings
+from ..fresh.child.streams import flush_native_streams
+from ..fresh.registrations import registrations
+from ..fresh.room import room_for_descriptors
+from ..fresh.scope import scope_of
+from ..fresh.settings import ShellSettings
+from ..monitor import Ceiling
 from ..report import Latest, Notice
 from ..state import Scope, StateError
-from ..state.kinds import widgets
+from ..state.handlers import ipywidgets
 from ..state.moving import Manifest, Move
 from . import gpu
 from .child import ChildKernel, Ties
@@ -69,7 +69,7 @@ class Arrival:
     """What a continuation is given in the new process."""
 
     shell: Any
-    desk: Any
+    controller: Any
     notices: tuple[Notice, ...]  # They have not been shown.
     kept: Any
     statements: Callable[[int], Awaitable[object]] | None = None
@@ -96,16 +96,16 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Started:
+class RestartReady:
     pid: int
 
 
 @dataclass(frozen=True)
 class Load:
-    parcel: bytes
+    packed: bytes
     manifest: Manifest
     memory: ShellMemory
-    settings: Settings
+    settings: ShellSettings
     latest: dict[str, Any]  # The attributes of `Latest`.
     then: bytes
     cell: RunningCell | None
@@ -129,7 +129,7 @@ def command(shell: Any) -> None:
     """`%triage restart`. The rest of its cell runs in the new process."""
     _check(shell)
     code, start = _calling_statement(shell)
-    protection = magics_of(shell).desk.runner.protection
+    protection = magics_of(shell).controller.runner.protection
     if protection and (death := protection.protect_now(code)):  # A damaged heap may not survive being read.
         raise death
     then = functools.partial(_finish_cell, start)
@@ -154,11 +154,11 @@ def restart(
         move = Move(whole_scope(shell), _extras(shell, keep), outlives_sender=late)
         undo.callback(move.rollback)
         _check_room(*move.sizes(), late)
-        parcel = undo.enter_context(contextlib.closing(move.pack()))
+        packed = undo.enter_context(contextlib.closing(move.pack()))
         latest = {name: value for name, value in vars(Latest).items() if not name.startswith("__")}
-        memory, settings = ShellMemory.of(shell), Settings.of(shell)
+        memory, settings = ShellMemory.of(shell), ShellSettings.of(shell)
         load = Load(
-            parcel.data,
+            packed.data,
             move.manifest(),
             memory,
             settings,
@@ -175,7 +175,7 @@ def restart(
             signal.SIGKILL,
         )
         process.wait()  # It has left a fork of itself, which the proxy has now adopted.
-        channel.send(load, parcel.fds)
+        channel.send(load, packed.fds)
         _receive(channel, "while it loaded the variables", "If one is damaged, delete it and try again.")
         _flush()
         signals = HeldSignals()
@@ -193,7 +193,11 @@ def magics_of(shell: Any) -> Any:
 def whole_scope(shell: Any) -> Scope:
     """The buttons of a report that is on the screen lead to the desk, and work with the new one afterwards."""
     scope = scope_of(shell)
-    anchors = {**scope.anchors, **shell_memory.own_containers(shell), "desk": magics_of(shell).desk}
+    anchors = {
+        **scope.anchors,
+        **shell_memory.own_containers(shell),
+        "controller": magics_of(shell).controller,
+    }
     return Scope(scope.module, scope.namespace, anchors, scope.ignored, scope.history)
 
 
@@ -307,9 +311,9 @@ def _extras(shell: Any, keep: object) -> dict[str, Any]:
     return registrations(shell) | {
         "kept": [keep],
         "results": shell_memory.results(shell),
-        "desk": magics_of(shell).desk.keepsakes(),
+        "controller": magics_of(shell).controller.keepsakes(),
         # A widget that is shown lives on without a variable.
-        "widgets": list(widgets.registry().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
+        "widgets": list(ipywidgets.registry().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
         "comms": list(kernel.comm_manager.comms.values()) if kernel else [],
     }
 

@@ -14,29 +14,29 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..capture import Monitor
-from ..capture.system.procfs import ProcTable, read_text
-from ..capture.system.tree import is_janitor, send_signal
 from ..common import protocol
 from ..common.channel import Channel
 from ..common.packets import PacketLink
+from ..common.processes.procfs import ProcTable, read_text
+from ..common.processes.tree import is_janitor, send_signal
 from ..compat import cpython, pools, shell_memory
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts
 from ..fencing import processes
-from ..isolation.commit import as_notices
-from ..isolation.launch.fork import end_with_parent
-from ..isolation.registrations import register
+from ..fresh.commit import as_notices
+from ..fresh.launch.fork import end_with_parent
+from ..fresh.registrations import register
+from ..monitor import Monitor
 from ..report import Latest, Notice
-from ..state import Parcel
-from ..state.kinds import widgets
+from ..state import PackedMessage
+from ..state.handlers import ipywidgets
 from ..state.moving import IfFull, import_all, settle
 from ..state.origins import silence
 from .child import ChildKernel
 from .handover import join_proxy
 from .monitor_line import MonitorLine
 from .program import finish_now, replaced
-from .restart import Arrival, Go, Load, Plan, Ready, Started, describe, magics_of, whole_scope
+from .restart import Arrival, Go, Load, Plan, Ready, RestartReady, describe, magics_of, whole_scope
 
 _PACKAGE = __name__.partition(".")[0]
 _PATIENCE = 60.0  # Seconds. A process that is stuck in a driver may never end.
@@ -85,12 +85,12 @@ class _Successor:
         self._shell = shell
         with _reported(self._channel):
             kernel = self._join_proxy()
-            self._channel.send(Started(os.getpid()))
+            self._channel.send(RestartReady(os.getpid()))
             load, descriptors = self._channel.receive()
             end_with_parent(kernel.proxy)
-            parcel, then = Parcel(load.parcel, descriptors), pickle.loads(load.then)
+            packed, then = PackedMessage(load.packed, descriptors), pickle.loads(load.then)
             self._prepare(load)
-            self._rehearse(load, parcel) if load.late else self._load(load, parcel, "raise")
+            self._rehearse(load, packed) if load.late else self._load(load, packed, "raise")
             self._channel.send(Ready())
             go: Go = self._channel.receive()[0]
         self.has_taken_over = True
@@ -98,14 +98,14 @@ class _Successor:
         self._channel.close()
         if load.late:
             with self._attempting("The variables"):
-                self._load(load, parcel, "use the host")
-        parcel.close()
+                self._load(load, packed, "use the host")
+        packed.close()
         kernel.listen()
         pending = kernel.ask(protocol.Restarted(os.getpid(), load.replay))
         self._finish(load, kernel)
         kept = self._extras.pop("kept", [None])[0]
         self._extras.clear()
-        arrival = Arrival(shell, magics_of(shell).desk, tuple(self._notices), kept)
+        arrival = Arrival(shell, magics_of(shell).controller, tuple(self._notices), kept)
         if hasattr(shell, "kernel"):
             _go_on_in_jupyter(load, then, arrival, pending)
         else:
@@ -149,27 +149,27 @@ class _Successor:
         for name, value in load.latest.items():
             setattr(Latest, name, value)
 
-    def _rehearse(self, load: Load, parcel: Parcel) -> None:
+    def _rehearse(self, load: Load, packed: PackedMessage) -> None:
         """Make the variables in a fork that sees no GPU, to learn whether that kills a process."""
         if not (pid := cpython.fork_as_is()):
             with _reported(self._channel):
                 end_with_parent(os.getppid())
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-                self._load(load, parcel, "leave out")
+                self._load(load, packed, "leave out")
             os._exit(0)
         if os.waitpid(pid, 0)[1]:
             os._exit(1)
 
-    def _load(self, load: Load, parcel: Parcel, if_full: IfFull) -> None:
+    def _load(self, load: Load, packed: PackedMessage, if_full: IfFull) -> None:
         shell = self._shell
-        self._extras, notices = settle(whole_scope(shell), parcel, load.manifest, if_full)
+        self._extras, notices = settle(whole_scope(shell), packed, load.manifest, if_full)
         self._notices += as_notices(notices)
         register(shell, self._extras)
         shell_memory.give_results(shell, self._extras["results"])
-        magics_of(shell).desk.take_keepsakes(self._extras["desk"])
+        magics_of(shell).controller.take_keepsakes(self._extras["controller"])
         if self._extras["widgets"]:
             import_all(["ipywidgets"])
-            widgets.registry().update(self._extras["widgets"])
+            ipywidgets.registry().update(self._extras["widgets"])
         shell.user_ns_hidden.update(
             {name: shell.user_ns[name] for name in load.settings.hidden if name in shell.user_ns}
         )

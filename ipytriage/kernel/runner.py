@@ -18,12 +18,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .. import blackbox
-from ..capture import Monitor
-from ..capture.child.holders import with_earlier_sizes
-from ..capture.stacks.cell_lines import counted_in_body
-from ..isolation import Cell, Isolator, Observer, Options, Request, Run
-from ..isolation.launch import Child, Choice
-from ..isolation.variables import describe_variables
+from ..fresh import IsolatedCell, Isolator, Options, ProgressDisplay, Run, RunRequest
+from ..fresh.launch import Child, Choice
+from ..fresh.variables import describe_variables
+from ..monitor import Monitor
+from ..monitor.agent.holders import with_earlier_sizes
+from ..monitor.stacks.cell_lines import counted_in_body
 from ..outcome import Retries
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard
@@ -46,7 +46,7 @@ _FRESH = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProtectionSettings:
     """Those for the protection of ordinary cells."""
 
     protect: bool
@@ -103,7 +103,7 @@ class Runner:
         if self._kernel and self._protect and not self.protection:
             self.protection = self._protect(self._kernel)
 
-    def protect(self, notebook: Notebook, settings: Callable[[], Settings]) -> None:
+    def protect(self, notebook: Notebook, settings: Callable[[], ProtectionSettings]) -> None:
         """Protect ordinary cells too, from the handover on."""
 
         def start(kernel: ChildKernel) -> Protection:
@@ -116,7 +116,7 @@ class Runner:
     def is_in_place(self, options: Options) -> bool:
         return self.choose(options).backend == "fork" and not options.discard
 
-    def describe_death(self, report: Report, cell: Cell | None, file: str | None) -> Run:
+    def describe_death(self, report: Report, cell: IsolatedCell | None, file: str | None) -> Run:
         """For one outside an isolated cell."""
         choice = Choice("fork", "every cell is protected")
         if cell is None:
@@ -143,7 +143,9 @@ class Runner:
             return Choice("fork", _ASKED, hazard) if options.backend == "fork" else Choice("fresh", hazard)
         return Choice("fork", _ASKED if options.backend == "fork" else "it is the default")
 
-    async def run(self, cell: Cell, program: Callable[[], Program], observer: Observer | None) -> Run:
+    async def run(
+        self, cell: IsolatedCell, program: Callable[[], Program], observer: ProgressDisplay | None
+    ) -> Run:
         """With no observer, the output of a cell that runs in another process is not shown."""
         choice, notices = self.choose(cell.options), []
         if self._kernel and choice.backend == "fork" and not cell.options.discard:
@@ -167,7 +169,9 @@ class Runner:
         elif choice.backend == "fresh" and cell.options.backend != "fresh" and not self._fresh_told:
             self._fresh_told = True
             notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
-        request = Request(cell, observer, muted=observer is None, keeper=self.first_pid if observer else None)
+        request = RunRequest(
+            cell, observer, muted=observer is None, keeper=self.first_pid if observer else None
+        )
         retries = Retries(cell.options.retry)
         while True:
             run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)
@@ -178,14 +182,14 @@ class Runner:
             if observer:
                 observer.status(retries.status)
 
-    def run_elsewhere(self, request: Request, choice: Choice | None = None) -> Run:
+    def run_elsewhere(self, request: RunRequest, choice: Choice | None = None) -> Run:
         """One attempt, in a throwaway copy or a new interpreter."""
         choice = choice or self.choose(request.cell.options)
         with self.protection.delegating() if self.protection else contextlib.nullcontext():
             run = self.isolator.run(request, choice)
         return self._describe(run, request.cell, choice)
 
-    def _describe(self, run: Run, cell: Cell, choice: Choice) -> Run:
+    def _describe(self, run: Run, cell: IsolatedCell, choice: Choice) -> Run:
         """Add what is known of the cell before it runs."""
         report, names = run.report, run.names
         if report.outcome != "finished" and choice.backend == "fork":
@@ -210,7 +214,7 @@ class Runner:
         body_file = self._cache_body(cell, run.file) if cell.header and run.file and report.threads else None
         return replace(run, report=counted_in_body(report, cell.header, body_file), names=names)
 
-    def _cache_body(self, cell: Cell, file: str) -> str:
+    def _cache_body(self, cell: IsolatedCell, file: str) -> str:
         """Returns a file that holds the body alone, in which the lines of the report's frames can be looked up."""
         source = "".join(linecache.getlines(file)[cell.offset :])
         name: str = self._shell.compile.cache(

@@ -19,8 +19,8 @@ from ..common.protocol import DropOrphans, Heirs, Revival
 from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
 from ..fencing import descriptors, devices, fence, processes, shared_memory
-from ..isolation.launch import Child, fork_child, openmp
-from ..isolation.launch.fork import end_with_parent, run_as_child
+from ..fresh.launch import Child, fork_child, openmp
+from ..fresh.launch.fork import end_with_parent, run_as_child
 from ..report import Notice
 from . import gpu
 from .child import ChildKernel, kernel_threads
@@ -113,7 +113,7 @@ class Standbys:
         assert self._forked is not None
         older = [] if first else self._forked[:1]
         most_saved = shared_memory.MOST_SAVED if self._most_saved is None else self._most_saved
-        record = fence.Record.take(OwnSyscalls(), kept, None, most_saved, gpu.pinned_addresses())
+        record = fence.FenceRecord.take(OwnSyscalls(), kept, None, most_saved, gpu.pinned_addresses())
         earlier, has_cuda = processes.existing(), gpu.is_started()
         own = kernel_threads()
         others = {thread.ident or 0 for thread in cpython.all_threads() if thread.native_id not in own}
@@ -146,7 +146,7 @@ class Standbys:
         return Revival(losses, forked_away=frozenset(others - {threading.get_ident()}))
 
     def _wait_for_promotion(
-        self, call: OwnSyscalls, record: fence.Record, has_cuda: bool, announce: Callable[[], object]
+        self, call: OwnSyscalls, record: fence.FenceRecord, has_cuda: bool, announce: Callable[[], object]
     ) -> None:
         proxy = self._kernel.proxy
         try:

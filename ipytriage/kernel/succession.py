@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Collection
 
-from ..capture.system.tree import send_signal
+from ..common.processes.tree import send_signal
 from ..common.protocol import Heirs, Succeeded
 from ..common.syscalls import libc
 
@@ -69,12 +69,12 @@ class Succession:
 
     def _revive(self, heirs: list[int]) -> None:
         """Each is used once, since nobody is left to count the repeats."""
-        from ..monitor.standbys import Standbys
-        from ..monitor.threads import Stops
+        from ..monitor.tracer.standbys import StandbyStore
+        from ..monitor.tracer.threads import Stops
 
         pid = None
         while heirs and pid is None:
-            heir, standbys = heirs.pop(), Standbys(os.getpid(), lambda _: None, lambda: time.sleep(0.002))
+            heir, standbys = heirs.pop(), StandbyStore(os.getpid(), lambda _: None, lambda: time.sleep(0.002))
             standbys.adopt(self._saved.pop(heir), Stops())
             pid = standbys.take_over(culprit=None, may_rewind=False)
             send_signal(heir, signal.SIGKILL)

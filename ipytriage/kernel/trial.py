@@ -13,11 +13,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-from ..capture.child.arming import allow_tracing
-from ..capture.limits import Limits
-from ..capture.watch import Monitor
 from ..common.packets import PacketLink
 from ..common.protocol import Reaped
+from ..monitor.agent.arming import allow_tracing
+from ..monitor.limits import Limits
+from ..monitor.watch import Monitor
 from .monitor_line import MonitorLine
 from .succession import Succession, adopt_orphans
 

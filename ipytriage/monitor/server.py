@@ -11,21 +11,21 @@ import socket
 import time
 from dataclasses import dataclass
 
-from ..capture.child.channels import Channels
-from ..capture.limits import Limits
-from ..capture.link import SERVE, WATCH, Link
-from ..capture.memory.ceiling import Ceiling
-from ..capture.memory.gpu import GpuMeter, has_driver
-from ..capture.python.reader import checked_layout
-from ..capture.session import Session
-from ..capture.system import process_table
-from ..capture.system.procfs import number_after, read_text
-from ..capture.system.tree import ProcessTree
+from ..common.link import SERVE, WATCH, Link
 from ..common.packets import PacketLink
-from .peeker import Peeker
+from ..common.processes import process_table
+from ..common.processes.procfs import number_after, read_text
+from ..common.processes.tree import ProcessTree
+from .agent.channels import Channels
+from .limits import Limits
+from .memory.ceiling import Ceiling
+from .memory.gpu import GpuMeter, has_driver
 from .service import KernelService
-from .threads import Stop, Stops
-from .tracer import Tracer, observe
+from .session import Session
+from .stacks.python_reader import checked_layout
+from .tracer.line_sampler import LineSampler
+from .tracer.threads import PtraceStop, Stops
+from .tracer.tree_tracer import Tracer, observe
 
 _IDLE_WAIT = 1.0
 
@@ -34,7 +34,7 @@ _IDLE_WAIT = 1.0
 class _Client:
     link: Link
     channels: Channels
-    observer: Peeker | None = None
+    observer: LineSampler | None = None
     session: Session | None = None
 
 
@@ -186,7 +186,7 @@ class _Server:
         if not self._clients and not (self._service and self._service.session):
             self._pids.clear()
 
-    def _pid_of(self, stop: Stop) -> int:
+    def _pid_of(self, stop: PtraceStop) -> int:
         if stop.tid not in self._pids:
             self._pids[stop.tid] = number_after("Tgid", read_text(f"/proc/{stop.tid}/status")) or stop.tid
         return self._pids[stop.tid]

@@ -8,22 +8,22 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from ..capture.child.channels import Channels
-from ..capture.findings import Findings
-from ..capture.limits import ANSWER_SECONDS, HANDLING_STOP, Limits
-from ..capture.memory.ceiling import Ceiling
-from ..capture.system.procfs import read_text
-from ..capture.system.tree import send_signal
 from ..common.packets import PacketLink
+from ..common.processes.procfs import read_text
+from ..common.processes.tree import send_signal
 from ..common.protocol import Reaped, SnapshotRequest, Status, Stop, Touch
 from ..fencing import processes
-from . import ptrace, standbys
-from .peeker import Peeker
-from .sessions import IsolatedSession, KernelSession, KernelTree, OrdinarySession
-from .snapshot import Freezer
-from .standbys import Standby, Standbys
-from .threads import Stops
-from .tracer import Tracer, observe
+from .agent.channels import Channels
+from .findings import Findings
+from .kernel_sessions import IsolatedSession, KernelSession, KernelTree, OrdinarySession
+from .limits import ANSWER_SECONDS, HANDLING_STOP, Limits
+from .memory.ceiling import Ceiling
+from .tracer import ptrace, standbys
+from .tracer.line_sampler import LineSampler
+from .tracer.snapshot import Freezer
+from .tracer.standbys import Standby, StandbyStore
+from .tracer.threads import Stops
+from .tracer.tree_tracer import Tracer, observe
 
 
 class KernelService:
@@ -38,7 +38,7 @@ class KernelService:
         handle_stops: Callable[[], None],
     ) -> None:
         self.proxy = proxy
-        self.observer: Peeker | None = None
+        self.observer: LineSampler | None = None
         self.session: KernelSession | None = None
         self._channels, self._stops, self._ceiling, self._handle_stops = (
             channels,
@@ -47,7 +47,7 @@ class KernelService:
             handle_stops,
         )
         self._freezer = Freezer(stops, handle_stops)
-        self.standbys = Standbys(os.getppid(), proxy.send, self._pause)
+        self.standbys = StandbyStore(os.getppid(), proxy.send, self._pause)
         self._kernel = self._group = 0
         self._returncode: int | None = None
         self._culprit: int | None = None
@@ -204,7 +204,7 @@ class KernelService:
             observer and (observer.killing or any(death.pid == self._kernel for death in observer.deaths))
         )
 
-    def _observe(self, pid: int, limits: Limits, ignored: Collection[int], options: int) -> Peeker:
+    def _observe(self, pid: int, limits: Limits, ignored: Collection[int], options: int) -> LineSampler:
         if self.observer:
             self.observer.close()
         self._kernel, self._returncode, self._culprit, self._may_rewind = pid, None, None, True

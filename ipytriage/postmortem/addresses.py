@@ -9,8 +9,8 @@ import socket
 import struct
 from collections.abc import Collection
 
-from ..capture.system.procfs import ProcTable, read_text
 from ..common.channel import Channel
+from ..common.processes.procfs import ProcTable, read_text
 
 RELEASE = "release"
 _CREDENTIALS = struct.Struct("iII")

@@ -18,15 +18,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ..capture.child.arming import volunteer_for_oom_kill
-from ..capture.child.channels import Question
-from ..capture.child.inquiry import Stacks
-from ..capture.memory.ceiling import FASTEST_GROWTH, Ceiling
-from ..capture.native.machine import THIS
-from ..capture.native.maps import Maps, read_maps
-from ..capture.system.procfs import POST_MORTEM_NAME, ProcTable
+from ..common.maps import Maps, read_maps
+from ..common.processes.procfs import POST_MORTEM_NAME, ProcTable
 from ..common.syscalls import OwnSyscalls, libc, move_descriptor, open_path, put_dead_descriptor
 from ..fencing import descriptors, devices, shared_memory
+from ..monitor.agent.arming import volunteer_for_oom_kill
+from ..monitor.agent.channels import Query
+from ..monitor.agent.query_handler import Stacks
+from ..monitor.memory.ceiling import FASTEST_GROWTH, Ceiling
+from ..monitor.native.machine import THIS
 from . import addresses
 
 _CLONE_UNTRACED = 0x00800000
@@ -35,7 +35,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.5
 
 
 @dataclass
-class Death:
+class DeathContext:
     """What a request is served from."""
 
     shell: Any
@@ -56,7 +56,7 @@ class Copier:
         """For a cell that is about to be stopped, and can still call CUDA."""
         self._saved_gpu = self.save_gpu() if self.save_gpu else None
 
-    def __call__(self, stacks: Stacks, question: Question) -> None:
+    def __call__(self, stacks: Stacks, question: Query) -> None:
         if self.keeper is None:
             return
         if question.is_first:
@@ -70,7 +70,9 @@ class Copier:
         libc().prctl(_PR_SET_NAME, POST_MORTEM_NAME.encode(), 0, 0, 0)
         if _fork() == 0:
             try:
-                death = Death(self.shell, stacks, question.ident, self._saved_gpu, _let_go(maps, inlet))
+                death = DeathContext(
+                    self.shell, stacks, question.ident, self._saved_gpu, _let_go(maps, inlet)
+                )
                 server = addresses.listen(self.keeper, original)
                 os.close(inlet)
                 _wait(server, death, self.keeper, ceiling)
@@ -120,7 +122,7 @@ def _let_go(maps: Maps, kept: int) -> list[range]:
     return unreadable
 
 
-def _wait(server: socket.socket, death: Death, keeper: int, ceiling: Ceiling) -> None:
+def _wait(server: socket.socket, death: DeathContext, keeper: int, ceiling: Ceiling) -> None:
     poller, prefix = select.poll(), addresses.prefix_for(keeper)
     poller.register(server, select.POLLIN)
     while (
@@ -145,7 +147,7 @@ def _wait(server: socket.socket, death: Death, keeper: int, ceiling: Ceiling) ->
                     _serve(request, channel, death)
 
 
-def _serve(request: Callable[..., None], channel: Any, death: Death) -> NoReturn:
+def _serve(request: Callable[..., None], channel: Any, death: DeathContext) -> NoReturn:
     try:
         libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         channel.send(os.getpid())

@@ -10,10 +10,10 @@ import sys
 import types
 from typing import Any
 
-from ..capture import is_user_file
 from ..common.channel import Channel
+from ..monitor import is_user_file
 from ..report import Frame
-from .copy import Death
+from .copy import DeathContext
 from .requests import served
 
 _PROMPT = "ipdb> "
@@ -82,7 +82,7 @@ class _Debugger(pdb.Pdb):
         return stack, users[-1] if users else len(stack) - 1
 
 
-def _serve(where: tuple[str | None, int | None] | None, channel: Channel, death: Death) -> None:
+def _serve(where: tuple[str | None, int | None] | None, channel: Channel, death: DeathContext) -> None:
     def rank(item: tuple[int, list[types.FrameType]]) -> tuple[bool, bool, bool]:
         places = [(frame.f_code.co_filename, frame.f_lineno) for frame in item[1]]
         return where in places, any(is_user_file(file) for file, _ in places), item[0] == death.ident

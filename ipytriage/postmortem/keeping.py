@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..capture import is_heap_damaged, is_user_file
 from ..common.channel import Channel
-from ..state import Parcel, Scope, StateError, cuda, selection
-from ..state.kinds.base import CannotTravelError
+from ..monitor import is_heap_damaged, is_user_file
+from ..state import PackedMessage, Scope, StateError, cuda, selection
+from ..state.handlers.base import CannotTravelError
 from ..state.memory import Block
-from .copy import Death
+from .copy import DeathContext
 from .requests import served
 
 ON_GPU = (
@@ -33,7 +33,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class _Reply:
-    parcel: bytes = b""
+    packed: bytes = b""
     common: tuple[str, ...] = ()  # The classes and functions that both sides have.
     is_heap_damaged: bool = False
     failure: str | None = None
@@ -52,10 +52,10 @@ def take(keeper: int, original: int, shell: Any, scope_of: ScopeMaker, names: Se
                 "The copy crashed while it read these variables, so one of them is damaged. Keep them one at a "
                 "time to find the others."
             ) from None
-    with contextlib.closing(Parcel(reply.parcel, descriptors)) as parcel:
+    with contextlib.closing(PackedMessage(reply.packed, descriptors)) as packed:
         if reply.failure:
             raise StateError(reply.failure)
-        return Kept(*selection.unpack_variables(_sharing(scope, reply.common), parcel), reply.is_heap_damaged)
+        return Kept(*selection.unpack_variables(_sharing(scope, reply.common), packed), reply.is_heap_damaged)
 
 
 def _serve(
@@ -64,7 +64,7 @@ def _serve(
     known: frozenset[str],
     definitions: Mapping[str, object],
     channel: Channel,
-    death: Death,
+    death: DeathContext,
 ) -> None:
     """The kernel has the `known` variables, so none of them is sent merely because a function names it."""
     try:
@@ -80,15 +80,15 @@ def _serve(
         scope = replace(_sharing(scope, common), ignored=scope.ignored | known)
         is_damaged = is_heap_damaged()
         with cuda.sending_from(_Devices(death)):
-            parcel = selection.pack_variables(scope, {name: variables[name] for name in names})
-        channel.send(_Reply(parcel.data, common, is_damaged), parcel.fds)
+            packed = selection.pack_variables(scope, {name: variables[name] for name in names})
+        channel.send(_Reply(packed.data, common, is_damaged), packed.fds)
     except Exception as error:  # Taking the variables apart runs their own code, which can raise anything.
         plain = isinstance(error, StateError)
         text = str(error) if plain else f"They could not be read ({type(error).__name__}: {error})."
         channel.send(_Reply(failure=text))
 
 
-def _locals(death: Death) -> dict[str, Any]:
+def _locals(death: DeathContext) -> dict[str, Any]:
     """Those of the user's functions that were running. An outer function's come before an inner one's."""
     stacks = sorted(death.stacks.items(), key=lambda item: item[0] == death.ident)
     frames = (frame for _, stack in stacks for frame in stack if is_user_file(frame.f_code.co_filename))
@@ -121,7 +121,7 @@ class _Devices:
     is_fork = True
     current_device = 0
 
-    def __init__(self, death: Death) -> None:
+    def __init__(self, death: DeathContext) -> None:
         self.generator_states: dict[int, bytes] = {}
         self._saved, self._unreadable = death.saved_gpu, death.unreadable
 

@@ -6,12 +6,12 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
-from ..capture.system.tree import send_signal
 from ..common.channel import Channel
+from ..common.processes.tree import send_signal
 from . import addresses
-from .copy import Death
+from .copy import DeathContext
 
-Request = Callable[[Channel, Death], None]  # It is pickled, and runs in a fork of the copy.
+Request = Callable[[Channel, DeathContext], None]  # It is pickled, and runs in a fork of the copy.
 
 
 class NoCopyError(Exception):

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import NoReturn
 
-from ..capture.system.tree import send_signal
+from ..common.processes.tree import send_signal
 from .processes import close_all_but, fork
 
 _SPREAD = 0.2  # Whoever signals every process of a job is given this many seconds to reach them all.

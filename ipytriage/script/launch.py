@@ -11,14 +11,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ..capture.child.channels import Ticket, open_channels
-from ..capture.child.script import Job
-from ..capture.findings import Event
-from ..capture.limits import Limits
-from ..capture.link import Link, python_command
+from ..common.link import Link, python_command
+from ..monitor.agent.channels import Ticket, open_channels
+from ..monitor.agent.script import ScriptJob
+from ..monitor.findings import Event
+from ..monitor.limits import Limits
 from ..report import Report
 from .forwarding import Forwarder, exit_like
-from .output import Output
+from .output import ScriptOutput
 from .processes import above_the_scripts, close_all_but, detach
 from .watcher import ScriptProcess, Watcher, exit_status
 
@@ -43,11 +43,11 @@ def run_script(
     blocked, ignores_children = _hold_signals()
     _fill_closed_streams()
     stands_aside = limits.trace and _can_stand_aside()
-    output = Output()
+    output = ScriptOutput()
     channels, fds, dump_path = open_channels()
     ours, theirs = socket.socketpair()
     handle, *handed = map(above_the_scripts, (theirs.detach(), *fds))
-    command = [*python_command("capture.child.script", handle), *argv]
+    command = [*python_command("monitor.agent.script", handle), *argv]
     link, pid = Link(ours), os.getpid()
 
     def watch(script: ScriptProcess) -> int:
@@ -55,7 +55,7 @@ def run_script(
             report_fd, link.fileno(), channels.dump, channels.pipe, *output.descriptors, *script.descriptors
         )
         ticket = Ticket(os.getpid(), dump_path, protects_kernel=False)
-        job = Job(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not stands_aside)
+        job = ScriptJob(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not stands_aside)
         report, returncode = Watcher(script, link, channels, output, limits).run(job, on_event)
         on_report(report)
         return exit_status(report.stopped_by, returncode)

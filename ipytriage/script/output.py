@@ -15,10 +15,10 @@ import socket
 import stat
 import sys
 
-from ..capture.link import Link
 from ..common.fatal_lines import last_lines
+from ..common.link import Link
 from .processes import detach
-from .relay import KEPT_BYTES, Relay, open_ends
+from .relay import KEPT_BYTES, StderrRelay, open_ends
 
 # The ranks of a job often share one log. These lines keep each rank's report out of the others' last lines.
 REPORT_START, REPORT_END = "ipytriage: report of rank", "ipytriage: end of the report of rank"
@@ -27,7 +27,7 @@ _KEPT_LINES = 200
 _IN_MODIFY = 2
 
 
-class Output:
+class ScriptOutput:
     def __init__(self) -> None:
         self.inlets: dict[int, int] = {}  # What the script gets in the place of its descriptors 1 and 2.
         self._relay: Link | None = None
@@ -80,7 +80,7 @@ class Output:
         outlet, inlet = open_ends()
         ours, theirs = socket.socketpair()
         with theirs:
-            detach(lambda: Relay(outlet, Link(theirs)).run())
+            detach(lambda: StderrRelay(outlet, Link(theirs)).run())
         os.close(outlet)
         self._relay, self.inlets = Link(ours), dict.fromkeys(streams, inlet)
 

@@ -10,8 +10,8 @@ import os
 import select
 import sys
 
-from ..capture.link import Link
-from ..capture.tee import terminal_like
+from ..common.link import Link
+from ..common.terminal import terminal_like
 from .processes import close_all_but
 
 if sys.platform != "win32":
@@ -34,7 +34,7 @@ def open_ends() -> tuple[int, int]:
     return outlet, inlet
 
 
-class Relay:
+class StderrRelay:
     def __init__(self, outlet: int, watcher: Link) -> None:
         self._outlet, self._watcher = outlet, watcher
         self._tail = b""

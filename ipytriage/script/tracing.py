@@ -9,20 +9,20 @@ import signal
 import subprocess
 import time
 
-from ..capture.child.arming import allow_tracing
-from ..capture.child.channels import Channels
-from ..capture.limits import Limits
-from ..capture.native.maps import read_maps
-from ..capture.observer import Observer
-from ..capture.python.reader import checked_layout
-from ..capture.system.procfs import number_after, read_text, thread_ids
-from ..monitor import ptrace, registers
-from ..monitor.handlers import syscall_instruction
-from ..monitor.inject import EVERY_SIGNAL
-from ..monitor.threads import Stop, Stops
-from ..monitor.tracer import Tracer, observe
+from ..common.maps import read_maps
+from ..common.processes.procfs import number_after, read_text, thread_ids
+from ..monitor.agent.arming import allow_tracing
+from ..monitor.agent.channels import Channels
+from ..monitor.limits import Limits
+from ..monitor.observer import Observer
+from ..monitor.stacks.python_reader import checked_layout
+from ..monitor.tracer import ptrace, registers
+from ..monitor.tracer.handlers import syscall_instruction
+from ..monitor.tracer.inject import EVERY_SIGNAL
+from ..monitor.tracer.threads import PtraceStop, Stops
+from ..monitor.tracer.tree_tracer import Tracer, observe
 from .forwarding import Forwarder
-from .output import Output
+from .output import ScriptOutput
 from .processes import fork
 from .watcher import ScriptProcess, ScriptSession, ScriptTree, exit_status
 
@@ -50,7 +50,7 @@ class _ScriptStops(Stops):
         self._script = script
         self.returncode: int | None = None
 
-    def _wait(self, options: int) -> Stop | None:
+    def _wait(self, options: int) -> PtraceStop | None:
         options |= ptrace.ALL_THREADS
         found = os.waitid(os.P_ALL, 0, options | os.WEXITED | os.WSTOPPED | os.WNOWAIT)
         if found is None:
@@ -62,7 +62,7 @@ class _ScriptStops(Stops):
         wanted = os.WSTOPPED if found.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED) else os.WEXITED
         if not (taken := os.waitid(os.P_PID, found.si_pid, ptrace.ALL_THREADS | os.WNOHANG | wanted)):
             return self._wait(options)
-        return Stop(taken.si_pid, taken.si_status << 8 | 0x7F if wanted == os.WSTOPPED else 0)
+        return PtraceStop(taken.si_pid, taken.si_status << 8 | 0x7F if wanted == os.WSTOPPED else 0)
 
 
 class _TracedTree(ScriptTree):
@@ -122,7 +122,7 @@ class LinuxProcess(ScriptProcess):
             os.write(2, b"ipytriage: the script could not be traced, so it gets no report. Add --no-trace.\n")
             os._exit(1)
 
-    def follow(self, session: ScriptSession, output: Output, seconds: float) -> None:
+    def follow(self, session: ScriptSession, output: ScriptOutput, seconds: float) -> None:
         if not self._stops.has_any():
             signal.sigtimedwait([signal.SIGCHLD], seconds)
         deadline = time.monotonic() + seconds
@@ -132,7 +132,7 @@ class LinuxProcess(ScriptProcess):
                 break
         self.returncode = self._stops.returncode
 
-    def _handle(self, stop: Stop, session: ScriptSession, output: Output) -> None:
+    def _handle(self, stop: PtraceStop, session: ScriptSession, output: ScriptOutput) -> None:
         if not self._tracer:
             if stop.tid == self.pid and not stop.is_end:
                 self._suspended(os.WSTOPSIG(stop.status), session)
@@ -154,7 +154,7 @@ class LinuxProcess(ScriptProcess):
             elif was_suspended and not self._is_suspended:
                 session.pause(False)
 
-    def _look_before(self, stop: Stop, session: ScriptSession) -> bool:
+    def _look_before(self, stop: PtraceStop, session: ScriptSession) -> bool:
         """Put Ctrl-C off until the stacks are read, for the report if it ends the script. Returns whether it did."""
         if stop.tid == self._put_off:
             self._put_off = None

@@ -10,24 +10,24 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..capture.child.channels import DUMP_SIGNAL, Channels
-from ..capture.child.script import GO, Ending, Job
-from ..capture.conclusion import Evidence, conclude_safely
-from ..capture.findings import Event, Findings
-from ..capture.limits import Limits
-from ..capture.link import Link
-from ..capture.memory.ceiling import Ceiling
-from ..capture.memory.gpu import GpuMeter, has_driver
-from ..capture.observer import Observer
-from ..capture.ranks import rank_from_environment
-from ..capture.session import Session
-from ..capture.system import process_table
-from ..capture.system.base import Entry
-from ..capture.system.tree import ProcessTree
-from ..capture.watch import NO_MONITOR, for_user
+from ..common.link import Link
+from ..common.processes import process_table
+from ..common.processes.base import ProcessEntry
+from ..common.processes.tree import ProcessTree
+from ..monitor.agent.channels import DUMP_SIGNAL, Channels
+from ..monitor.agent.script import GO, ScriptEnded, ScriptJob
+from ..monitor.conclusion import Evidence, conclude_safely
+from ..monitor.findings import Event, Findings
+from ..monitor.limits import Limits
+from ..monitor.memory.ceiling import Ceiling
+from ..monitor.memory.gpu import GpuMeter, has_driver
+from ..monitor.observer import Observer
+from ..monitor.ranks import rank_from_environment
+from ..monitor.session import Session
+from ..monitor.watch import NO_MONITOR, for_user
 from ..report import Notice, Report, StopReason, Thread
 from .forwarding import Forwarder
-from .output import Output
+from .output import ScriptOutput
 
 _POLL = 0.05
 _SUSPENSION = 2.0  # A watcher that has not run for this many seconds was suspended along with the script.
@@ -56,7 +56,7 @@ class ScriptTree(ProcessTree):
         """What the script leaves running goes on, as it does after `python`."""
         return False
 
-    def _belongs(self, entry: Entry) -> bool:
+    def _belongs(self, entry: ProcessEntry) -> bool:
         return entry.parent in self.members
 
 
@@ -91,7 +91,7 @@ class ScriptProcess:
     def attach(self, session: ScriptSession) -> None:
         """The session has been made, and the script is about to run."""
 
-    def follow(self, session: ScriptSession, output: Output, seconds: float) -> None:
+    def follow(self, session: ScriptSession, output: ScriptOutput, seconds: float) -> None:
         """Deal with what the script does, for about this long at most."""
         assert self._child
         if sys.platform == "win32":
@@ -116,15 +116,15 @@ class ScriptProcess:
 
 class Watcher:
     def __init__(
-        self, script: ScriptProcess, link: Link, channels: Channels, output: Output, limits: Limits
+        self, script: ScriptProcess, link: Link, channels: Channels, output: ScriptOutput, limits: Limits
     ) -> None:
         self._script, self._link, self._channels = script, link, channels
         self._output, self._limits = output, limits
-        self._ending: Ending | None = None
+        self._ending: ScriptEnded | None = None
         self._transferred = 0
         self._ticked = time.monotonic()
 
-    def run(self, job: Job, on_event: Callable[[Event], None]) -> tuple[Report, int]:
+    def run(self, job: ScriptJob, on_event: Callable[[Event], None]) -> tuple[Report, int]:
         """Returns the report, and the script's status as subprocess gives it."""
         script, session = self._script, self._start(job)
         while script.returncode is None:
@@ -139,7 +139,7 @@ class Watcher:
         report = self._conclude(returncode, session.finish(returncode))
         return _of_script(report, job.argv, self._output.is_file), script.returncode
 
-    def _start(self, job: Job) -> ScriptSession:
+    def _start(self, job: ScriptJob) -> ScriptSession:
         with contextlib.suppress(EOFError, OSError):  # It died while starting, which the report tells.
             self._link.send(job)
             self._link.receive()

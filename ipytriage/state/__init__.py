@@ -10,6 +10,7 @@
 `encode` and `decode` turn the parts into a message and back. docs/state.md lists what travels.
 """
 
+from .child_side import ChildSide, arrive
 from .cuda import (
     cuda_context_is_dead,
     cuda_fork_hazard,
@@ -17,22 +18,21 @@ from .cuda import (
     pending_cuda_error,
     sending_from,
 )
-from .departure import Departure, Returned, depart
-from .notices import Notice
+from .kernel_side import KernelSide, Returned, depart
+from .notices import StateNotice
 from .origins import instance_attributes
-from .parcel import Parcel
+from .packing import PackedMessage
 from .process import restore_random, save_random
 from .scope import Scope, StateError
-from .visit import Visit, arrive
 
 __all__ = [
-    "Departure",
-    "Notice",
-    "Parcel",
+    "ChildSide",
+    "KernelSide",
+    "PackedMessage",
     "Returned",
     "Scope",
     "StateError",
-    "Visit",
+    "StateNotice",
     "arrive",
     "cuda_context_is_dead",
     "cuda_fork_hazard",

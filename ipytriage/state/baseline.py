@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from .compare import changed_rows
 from .graph import Graph, Group
-from .kinds.base import Column, Kind
-from .kinds.opaque import HandleHolder, Opaque
-from .kinds.reduced import Reduced
+from .handlers.base import Column, Kind
+from .handlers.opaque import HandleHolder, Opaque
+from .handlers.reduced import Reduced
 from .payloads import Comparer, InKernel, Payload, Pieces
 from .tokens import Stored
 
@@ -43,7 +43,7 @@ class Patch:
         )
 
 
-class Baseline:
+class InitialState:
     def __init__(self, graph: Graph, originals: Originals, comparer: Comparer) -> None:
         self.graph, self._originals, self._comparer = graph, originals, comparer
         self._prints = {

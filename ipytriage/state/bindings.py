@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from . import process, surfaces
-from .kinds.base import UNSET, Column, Parts
-from .kinds.opaque import Placeholder, absence_of
-from .notices import Notice
+from .handlers.base import UNSET, Column, Parts
+from .handlers.opaque import Placeholder, absence_of
+from .notices import StateNotice
 from .scope import Scope
 
 VARIABLE, ATTRIBUTE, SETTING, EXTRA = "variable", "attribute", "setting", "extra"
@@ -29,9 +29,9 @@ def column(
     )
 
 
-def bind(scope: Scope, rows: Iterable[Parts]) -> tuple[dict[str, Any], list[Notice]]:
+def bind(scope: Scope, rows: Iterable[Parts]) -> tuple[dict[str, Any], list[StateNotice]]:
     """Returns the extras that arrived, and a notice for each setting that could not be made."""
-    extras, notices = {}, list[Notice]()
+    extras, notices = {}, list[StateNotice]()
     for place, owner, name, value in rows:
         if place == VARIABLE:
             _bind_variable(scope.namespace, name, value)
@@ -44,12 +44,12 @@ def bind(scope: Scope, rows: Iterable[Parts]) -> tuple[dict[str, Any], list[Noti
     return extras, notices
 
 
-def apply(place: str, owner: Any, name: Any, value: Any) -> Iterator[Notice]:
+def apply(place: str, owner: Any, name: Any, value: Any) -> Iterator[StateNotice]:
     try:
         (surfaces.assign if place == ATTRIBUTE else process.assign)(owner, name, value)
     except Exception as error:
         text = f"The setting `{name}` could not be carried over ({error}). {_SETTING_REMEDY}"
-        yield Notice("setting-lost", (str(name),), text)
+        yield StateNotice("setting-lost", (str(name),), text)
 
 
 def _bind_variable(namespace: dict[str, Any], name: str, value: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .graph import Group
-from .kinds.base import CannotTravelError
+from .handlers.base import CannotTravelError
 from .message import Message
 from .notices import holders
 

@@ -7,7 +7,7 @@ from operator import is_not
 from typing import Any
 
 from .graph import Group
-from .kinds.base import ATOMS, Parts
+from .handlers.base import ATOMS, Parts
 
 
 def changed_rows(group: Group) -> list[int]:

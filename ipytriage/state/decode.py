@@ -17,15 +17,15 @@ from typing import Any
 
 from . import cuda
 from .graph import Graph
-from .kinds.base import CannotTravelError, Column, Kind, Parts
-from .kinds.containers import Container, Tuple
-from .kinds.instances import Bare, Instance
-from .kinds.opaque import REMEDY, Placeholder, absence_of
-from .kinds.storages import Storage
+from .handlers.base import CannotTravelError, Column, Kind, Parts
+from .handlers.containers import Container, Tuple
+from .handlers.instances import Bare, Instance
+from .handlers.opaque import REMEDY, Placeholder, absence_of
+from .handlers.torch_storages import Storage
 from .memory import OtherMemory, window
 from .message import Batch, Message, Packed
 from .origins import resolve
-from .parcel import Meter
+from .packing import Meter
 from .payloads import Inside, Payload, load
 from .scope import StateError
 

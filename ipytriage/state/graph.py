@@ -11,10 +11,10 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
 
+from .handlers.base import ATOMS, Column, Kind, Parts
+from .handlers.opaque import HandleHolder, Opaque
+from .handlers.table import kind_of
 from .handles import Handles
-from .kinds.base import ATOMS, Column, Kind, Parts
-from .kinds.opaque import HandleHolder, Opaque
-from .kinds.table import kind_of
 from .origins import Origins
 from .scope import Scope
 
@@ -88,7 +88,7 @@ class Graph:
             found, level = self.table.add(level), []
             for cls, objects in _by_type(found, types):
                 for kind, members in self.kind_of(cls).divide(objects, self):
-                    level += self._visit(kind, members)
+                    level += self._child_side(kind, members)
 
     def finish(self) -> None:
         """Record the values that matter only to a process that has to make them."""
@@ -137,7 +137,7 @@ class Graph:
         group.contents.extend(contents)
         return reached + contents.parts if reached else contents.parts
 
-    def _visit(self, kind: Kind, objects: list[Any]) -> list[Any]:
+    def _child_side(self, kind: Kind, objects: list[Any]) -> list[Any]:
         if kind.leads_on:
             self.leads += objects
         if kind.constant:

@@ -17,8 +17,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
-from .kinds.base import PLAIN
-from .kinds.instances import attributes_of, layout_of
+from .handlers.base import PLAIN
+from .handlers.instances import attributes_of, layout_of
 from .memory import Block, region_at
 from .origins import Origins, module_vars
 
@@ -56,9 +56,9 @@ class Handles:
         suspect = finalized or _has_destructor(type(owner)) or self._calls_native(type(owner))
         return suspect and self._search(owner, finalized).finds(zip(repeat(None), parts))
 
-    def _search(self, obj: object, finalized: bool) -> "_Search":
+    def _search(self, obj: object, finalized: bool) -> "_HandleSearch":
         frees = finalized or _has_destructor(type(obj))
-        return _Search(obj, frees, frees and self._calls_native(type(obj)))
+        return _HandleSearch(obj, frees, frees and self._calls_native(type(obj)))
 
     def _calls_native(self, cls: type) -> bool:
         """Whether a method names something of ctypes' or cffi's."""
@@ -72,7 +72,7 @@ class Handles:
         return self._callers[cls]
 
 
-class _Search:
+class _HandleSearch:
     """Looks through an object's containers, and through the helper objects of its own module."""
 
     def __init__(self, owner: object, frees: bool, calls_native: bool) -> None:

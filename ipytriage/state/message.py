@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, compress, count, repeat
 from typing import Any
 
-from .kinds.base import ATOMS, CannotTravelError, Column, Kind
-from .notices import Notice
+from .handlers.base import ATOMS, CannotTravelError, Column, Kind
+from .notices import StateNotice
 from .payloads import Payload
 
 _INVERT = bytes.maketrans(b"\0\1", b"\1\0")
@@ -113,4 +113,4 @@ class Message:
     imports: list[str] = field(default_factory=list)
     homes: dict[int, tuple[str, str]] = field(default_factory=dict)  # Where a module may have its own copy.
     cautions: dict[int, CannotTravelError] = field(default_factory=dict)
-    notices: list[Notice] = field(default_factory=list)
+    notices: list[StateNotice] = field(default_factory=list)

@@ -14,17 +14,17 @@ from typing import Any, Literal
 from . import bindings, cuda, mentions
 from .blame import name_problems
 from .decode import Decoder
-from .departure import Departure
 from .graph import Graph, Table
-from .kinds.base import CannotTravelError
-from .kinds.foreign import dangling_pointers
-from .kinds.opaque import NOT_MOVED, Placeholder, absence_of
-from .kinds.storages import Storage
+from .handlers.base import CannotTravelError
+from .handlers.opaque import NOT_MOVED, Placeholder, absence_of
+from .handlers.stdlib_ctypes import dangling_pointers
+from .handlers.torch_storages import Storage
+from .kernel_side import KernelSide
 from .memory import Block, OtherMemory
 from .message import Message
-from .notices import Notice
+from .notices import StateNotice
 from .origins import Origins, is_users, silence
-from .parcel import Parcel, unpack
+from .packing import PackedMessage, unpack
 from .payloads import Payload, pieces_of
 from .scope import Scope, StateError, collection_paused
 
@@ -53,7 +53,7 @@ class Manifest:
     addresses: list[Problem]
 
 
-class Move(Departure):
+class Move(KernelSide):
     """The old process's side. It changes nothing, and `rollback` must follow if the process goes on."""
 
     def __init__(self, scope: Scope, extras: Mapping[str, Any], outlives_sender: bool) -> None:
@@ -101,12 +101,12 @@ def import_all(names: Iterable[str]) -> None:
 
 
 def settle(
-    scope: Scope, parcel: Parcel, manifest: Manifest, if_full: IfFull
-) -> tuple[dict[str, Any], list[Notice]]:
+    scope: Scope, packed: PackedMessage, manifest: Manifest, if_full: IfFull
+) -> tuple[dict[str, Any], list[StateNotice]]:
     """In the new process: make the variables. Returns the extras, and notices of what did not come."""
     import_all(manifest.own_modules)
     with collection_paused(), silence():
-        (message, _, _, sender), cargo, meter = unpack(parcel)
+        (message, _, _, sender), cargo, meter = unpack(packed)
         memory = OtherMemory(sender[0], sender[1].fd) if sender else None
         graph, notices = Graph(scope, Table(scope.fixed_objects()), Origins(scope)), []
         decoder = Decoder(message, graph, memory, meter)
@@ -116,7 +116,7 @@ def settle(
             except StateError as shortage:
                 if if_full == "raise":
                     raise
-                notices.append(Notice("moved-to-host", (), _ON_HOST.format(shortage)))
+                notices.append(StateNotice("moved-to-host", (), _ON_HOST.format(shortage)))
                 decoder = Decoder(_for_host(message), graph, memory, meter)
             decoder.run()
         objects = decoder.objects
@@ -144,7 +144,7 @@ def _for_host(message: Message) -> Message:
     return message
 
 
-def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[Notice]:
+def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[StateNotice]:
     """One notice for the variables that the same cells made and that have the same fault. IPython's own get none."""
     groups: dict[tuple[str, str, tuple[int, ...]], list[str]] = defaultdict(list)
     told = set()
@@ -156,7 +156,7 @@ def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[Notice
                 groups[error.what, ending, tuple(makers.cells(name))].append(name)
     for (what, ending, _), names in groups.items():
         subject = ", ".join(f"`{name}`" for name in names) + (" each" if len(names) > 1 else "")
-        yield Notice(NOT_MOVED, tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
+        yield StateNotice(NOT_MOVED, tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
 
 
 class _Makers:

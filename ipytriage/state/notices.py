@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .kinds.base import CannotTravelError
+from .handlers.base import CannotTravelError
 
 _MOST_NAMES = 5
 _ENDINGS = {
@@ -19,7 +19,7 @@ _ENDINGS = {
 
 
 @dataclass(frozen=True)
-class Notice:
+class StateNotice:
     code: str
     names: tuple[str, ...]
     text: str
@@ -40,7 +40,7 @@ def holders(
     return hidden
 
 
-def describe(problems: Iterable[tuple[CannotTravelError, Sequence[str]]]) -> list[Notice]:
+def describe(problems: Iterable[tuple[CannotTravelError, Sequence[str]]]) -> list[StateNotice]:
     """One notice for each sort of problem, which names a variable once."""
     grouped: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     told: set[str] = set()
@@ -49,7 +49,7 @@ def describe(problems: Iterable[tuple[CannotTravelError, Sequence[str]]]) -> lis
             told.update(new)
             grouped[error.code, error.what, error.remedy] += new
     return [
-        Notice(code, tuple(names), f"{_subject(names)} {what}. {_ENDINGS[code]} {remedy}".strip())
+        StateNotice(code, tuple(names), f"{_subject(names)} {what}. {_ENDINGS[code]} {remedy}".strip())
         for (code, what, remedy), names in grouped.items()
     ]
 

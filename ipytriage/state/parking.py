@@ -8,11 +8,11 @@ from typing import Any
 
 from . import cuda
 from .graph import Graph
-from .kinds.storages import load_torch, storage_of
-from .kinds.tensors import CompoundTensor, Tensor, undisturbed
+from .handlers.torch_storages import load_torch, storage_of
+from .handlers.torch_tensors import CompoundTensor, Tensor, undisturbed
 from .memory import Block, Host
-from .notices import Notice
-from .parcel import Progress, no_room
+from .notices import StateNotice
+from .packing import Progress, no_room
 
 CONTEXT = 600 * 2**20  # What a child's own CUDA context takes.
 
@@ -65,7 +65,7 @@ class Parking:
         if self._copies:
             load_torch().cuda.empty_cache()
 
-    def restore(self, progress: Progress | None) -> Notice | None:
+    def restore(self, progress: Progress | None) -> StateNotice | None:
         """Put everything back. What the device will not take goes on as CPU tensors, and the notice says so."""
         copies, self._copies = self._copies, {}
         patience, stranded, cause = cuda.Patience(cuda.PATIENCE, progress), {}, ""
@@ -78,7 +78,7 @@ class Parking:
         if not stranded:
             return None
         _move_to_host(stranded)
-        return Notice(
+        return StateNotice(
             "moved-to-cpu",
             (),
             f"{sum(host.nbytes() for host in stranded.values()) / 2**20:,.0f} MiB of the notebook's tensors could "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .memory import CHUNK, Block, OtherMemory, are_equal, prefer_huge_pages, region_at
-from .parcel import Meter
+from .packing import Meter
 from .tokens import Outgoing, Stored
 
 STEP = 16 * CHUNK

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import mentions
 from .graph import Graph
-from .kinds.opaque import frame_of
+from .handlers.opaque import frame_of
 from .origins import is_users, module_vars
 from .surfaces import attributes, is_owned
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from .kinds.base import UNSET
+from .handlers.base import UNSET
 
 # The globals that `torch.compile` adds for its own code.
 _COMPILED = re.compile(r"__import_\w+|__\w+_\d+(_[0-9a-f_]+)?|\w*_\d{9,}_c\d.*")

@@ -9,16 +9,16 @@ from .blame import name_problems
 from .decode import Decoder
 from .encode import new_batches
 from .graph import Graph, Table
-from .kinds.base import CannotTravelError
+from .handlers.base import CannotTravelError
 from .message import Message, Packed
 from .origins import Origins, silence
-from .parcel import Parcel, pack, unpack
+from .packing import PackedMessage, pack, unpack
 from .payloads import pieces_of
 from .reach import Reach
 from .scope import Scope, collection_paused
 
 
-def pack_variables(scope: Scope, chosen: Mapping[str, Any]) -> Parcel:
+def pack_variables(scope: Scope, chosen: Mapping[str, Any]) -> PackedMessage:
     """The scope's variables that their classes and functions name go with them."""
     with collection_paused():
         graph = Graph(scope, Table(scope.fixed_objects()), Origins(scope))
@@ -38,11 +38,11 @@ def pack_variables(scope: Scope, chosen: Mapping[str, Any]) -> Parcel:
 
 
 def unpack_variables(
-    scope: Scope, parcel: Parcel
+    scope: Scope, packed: PackedMessage
 ) -> tuple[dict[str, Any], list[tuple[CannotTravelError, list[str]]]]:
     """Returns the variables, and for each object that did not arrive whole, every variable that leads to it."""
     with collection_paused(), silence():
-        message, cargo, meter = unpack(parcel)
+        message, cargo, meter = unpack(packed)
         decoder = Decoder(message, Graph(scope, Table(scope.fixed_objects()), Origins(scope)), None, meter)
         with contextlib.closing(cargo):
             decoder.reserve(cuda.Patience(cuda.PATIENCE))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .assigned import ASSIGNED
-from .kinds.base import UNSET
-from .kinds.classes import class_attributes, set_class_attribute
+from .handlers.base import UNSET
+from .handlers.classes import class_attributes, set_class_attribute
 from .mentions import Mentions
 from .origins import is_users, module_vars
 from .scope import without_compiled

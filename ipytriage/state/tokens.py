@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .parcel import Cargo
+    from .packing import Cargo
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Descriptor:
+class DescriptorToken:
     """An open file descriptor, or -1 if it could not be carried. The parcel owns the one that arrives."""
 
     fd: int

@@ -43,7 +43,7 @@ Row = Frame | Fold | Gap
 
 
 @dataclass(frozen=True)
-class Group:
+class ThreadGroup:
     """Threads whose stacks are the same."""
 
     threads: tuple[Thread, ...]
@@ -87,21 +87,21 @@ def _thread_name(report: Report, tid: int) -> str:
     return next((thread.name for thread in report.threads if thread.tid == tid and thread.name), str(tid))
 
 
-def groups(report: Report) -> list[Group]:
+def groups(report: Report) -> list[ThreadGroup]:
     """The culprit first, then threads in the user's code, then other Python threads, then the rest."""
     alike: dict[object, list[Thread]] = {}
     for thread in report.threads:
         stack = tuple(map(_identity, thread.frames))
         alike.setdefault((thread.culprit, thread.role, thread.wait, stack), []).append(thread)
 
-    def rank(group: Group) -> tuple[bool, bool, bool]:
+    def rank(group: ThreadGroup) -> tuple[bool, bool, bool]:
         frames = group.first.frames
         return group.first.culprit, any(f.user for f in frames), any(f.kind == "python" for f in frames)
 
-    return sorted((Group(tuple(threads)) for threads in alike.values()), key=rank, reverse=True)
+    return sorted((ThreadGroup(tuple(threads)) for threads in alike.values()), key=rank, reverse=True)
 
 
-def selected_rows(report: Report, group: Group, selection: Selection) -> list[Row] | None:
+def selected_rows(report: Report, group: ThreadGroup, selection: Selection) -> list[Row] | None:
     """A search gives the frames that show its text, else the whole stack if another of its lines does, else None."""
     listed = rows(group.first, selection.level)
     if not selection.search:

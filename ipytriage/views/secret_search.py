@@ -126,7 +126,7 @@ def find_secrets(text: str, *, is_code: bool = False) -> list[list[Span]]:
     lines = re.compile(r"\S(?:.*\S)?")
     found = (
         [line.span() for line in lines.finditer(text, *span)]
-        for span in set(_Search(text, is_code).spans())
+        for span in set(_SecretSearch(text, is_code).spans())
         if "PRIVATE KEY" not in text[slice(*span)]
     )
     return [pieces for pieces in (*keys, *found) if pieces]
@@ -145,7 +145,7 @@ def _private_keys(text: str) -> Iterator[list[Span]]:
             yield [line.span() for line in itertools.compress(lines, long)]
 
 
-class _Search:
+class _SecretSearch:
     def __init__(self, text: str, is_code: bool) -> None:
         self.text, self.is_code = text, is_code
         self.parts = [m.span(m.lastgroup or 0) for m in _NOT_CODE.finditer(text)] if is_code else []

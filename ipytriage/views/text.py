@@ -17,7 +17,7 @@ _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "
 _MOST_GROUPS, _MOST_ROWS, _MOST_CODE_LINES, _OUTPUT_LINES = 8, 40, 40, 12
 
 
-class Check(Protocol):
+class DoctorRow(Protocol):
     """One finding of `doctor`."""
 
     @property
@@ -130,7 +130,7 @@ def render_notices(notices: Sequence[Notice]) -> str:
     return str(page)
 
 
-def render_checks(checks: Iterable[Check]) -> str:
+def render_checks(checks: Iterable[DoctorRow]) -> str:
     page = Page()
     marks = {True: ("ok  ", "green"), False: ("NO  ", "red"), None: ("--  ", "")}
     for check in checks:

@@ -51,7 +51,7 @@ EFFECTS = {"fixes": "fixes the bug", "avoids": "avoids the bug", "reveals": "rev
 
 def headline(report: Report) -> str:
     """What happened, where, and what became of the variables."""
-    return "; ".join(part for part in (event(report), aftermath(report)) if part)
+    return "; ".join(part for part in (event(report), consequence(report)) if part)
 
 
 def event(report: Report) -> str:
@@ -64,7 +64,7 @@ def _activity(report: Report) -> str:
     return f"{',' if _where(report) else ''} {one_line(report.activity, 80)}"
 
 
-def aftermath(report: Report) -> str:
+def consequence(report: Report) -> str:
     if report.origin == "black-box":
         return "the kernel died, and its variables are lost"
     if report.restored:

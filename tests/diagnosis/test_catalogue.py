@@ -3,23 +3,23 @@ from pathlib import Path
 
 import pytest
 
-from ipytriage import traces
+from ipytriage import parsing
 from ipytriage.diagnosis import diagnose
 from ipytriage.diagnosis.catalogue import CATALOGUE
-from ipytriage.diagnosis.entry import Run
+from ipytriage.diagnosis.entry import LiveExample
 from ipytriage.diagnosis.manual import manual
 
 FAMILIES = """segfault heap-corruption refcount stack-overflow illegal-instruction arithmetic-fault bus-error
 cpp-exception native-exit thread-race fork-unsafe deadlock collective-hang worker-died shared-memory
 file-descriptors host-oom cuda-oom cuda-assert cuda-illegal-access cuda-library-error library-mismatch
 openmp-conflict mps"""
-STATIC = [entry for entry in CATALOGUE if not isinstance(entry.example, Run)]
+STATIC = [entry for entry in CATALOGUE if not isinstance(entry.example, LiveExample)]
 
 
 @pytest.mark.parametrize("entry", STATIC, ids=lambda entry: entry.code)
 def test_an_example_gets_its_own_entry_first(entry):
     example = entry.example
-    report = diagnose(traces.read(example) if isinstance(example, str) else example)
+    report = diagnose(parsing.read(example) if isinstance(example, str) else example)
     assert [diagnosis.code for diagnosis in report.diagnoses][:1] == [entry.code]
     first = report.diagnoses[0]
     assert first.evidence

@@ -3,9 +3,9 @@
 import pytest
 
 from ipytriage.diagnosis.catalogue import CATALOGUE
-from ipytriage.diagnosis.entry import Run
+from ipytriage.diagnosis.entry import LiveExample
 
-LIVE = [entry for entry in CATALOGUE if isinstance(entry.example, Run)]
+LIVE = [entry for entry in CATALOGUE if isinstance(entry.example, LiveExample)]
 
 
 @pytest.mark.parametrize("entry", LIVE, ids=lambda entry: entry.code)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ipytriage import Report, explain, traces
+from ipytriage import Report, explain, parsing
 from ipytriage.common.platform import Platform, recognise
 from ipytriage.diagnosis import diagnose
 from ipytriage.diagnosis.catalogue import CATALOGUE
@@ -14,7 +14,7 @@ from ipytriage.report import Memory
 
 from .advice import advice
 
-EXAMPLES = [traces.read(entry.example) for entry in CATALOGUE if isinstance(entry.example, str)]
+EXAMPLES = [parsing.read(entry.example) for entry in CATALOGUE if isinstance(entry.example, str)]
 FOREIGN = {
     "windows": r"lscpu|dmesg|ulimit|\bldd\b|\bgrep\b|^export |^unset |sudo|/dev/shm|\bLD_|otool|^[^#\n]*-c '",
     "macos": r"lscpu|dmesg|\bldd\b|/dev/shm|\bLD_|nvidia-smi",

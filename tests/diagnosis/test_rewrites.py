@@ -4,7 +4,7 @@ import pytest
 
 from ipytriage.diagnosis import diagnose
 from ipytriage.diagnosis.rewrites import concurrency, devices, gradients, loaders, native
-from ipytriage.diagnosis.rewrites.cell import Cell
+from ipytriage.diagnosis.rewrites.cell import CellSource
 from ipytriage.report import ExceptionInfo, Frame, Report
 
 from ..support.cases import load_case
@@ -313,4 +313,4 @@ TEXTS = [
     ("rewrite", "cell", "lines", "expected"), TEXTS, ids=[row[0].__name__ for row in TEXTS]
 )
 def test_other_spellings(rewrite, cell, lines, expected):
-    assert rewrite(Cell(cell, frames=frames(*lines))) == expected
+    assert rewrite(CellSource(cell, frames=frames(*lines))) == expected

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ipytriage.experiments import verify
-from ipytriage.experiments.bench import OutOfTimeError
-from ipytriage.isolation import Cell, Options
+from ipytriage.experiments.rerunner import OutOfTimeError
+from ipytriage.fresh import IsolatedCell, Options
 from ipytriage.report import Diagnosis, ExceptionInfo, Report, Workaround
 from ipytriage.views import wording
 
@@ -25,10 +25,10 @@ class ScriptedBench:
     runs = property(lambda self: len(self.order))
 
     def original(self, report):
-        return Cell("unchanged")
+        return IsolatedCell("unchanged")
 
     def parse(self, text):
-        return Cell(text, Options())
+        return IsolatedCell(text, Options())
 
     def reseeded(self, cell, seed):
         return cell

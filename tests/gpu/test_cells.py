@@ -193,7 +193,7 @@ def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
     kernel.ok("%config TriageMagics.gpu_copy_limit = '0'\nx = torch.ones(2**22, device='cuda')")
     kernel.ok(
         "from unittest import mock\n"
-        "full = mock.patch('ipytriage.capture.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()"
+        "full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()"
     )
     result = kernel.run("%%isolate\nprint('ran')")
     refused = kernel.run("%triage restart")

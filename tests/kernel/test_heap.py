@@ -22,7 +22,7 @@ block = next(
 )
 """
 OVERFLOW = "ctypes.memset(block, 0x41, 2016)"
-CHECK = "from ipytriage.capture import is_heap_damaged"
+CHECK = "from ipytriage.monitor import is_heap_damaged"
 
 
 def printed(code):

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from ipytriage.capture.system.procfs import number_after, read_text
+from ipytriage.common.processes.procfs import number_after, read_text
 
 from ..support.confinement import FORBID, SmallMachine, python_without_ptrace
 from ..support.frontend import EVERY_STACK, SEGFAULT, WAIT_FOR, Frontend, answers

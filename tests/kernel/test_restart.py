@@ -233,7 +233,7 @@ def command_of(pid):
 
 def test_it_is_refused_without_room_for_a_second_copy(front):
     front.ok(
-        "from ipytriage.capture import Ceiling\nroom, data = Ceiling.room, __import__('numpy').ones(2**20)"
+        "from ipytriage.monitor import Ceiling\nroom, data = Ceiling.room, __import__('numpy').ones(2**20)"
     )
     old = front.pid()
     result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")

@@ -149,7 +149,7 @@ def test_named_shared_memory_does_not_close_a_descriptor_by_the_childs_number(sh
 # The profiler stands for a thread that gets its turn at each call of a Python function.
 LIVE_QUEUE = """
 import itertools, queue, sys
-from ipytriage.isolation.scope import scope_of
+from ipytriage.fresh.scope import scope_of
 from ipytriage.state import depart
 jobs, numbers = queue.SimpleQueue(), itertools.count()
 sys.setprofile(lambda frame, event, _: event == "call" and jobs.put(next(numbers)))

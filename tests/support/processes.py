@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from ipytriage.capture.system.procfs import POST_MORTEM_NAME
+from ipytriage.common.processes.procfs import POST_MORTEM_NAME
 
 from .limits import cap_resources, user_environment
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...common.fatal_lines import Kind
-from ..entry import Depth, Entry, Finding, Run, Tells, died_of, dies_in, either, found, says
+from ..entry import Depth, Entry, Finding, LiveExample, Tells, died_of, dies_in, either, found, says
 from ..facts import Facts
 from ..remedies import native, workers
 
@@ -279,7 +279,7 @@ ENTRIES = (
         "Some C and Fortran libraries handle an error by printing a line and exiting, which Python cannot "
         "catch. os._exit() does the same.",
         _exit_called,
-        Run("import ctypes\nctypes.CDLL(None).exit(3)"),
+        LiveExample("import ctypes\nctypes.CDLL(None).exit(3)"),
         next_step="Its last output usually names the bad input. Check for that before the call, or skip the item.",
         tells=Tells.MECHANISM,
     ),

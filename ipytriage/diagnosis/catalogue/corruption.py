@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..entry import Depth, Entry, Finding, Rule, Run, Tells, dies_in, either, found, says
+from ..entry import Depth, Entry, Finding, LiveExample, Rule, Tells, dies_in, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..text import Hit
@@ -243,7 +243,7 @@ ENTRIES = (
         "bring the same symbols. A write past the end of the block before it looks the same to the "
         "allocator.",
         lambda facts: found("certain", facts.find(*_DOUBLE_FREE), _noticed(facts)),
-        Run(
+        LiveExample(
             "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.malloc.restype = ctypes.c_void_p\n"
             "block = ctypes.c_void_p(libc.malloc(900))\nlibc.free(block); libc.free(block)"
         ),

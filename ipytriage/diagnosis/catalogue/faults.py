@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from ..entry import Depth, Entry, Finding, Run, Tells, died_of, found
+from ..entry import Depth, Entry, Finding, LiveExample, Tells, died_of, found
 from ..facts import Facts
 from ..remedies import native, workers
 from ..stacks import Stack, describe, is_interpreter
@@ -114,7 +114,7 @@ ENTRIES = (
         "The page that was touched has no file behind it. The file was truncated or rewritten while it was "
         "mapped, its disk is full, or its network file system has dropped it.",
         _truncated,
-        Run(
+        LiveExample(
             "import mmap, tempfile\nfile = tempfile.TemporaryFile()\nfile.truncate(2**20)\n"
             "view = mmap.mmap(file.fileno(), 0)\nfile.truncate(0)\nview[2**19]"
         ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
-from ..entry import Depth, Entry, Finding, Run, either, found, says
+from ..entry import Depth, Entry, Finding, LiveExample, either, found, says
 from ..facts import Facts
 from ..remedies import native, workers
 from ..stacks import Stack
@@ -163,7 +163,9 @@ ENTRIES = (
         "The cell was isolated by fork, which CUDA does not survive",
         "This is no bug in the cell. The kernel had already used the CUDA driver, and a fork of it cannot.",
         _our_fork,
-        Run("raise RuntimeError('Cannot re-initialize CUDA in forked subprocess.')", "--backend fork"),
+        LiveExample(
+            "raise RuntimeError('Cannot re-initialize CUDA in forked subprocess.')", "--backend fork"
+        ),
         (workers.FRESH,),
     ),
     Entry(
@@ -246,7 +248,7 @@ ENTRIES = (
         "The parent had started the pool before it forked: an executor, or a library's own, such as rayon in polars "
         "and tokenizers. A fork copies the pool's records but not its threads, so work given to it is never done.",
         either(_other_pool, _warned_of_pool),
-        Run(
+        LiveExample(
             "import multiprocessing\nfrom concurrent.futures import ThreadPoolExecutor\n"
             "helpers = ThreadPoolExecutor(1)\nhelpers.submit(int).result()\n"
             "worker = multiprocessing.get_context('fork').Process(target=lambda: helpers.submit(int).result())\n"
@@ -264,7 +266,7 @@ ENTRIES = (
         "A fork copies each lock as it is at that instant, but only the thread that forks. A lock that "
         "another thread was holding stays locked in the worker for ever.",
         _held_lock,
-        Run(
+        LiveExample(
             "import multiprocessing, threading\nlock = threading.Lock()\ndef work():\n    lock.acquire()\n"
             "worker = multiprocessing.get_context('fork').Process(target=work)\n"
             "with lock:\n    worker.start()\nworker.join()",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...report import FULL_PIPE
-from ..entry import Depth, Entry, Finding, Run, Tells, found, says
+from ..entry import Depth, Entry, Finding, LiveExample, Tells, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import LAUNCHER, Stack
@@ -174,7 +174,7 @@ ENTRIES = (
         "told. A multiprocessing pool's result thread dies in this way when what a worker returns or raises cannot "
         "be unpickled, such as an exception whose __init__ takes several arguments.",
         _thread_died,
-        Run(
+        LiveExample(
             "import queue, threading\nresults = queue.Queue()\n"
             "threading.Thread(target=lambda: results.put(1 / 0)).start()\nresults.get()",
             _HANG,
@@ -190,7 +190,7 @@ ENTRIES = (
         "Native code kept the GIL and then waited for another thread. If that one needs the GIL, for "
         "instance to run a Python callback, neither can go on, and an interrupt is never seen.",
         _gil,
-        Run(
+        LiveExample(
             "import ctypes\nlibc, thread = ctypes.PyDLL(None), ctypes.c_ulong()\n"
             "callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: __import__('time').sleep(0.2))\n"
             "libc.pthread_create(ctypes.byref(thread), None, callback, None)\n"
@@ -208,7 +208,7 @@ ENTRIES = (
         "Fewer threads reached the barrier than it was made for. One has failed or left early, or a short "
         "last batch was split into fewer pieces than there are replicas.",
         _barrier,
-        Run("import threading\nthreading.Barrier(2).wait()", _HANG),
+        LiveExample("import threading\nthreading.Barrier(2).wait()", _HANG),
         (workers.ONE_THREAD, gpu.ONE_GPU, workers.BARRIER_TIMEOUT),
         "Size the barrier by the threads that really start, or drop the last batch (drop_last=True).",
     ),
@@ -220,7 +220,7 @@ ENTRIES = (
         "A pipe holds little. The other process cannot end until its output is read, and this one will not "
         "read until the other has ended.",
         _full_pipe,
-        Run(
+        LiveExample(
             "import multiprocessing\ncontext = multiprocessing.get_context('fork')\nqueue = context.Queue()\n"
             "worker = context.Process(target=queue.put, args=(bytes(2**20),))\nworker.start()\nworker.join()",
             _HANG,
@@ -235,7 +235,7 @@ ENTRIES = (
         "Each of these threads is blocked on a lock, at a different line, and none is left to release one. "
         "They probably take the same locks in opposite orders.",
         _lock_cycle,
-        Run(
+        LiveExample(
             "import threading\na, b, both = threading.Lock(), threading.Lock(), threading.Barrier(2)\n"
             "def other():\n    with b:\n        both.wait()\n        a.acquire()\n"
             "threading.Thread(target=other).start()\nwith a:\n    both.wait()\n    b.acquire()",
@@ -251,7 +251,7 @@ ENTRIES = (
         "A thread waits for a lock that no thread will release",
         "The thread holds the lock already, or whoever took it has ended without releasing it.",
         _own_lock,
-        Run("import threading\nlock = threading.Lock()\nwith lock:\n    lock.acquire()", _HANG),
+        LiveExample("import threading\nlock = threading.Lock()\nwith lock:\n    lock.acquire()", _HANG),
         (workers.REENTRANT,),
     ),
     Entry(
@@ -286,7 +286,7 @@ ENTRIES = (
         "It is blocked on a lock, a queue, a pipe or another thread. What should answer has ended, is "
         "blocked too, or is outside this process.",
         _blocked,
-        Run("import queue\nqueue.Queue().get()", _HANG),
+        LiveExample("import queue\nqueue.Queue().get()", _HANG),
         (gpu.ONE_GPU, *workers.WITHOUT_WORKERS, workers.ONE_THREAD, workers.THREAD_POOL),
         "Find who should release, put or reply, and read that thread's stack. A timeout on the wait turns it "
         "into an error.",
@@ -310,7 +310,7 @@ ENTRIES = (
         "The code was still running when its time ran out",
         "No deadlock was seen. The work is slow, or a loop never reaches its end.",
         _still_running,
-        Run("while True:\n    pass", "--timeout 1"),
+        LiveExample("while True:\n    pass", "--timeout 1"),
         next_step="Check the loop's condition at the line shown, or allow more time.",
     ),
 )

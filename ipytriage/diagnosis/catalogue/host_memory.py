@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import timeline
 from ..causes import filling, holding
-from ..entry import Depth, Entry, Finding, Run, found, says
+from ..entry import Depth, Entry, Finding, LiveExample, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..rewrites.gradients import kept_with_graph
@@ -196,7 +196,7 @@ ENTRIES = (
         "memory is quadratic in its input: a cross join, all pairwise distances, or DBSCAN, which stores every "
         "point's neighbourhood.",
         _one_call,
-        Run(
+        LiveExample(
             "import itertools\npairs = list(itertools.product(range(3000), repeat=2))", "--memory-limit 300M"
         ),
         (workers.SMALLER_BATCH.if_in_cell,),
@@ -210,7 +210,7 @@ ENTRIES = (
         "A tensor that requires gradients holds all the activations that led to it. Summing or collecting "
         "such tensors keeps them for every step, until memory runs out.",
         _graph_kept,
-        Run(
+        LiveExample(
             "import time, torch\nmodel, total = torch.nn.Linear(2048, 1), 0\nfor step in range(150):\n"
             "    total += model(torch.ones(1024, 2048)).mean()\n    time.sleep(0.02)",
             "--memory-limit 700M",
@@ -225,7 +225,7 @@ ENTRIES = (
         "Each worker has its own copy of whatever it caches. Even reading a large list or dict of Python "
         "objects copies it, page by page, because reading changes reference counts.",
         _workers_grow,
-        Run(
+        LiveExample(
             "import multiprocessing, time\ndef work(cache):\n    for step in range(100):\n"
             "        cache.append(b'x' * 2**22)\n        time.sleep(0.02)\n"
             "multiprocessing.get_context('fork').Pool(2).map(work, [[], []])",
@@ -242,7 +242,7 @@ ENTRIES = (
         "Something is kept from every step: a list of outputs, a cache, open figures, or a leak in a "
         "library.",
         _steady,
-        Run(
+        LiveExample(
             "import time\nkept = []\nfor step in range(150):\n    kept.append(b'x' * 2**22)\n"
             "    time.sleep(0.02)",
             "--memory-limit 350M",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...report import CauseKind
-from ..entry import Depth, Entry, Finding, Rule, Run, found
+from ..entry import Depth, Entry, Finding, LiveExample, Rule, found
 from ..facts import Facts
 from ..remedies import native, values
 from .values import JIT_EXAMPLE
@@ -39,7 +39,7 @@ ENTRIES = (
         "The allocator's records were checked between the lines of your code. The line that crashed only came "
         "across the damage.",
         _located("heap"),
-        Run(
+        LiveExample(
             "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.calloc.restype = ctypes.POINTER(ctypes.c_long)\n"
             "counts = libc.calloc(300, 8)\nfor label in (7, -1, 3):\n    counts[label] += 2\nlibc.free(counts)",
             locate=True,
@@ -54,7 +54,7 @@ ENTRIES = (
         "Native code that it calls lowers an object's reference count without a reference being dropped, typically "
         "by returning an object without Py_INCREF. The object is freed while it is in use.",
         _located("refcount"),
-        Run(
+        LiveExample(
             "import ctypes\nblock = bytes(2**26)\nowners = [block] * 5\nfor step in range(50):\n"
             "    ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(id(block)))\n    owners[0][0]",
             locate=True,
@@ -70,7 +70,7 @@ ENTRIES = (
         "Other items pass, and this one fails when it is run alone. So loading in the main process would not "
         "help.",
         _located("item", follows=True),
-        Run(
+        LiveExample(
             "import ctypes\nnames = [b'a', b'b', 16, b'd']\nfor name in names:\n    ctypes.string_at(name)",
             locate=True,
         ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..entry import Depth, Entry, Finding, Rule, Run, Tells, either, found
+from ..entry import Depth, Entry, Finding, LiveExample, Rule, Tells, either, found
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import AT_EXIT
@@ -90,7 +90,7 @@ ENTRIES = (
         "torch and scipy do not check sparse indices unless asked to, and their kernels use them as "
         "addresses.",
         either(flawed("sparse"), _segfault(_sparse)),
-        Run(
+        LiveExample(
             "import torch\ncolumns = torch.tensor([0, 10**11])\n"
             "matrix = torch.sparse_csr_tensor(torch.tensor([0, 1, 2]), columns, torch.ones(2), (2, 2))\n"
             "matrix @ torch.ones(2, 8)"
@@ -106,7 +106,7 @@ ENTRIES = (
         "Resizing a storage leaves every view of it with its old shape, pointing at memory that is gone. "
         "Offloading and sharding code does this on purpose, and must restore the storage before any use.",
         either(_stale, _segfault(_freed_storage)),
-        Run(
+        LiveExample(
             "import torch\nweights = torch.ones(4096)\nweights.untyped_storage().resize_(0)\n"
             "weights * weights"
         ),
@@ -120,7 +120,7 @@ ENTRIES = (
         "An array over an mmap or a SharedMemory block does not keep it open. Once the block is closed or "
         "garbage-collected, the array points at nothing.",
         either(flawed("stale", _CLOSED), _segfault(_closed_mapping)),
-        Run(
+        LiveExample(
             "import tempfile, numpy\narray = numpy.memmap(tempfile.TemporaryFile(), mode='w+', shape=2**24)\n"
             "array._mmap.close()\narray.sum()"
         ),
@@ -134,7 +134,7 @@ ENTRIES = (
         "A few of torch's CPU kernels use labels, lengths or offsets as addresses without checking them. "
         "The crash comes and goes with the batch that holds the bad value.",
         _segfault(lambda facts: _in_line(facts, _UNCHECKED_INDICES)),
-        Run(
+        LiveExample(
             "import torch\nscores = torch.randn(9, 1, 5).log_softmax(2)\n"
             "torch.nn.functional.ctc_loss(scores, torch.tensor([[1, 2**42]]), [9], [2])"
         ),
@@ -203,7 +203,7 @@ ENTRIES = (
         "Nothing checks such a call. Without argtypes and restype, ctypes cuts a 64-bit pointer to 32 bits. "
         "A pointer also goes bad when its tensor, array or callback is freed, or when a length is too large.",
         either(_segfault(_foreign_call), _caught_by_ctypes),
-        Run("import ctypes\nctypes.string_at(16)"),
+        LiveExample("import ctypes\nctypes.string_at(16)"),
         (workers.FORK, native.GUARD, native.KEEP_GIL.only(lambda facts: facts.stack.has(r"^_?Py", 2))),
         "Compare argtypes, restype and each length with the C declaration, and keep the buffers in "
         "variables.",

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from ...report import Confidence, Flaw, FlawKind
 from ..causes import flaw_sentence
-from ..entry import Depth, Entry, Finding, Rule, Run, found
+from ..entry import Depth, Entry, Finding, LiveExample, Rule, found
 from ..facts import Facts
 from ..remedies import native, values
 
 _CLOSURE = r"^ @ $|ffi_closure|closure_fcn|_CallPythonObject|@ .*(?:libffi|_ctypes)"
-JIT_EXAMPLE = Run(
+JIT_EXAMPLE = LiveExample(
     "import numba, numpy\n@numba.njit\ndef mark(grid, place):\n    grid[place] = 1\nmark(numpy.zeros(4), 2**44)"
 )
 _LOCATE = "`%triage locate` re-runs the cell to find the line that {}."
@@ -109,7 +109,7 @@ ENTRIES = (
         "numpy refuses to write to a read-only array, but a tensor made from it and native code know nothing of "
         "that flag. An in-place operation then writes to pages that are not writable.",
         flawed("read-only"),
-        Run(
+        LiveExample(
             "import mmap, torch\npages = mmap.mmap(-1, 4096, prot=mmap.PROT_READ)\n"
             "row = torch.frombuffer(pages, dtype=torch.uint8)\nrow += 1"
         ),
@@ -124,7 +124,7 @@ ENTRIES = (
         "as_strided checks nothing, and numpy counts strides in bytes, so they must follow the array's itemsize. "
         "A view also outgrows a storage that has been made smaller.",
         flawed("strides"),
-        Run(
+        LiveExample(
             "import numpy\nfrom numpy.lib.stride_tricks import as_strided\nsamples = numpy.ones(8, 'float32')\n"
             "windows = as_strided(samples, (4, 2), (2**44, 4))\nwindows.max()"
         ),
@@ -138,7 +138,7 @@ ENTRIES = (
         "Unless a function has `restype` and `argtypes`, ctypes takes its result and its integer arguments for C "
         "ints, and drops the upper half of an address.",
         flawed("cut-pointer"),
-        Run(
+        LiveExample(
             "import ctypes\nlibc = ctypes.CDLL('libc.so.6')\nhandle = libc.calloc(2**26, 1)\n"
             "libc.memset(handle, 1, 8)"
         ),
@@ -152,7 +152,7 @@ ENTRIES = (
         "A library keeps only the callback's address. Once no variable refers to the callback object, it is freed, "
         "and the next call jumps into whatever is there now.",
         _callback,
-        Run(
+        LiveExample(
             "import ctypes\nprototype = ctypes.CFUNCTYPE(None)\n"
             "address = int(ctypes.cast(prototype(print), ctypes.c_void_p).value)\n"
             "import gc; gc.collect()\nlater = prototype(address)\nlater()"
@@ -167,7 +167,7 @@ ENTRIES = (
         "Native code seldom checks for them. Cast to an integer they become a wild index, and an iteration that "
         "compares with them never converges.",
         _not_finite,
-        Run(
+        LiveExample(
             "import ctypes, numpy\nweights = numpy.zeros(4) / 0\n"
             "ctypes.string_at(int(weights.astype('int64')[0]) + 2**63 + 16)"
         ),
@@ -182,7 +182,7 @@ ENTRIES = (
         "An input with no elements has no first element and often no buffer, and is the case that a library's "
         "tests most often miss.",
         _empty,
-        Run(
+        LiveExample(
             "import ctypes, torch\nboxes = torch.zeros(0, 4)\nctypes.c_float.from_address(boxes.data_ptr()).value"
         ),
         (native.OTHER_VERSION,),

@@ -6,14 +6,14 @@ import ast
 import re
 import textwrap
 
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import last_name
 
 _RESULT = "cell_result"
 _SHOWS_ITSELF = ("print", "pprint", "display", "show")
 
 
-def wrap(cell: Cell, first: ast.stmt, last: ast.stmt, header: str) -> list[Edit]:
+def wrap(cell: CellSource, first: ast.stmt, last: ast.stmt, header: str) -> list[Edit]:
     """Lines inside a string are not indented."""
     line = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
     start = cell.starts[line]
@@ -27,7 +27,7 @@ def wrap(cell: Cell, first: ast.stmt, last: ast.stmt, header: str) -> list[Edit]
     return edits + (_show_result(cell) if last.end_lineno == cell.tree.body[-1].end_lineno else [])
 
 
-def _show_result(cell: Cell) -> list[Edit]:
+def _show_result(cell: CellSource) -> list[Edit]:
     """IPython shows the cell's last expression only if it stands outside any block."""
     final = cell.tree.body[-1]
     if isinstance(final, ast.If) and cell.text(final).startswith("%time "):

@@ -28,10 +28,10 @@ class Edit:
     text: str
 
 
-Editor = Callable[["Cell"], Iterable[Edit]]
+Editor = Callable[["CellSource"], Iterable[Edit]]
 
 
-class Cell:
+class CellSource:
     def __init__(
         self,
         source: str,
@@ -129,10 +129,12 @@ class Cell:
         ]
 
     @functools.cached_property
-    def definitions(self) -> dict[str, Cell]:
+    def definitions(self) -> dict[str, CellSource]:
         """The functions and classes from earlier cells, by name."""
         parts = {
-            variable.name: Cell(textwrap.dedent(variable.source).strip("\n"), self.variables, self.frames)
+            variable.name: CellSource(
+                textwrap.dedent(variable.source).strip("\n"), self.variables, self.frames
+            )
             for variable in self.inherited()
             if variable.source
         }
@@ -158,7 +160,7 @@ class Cell:
                 yield from ((item.arg, item.value) for item in call.keywords if item.arg)
 
     @property
-    def parts(self) -> list[Cell]:
+    def parts(self) -> list[CellSource]:
         return [self, *self.definitions.values()]
 
     def span(self, node: Located) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from .blocks import wrap
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import argument, integer, last_name
 from .settings import change_inherited, change_literals, looked_up, named_values
 
@@ -25,7 +25,7 @@ _POOL_SIZES = {
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 
 
-def one_thread(cell: Cell) -> str | None:
+def one_thread(cell: CellSource) -> str | None:
     """Pools get one worker, and whatever counts the threads becomes 1."""
     sizes = _thread_counts(cell)
     counts = "|".join([_COUNT, *(size.id for size in sizes if isinstance(size, ast.Name))])
@@ -33,7 +33,7 @@ def one_thread(cell: Cell) -> str | None:
     def one(count: int) -> int:
         return 1 if count else 0
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         yield from change_literals(counts, one)(part)
         yield from (part.replace(size, "1") for size in sizes if size in part.parent and integer(size))
         for pool, size in _POOL_SIZES.items():
@@ -47,13 +47,13 @@ def one_thread(cell: Cell) -> str | None:
     for pool in cell.inherited("ThreadPoolExecutor|ThreadPool"):
         lines.append(f"{pool.name} = type({pool.name})(1)")
 
-    def look_ups(part: Cell) -> list[Edit]:
+    def look_ups(part: CellSource) -> list[Edit]:
         return [part.replace(node, "1") for node in looked_up(part, _COUNT) if "_" in last_name(node)]
 
     return cell.rewrite(edits, lines) or cell.rewrite(look_ups)
 
 
-def _thread_counts(cell: Cell) -> list[ast.expr]:
+def _thread_counts(cell: CellSource) -> list[ast.expr]:
     """The sizes of barriers and of the split of work among threads, and the arguments that these come from."""
     sizes = [
         size for part in cell.parts for c in part.calls("Barrier") if (size := argument(c, "parties", 0))
@@ -67,10 +67,10 @@ def _thread_counts(cell: Cell) -> list[ast.expr]:
     return sizes + [value for name, value in cell.passed() if name in names or re.fullmatch(_COUNT, name)]
 
 
-def threads_in_turn(cell: Cell) -> str | None:
+def threads_in_turn(cell: CellSource) -> str | None:
     """Each thread is joined as soon as it has started."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("start") if part.calls("join") else ():
             if call.args or not isinstance(call.func, ast.Attribute) or isinstance(call.func.value, ast.Call):
                 continue
@@ -84,10 +84,10 @@ def threads_in_turn(cell: Cell) -> str | None:
     return cell.rewrite(edits) if threaded else None
 
 
-def lock_the_call(cell: Cell) -> str | None:
+def lock_the_call(cell: CellSource) -> str | None:
     """The line that crashed runs under one lock."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.stmt):
             simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return))
             inside = any(isinstance(outer, ast.FunctionDef) for outer in part.ancestors(node))
@@ -97,8 +97,8 @@ def lock_the_call(cell: Cell) -> str | None:
     return cell.rewrite(edits, needs=[*cell.imports("threading"), "native_lock = threading.RLock()"])
 
 
-def one_torch_thread(cell: Cell) -> str | None:
-    def edits(part: Cell) -> list[Edit]:
+def one_torch_thread(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> list[Edit]:
         return [part.replace(call.args[0], "1") for call in part.calls("set_num_threads") if call.args]
 
     calls = [call for call in cell.calls("set_num_threads") if call.args]
@@ -106,8 +106,8 @@ def one_torch_thread(cell: Cell) -> str | None:
     return cell.rewrite(edits, [] if on_top else [*cell.imports("torch"), "torch.set_num_threads(1)"])
 
 
-def threads_for_processes(cell: Cell) -> str | None:
-    def edits(part: Cell) -> Iterator[Edit]:
+def threads_for_processes(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("Pool"):
             if not argument(call, "maxtasksperchild"):
                 yield part.replace(call.func, "ThreadPool")
@@ -124,7 +124,7 @@ def threads_for_processes(cell: Cell) -> str | None:
     return cell.rewrite(edits, needs=used)
 
 
-def spawn_workers(cell: Cell) -> str | None:
+def spawn_workers(cell: CellSource) -> str | None:
     """Only where workers run imported code: a spawned process cannot find what a notebook defines."""
     own_objects = any(name.startswith("__main__.") for v in cell.variables for name in v.types)
     if own_objects or cell.definitions or any(isinstance(node, _DEFINITIONS) for node in cell.parent):
@@ -138,8 +138,8 @@ def spawn_workers(cell: Cell) -> str | None:
     return cell.apply(edits) or cell.apply(first=default)
 
 
-def reentrant_locks(cell: Cell) -> str | None:
-    def edits(part: Cell) -> Iterator[Edit]:
+def reentrant_locks(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("Lock"):
             if part.dotted(call) in ("Lock", "threading.Lock"):
                 yield part.replace(call.func, "threading.RLock")
@@ -148,15 +148,15 @@ def reentrant_locks(cell: Cell) -> str | None:
     return cell.rewrite(edits, lines, needs=cell.imports("threading"))
 
 
-def barrier_timeouts(cell: Cell) -> str | None:
-    def edits(part: Cell) -> list[Edit]:
+def barrier_timeouts(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> list[Edit]:
         return [part.set_argument(c, "timeout", "5", 2) for c in part.calls("Barrier") if len(c.args) < 3]
 
     return cell.rewrite(edits)
 
 
-def join_daemon_threads(cell: Cell) -> str | None:
-    def edits(part: Cell) -> Iterator[Edit]:
+def join_daemon_threads(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for value in named_values(part, "daemon"):
             if isinstance(value, ast.Constant) and value.value is True:
                 yield part.replace(value, "False")
@@ -164,7 +164,7 @@ def join_daemon_threads(cell: Cell) -> str | None:
     return cell.rewrite(edits)
 
 
-def resumable_loop(cell: Cell) -> str | None:
+def resumable_loop(cell: CellSource) -> str | None:
     """The cell's main loop goes on after its last finished turn."""
     loops = [(part, node) for part in cell.parts for node in sorted(part.nodes(ast.For), key=part.span)]
     # The outermost one that was running, or else the cell's longest.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from .blocks import wrap
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import argument, integer, keyword, last_name
 
 _ACCELERATOR = re.compile(r"(?:cuda|mps)(?::\d+)?")
@@ -15,10 +15,10 @@ _RANKS = ("rank", "local_rank", "gpu", "gpu_id", "device_id")
 _DDP = "DistributedDataParallel|DDP"
 
 
-def on_the_cpu(cell: Cell) -> str | None:
+def on_the_cpu(cell: CellSource) -> str | None:
     """The CPU's kernels check their indices, and raise at the line that is wrong."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.Constant):
             compared = isinstance(part.parent[node], (ast.Compare, ast.JoinedStr))
             if isinstance(node.value, str) and _ACCELERATOR.fullmatch(node.value) and not compared:
@@ -58,10 +58,10 @@ def on_the_cpu(cell: Cell) -> str | None:
     return cell.rewrite(edits, lines)
 
 
-def one_gpu(cell: Cell) -> str | None:
+def one_gpu(cell: CellSource) -> str | None:
     """DataParallel with one device calls the model directly, and `model.module` keeps working."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("DataParallel"):
             devices = argument(call, "device_ids", 1)
             listed = devices is not None and not isinstance(devices, ast.Constant)
@@ -74,7 +74,7 @@ def one_gpu(cell: Cell) -> str | None:
     return cell.rewrite(edits, lines)
 
 
-def join_uneven_inputs(cell: Cell) -> str | None:
+def join_uneven_inputs(cell: CellSource) -> str | None:
     """The loop that feeds a DistributedDataParallel model runs under its `join()`."""
 
     models = {model.name for model in cell.inherited("DistributedDataParallel")}
@@ -82,7 +82,7 @@ def join_uneven_inputs(cell: Cell) -> str | None:
         made = part.calls(_DDP)
         models |= {last_name(node.targets[0]) for node in part.nodes(ast.Assign) if node.value in made}
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.nodes(ast.Call):
             outer = list(part.ancestors(call))
             loop = next((node for node in outer if isinstance(node, (ast.For, ast.While))), None)
@@ -97,16 +97,16 @@ def join_uneven_inputs(cell: Cell) -> str | None:
     return cell.rewrite(edits)
 
 
-def find_unused_parameters(cell: Cell) -> str | None:
+def find_unused_parameters(cell: CellSource) -> str | None:
     return cell.rewrite(
         lambda part: [part.set_argument(c, "find_unused_parameters", "True") for c in part.calls(_DDP)]
     )
 
 
-def random_on_device(cell: Cell) -> str | None:
+def random_on_device(cell: CellSource) -> str | None:
     """`torch.randn(n).cuda()` draws on the GPU in the first place."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for draw in part.calls("randn|rand|randint|randperm"):
             move = part.parent.get(part.parent[draw])
             if (

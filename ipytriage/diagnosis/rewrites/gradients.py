@@ -6,22 +6,22 @@ import ast
 from collections.abc import Iterator
 
 from .blocks import wrap
-from .cell import Cell, Edit
-from .graphs import Graph
+from .cell import CellSource, Edit
+from .graphs import AutogradUses
 from .nodes import last_name
 
 _LOOPS = (ast.For, ast.While, ast.AsyncFor, ast.ListComp)
 _TRAINS = r"backward|grad|step|fit|train"
 
 
-def detach_kept(cell: Cell) -> str | None:
+def detach_kept(cell: CellSource) -> str | None:
     """What a loop sums or collects is detached, unless the total is differentiated later."""
     return cell.rewrite(
         lambda part: [part.replace(v, f"{part.operand(v)}.detach()") for v in _kept(cell, part)]
     )
 
 
-def kept_with_graph(cell: Cell) -> str | None:
+def kept_with_graph(cell: CellSource) -> str | None:
     """The first statement that keeps a graph from one turn of a loop to the next."""
     for part in cell.parts:
         for value in _kept(cell, part):
@@ -30,11 +30,11 @@ def kept_with_graph(cell: Cell) -> str | None:
     return None
 
 
-def without_gradients(cell: Cell) -> str | None:
+def without_gradients(cell: CellSource) -> str | None:
     """Only for a cell that does not train."""
     if any(part.calls(_TRAINS) for part in cell.parts) or cell.calls("no_grad|inference_mode"):
         return None
-    graph = Graph(cell, cell)
+    graph = AutogradUses(cell, cell)
     heavy = [
         statement
         for statement in cell.tree.body
@@ -49,11 +49,11 @@ def without_gradients(cell: Cell) -> str | None:
     return cell.apply(wrap(cell, heavy[0], heavy[-1], "with torch.no_grad():"), cell.imports("torch"))
 
 
-def in_half_precision(cell: Cell) -> str | None:
+def in_half_precision(cell: CellSource) -> str | None:
     """Each run of assignments that call a model or a loss goes under autocast."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
-        graph = Graph(cell, part)
+    def edits(part: CellSource) -> Iterator[Edit]:
+        graph = AutogradUses(cell, part)
         runs: list[list[ast.stmt]] = []
         for node in sorted(part.nodes(ast.Assign), key=part.span):
             forward = any(isinstance(n, ast.Call) and graph.made_by(n) for n in ast.walk(node.value))
@@ -73,8 +73,8 @@ def in_half_precision(cell: Cell) -> str | None:
     return cell.rewrite(edits, needs=cell.imports("torch"))
 
 
-def _kept(cell: Cell, part: Cell) -> Iterator[ast.expr]:
-    graph = Graph(cell, part)
+def _kept(cell: CellSource, part: CellSource) -> Iterator[ast.expr]:
+    graph = AutogradUses(cell, part)
     for holder, value in _accumulations(part):
         outer = list(part.ancestors(value))
         in_loop = any(isinstance(node, _LOOPS) for node in (value, *outer))
@@ -94,7 +94,7 @@ def _items(value: ast.expr) -> list[ast.expr]:
     return [value.elt] if isinstance(value, ast.ListComp) else [value]
 
 
-def _accumulations(cell: Cell) -> Iterator[tuple[ast.expr, ast.expr]]:
+def _accumulations(cell: CellSource) -> Iterator[tuple[ast.expr, ast.expr]]:
     for node in cell.nodes(ast.AugAssign):
         yield node.target, node.value
     for statement in cell.nodes(ast.Assign):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from .cell import Cell
+from .cell import CellSource
 from .nodes import last_name
 
 _MAKES_GRAPH = re.compile(
@@ -31,10 +31,10 @@ _ENDS_GRAPH = {
 _NO_GRAPH_ATTRIBUTES = {"data", "shape", "ndim", "dtype", "device", "grad"}
 
 
-class Graph:
+class AutogradUses:
     """For one part of a cell: the cell itself, or a definition from an earlier one."""
 
-    def __init__(self, cell: Cell, part: Cell) -> None:
+    def __init__(self, cell: CellSource, part: CellSource) -> None:
         self._part = part
         self.users: set[str] = set()  # The functions that call a model, whatever they return.
         self._makers = {variable.name for variable in cell.inherited("Module")}
@@ -92,7 +92,7 @@ class Graph:
         return bool(_names(holder) & needed)
 
 
-def _assignments(part: Cell) -> list[tuple[ast.expr, ast.expr]]:
+def _assignments(part: CellSource) -> list[tuple[ast.expr, ast.expr]]:
     pairs: list[tuple[ast.expr, ast.expr]] = []
     for node in part.nodes(ast.Assign):
         for target in node.targets:

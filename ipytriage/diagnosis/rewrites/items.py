@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...report import Frame
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import argument, last_name
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -22,7 +22,7 @@ def {name}_without_bad_items(self, index, get_item={name}.__getitem__):
 
 @dataclass(frozen=True)
 class Loop:
-    part: Cell
+    part: CellSource
     items: ast.expr
     is_map: bool = False  # A pool takes all the items at once, so its progress through them tells nothing.
 
@@ -36,7 +36,7 @@ class Loop:
         return self.part.replace(self.items, template.replace("{}", self.part.as_argument(self.items), 1))
 
 
-def running_loops(cell: Cell, frames: Sequence[Frame]) -> list[Loop]:
+def running_loops(cell: CellSource, frames: Sequence[Frame]) -> list[Loop]:
     """Those around the lines of the frames, which come innermost first. The outermost loop is first."""
     found: list[Loop] = []
     for frame in reversed(frames):
@@ -47,7 +47,7 @@ def running_loops(cell: Cell, frames: Sequence[Frame]) -> list[Loop]:
     return found
 
 
-def _loops_of(part: Cell, node: ast.AST) -> list[Loop]:
+def _loops_of(part: CellSource, node: ast.AST) -> list[Loop]:
     if isinstance(node, ast.For):
         return [Loop(part, node.iter)]
     if isinstance(node, _COMPREHENSIONS):
@@ -57,19 +57,19 @@ def _loops_of(part: Cell, node: ast.AST) -> list[Loop]:
 
 
 def with_loops(
-    cell: Cell, edits: Callable[[Loop], Edit], loops: Sequence[Loop], needs: Sequence[str]
+    cell: CellSource, edits: Callable[[Loop], Edit], loops: Sequence[Loop], needs: Sequence[str]
 ) -> str | None:
     return cell.rewrite(lambda part: [edits(loop) for loop in loops if loop.part is part], needs=needs)
 
 
-def _bad_loop(cell: Cell) -> Loop | None:
+def _bad_loop(cell: CellSource) -> Loop | None:
     cause = cell.cause
     if not (cause and cause.item) or cause.item.dataset:
         return None
     return next((loop for loop in running_loops(cell, cell.frames) if loop.source == cause.source), None)
 
 
-def skip_item(cell: Cell) -> str | None:
+def skip_item(cell: CellSource) -> str | None:
     item = cell.cause.item if cell.cause else None
     if item and (loop := _bad_loop(cell)):
         others = f"(item for number, item in enumerate({{}}) if number != {item.index})"
@@ -84,7 +84,7 @@ def skip_item(cell: Cell) -> str | None:
     return cell.apply(edits, ["from torch.utils.data import Subset", "", helper])
 
 
-def replace_item(cell: Cell) -> str | None:
+def replace_item(cell: CellSource) -> str | None:
     """For a dataset whose loader is made out of the cell's sight, or that reaches it through another dataset."""
     item = cell.cause.item if cell.cause else None
     if not (item and item.dataset) or skip_item(cell):
@@ -98,7 +98,7 @@ def replace_item(cell: Cell) -> str | None:
     return cell.apply(first=[patch, ""])
 
 
-def list_items(cell: Cell) -> str | None:
+def list_items(cell: CellSource) -> str | None:
     item, needs = cell.cause.item if cell.cause else None, cell.imports("ipytriage")
     if (loop := _bad_loop(cell)) and not loop.is_map:
         return with_loops(cell, lambda loop: loop.wrapped("ipytriage.try_each({})"), [loop], needs)
@@ -113,7 +113,7 @@ def list_items(cell: Cell) -> str | None:
     return None
 
 
-def _instead_of_failure(cell: Cell, code: str, needs: Sequence[str]) -> str | None:
+def _instead_of_failure(cell: CellSource, code: str, needs: Sequence[str]) -> str | None:
     """The cell up to its statement that failed, and then this code."""
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
     failed = (
@@ -124,14 +124,14 @@ def _instead_of_failure(cell: Cell, code: str, needs: Sequence[str]) -> str | No
     return cell.apply([Edit(cell.span(statement)[0], len(cell.source), code)], needs)
 
 
-def _instances(cell: Cell, name: str) -> set[str]:
+def _instances(cell: CellSource, name: str) -> set[str]:
     """The variables that hold an instance of this class."""
     made = (node for node in cell.nodes(ast.Assign) if isinstance(node.value, ast.Call))
     own = {last_name(node.targets[0]) for node in made if last_name(node.value) == name}
     return own | {variable.name for variable in cell.inherited(re.escape(name))}
 
 
-def _loaded_datasets(cell: Cell, name: str) -> list[ast.expr]:
+def _loaded_datasets(cell: CellSource, name: str) -> list[ast.expr]:
     """The instance that the cell gives to a DataLoader. With two of them, it is not known whose item is bad."""
     given = filter(None, (argument(call, "dataset", 0) for call in cell.calls(r"\w*DataLoader")))
     own = _instances(cell, name)
@@ -139,7 +139,7 @@ def _loaded_datasets(cell: Cell, name: str) -> list[ast.expr]:
     return found if len(set(map(ast.dump, found))) == 1 else []
 
 
-def _dataset_expression(cell: Cell, name: str) -> str | None:
+def _dataset_expression(cell: CellSource, name: str) -> str | None:
     """The bad dataset itself if the cell has a name for it, or else the only one that is being loaded."""
     if datasets := _loaded_datasets(cell, name):
         return cell.text(datasets[0])

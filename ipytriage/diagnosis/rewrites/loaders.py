@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from .blocks import wrap
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import argument, integer, keyword, last_name
 from .settings import change_inherited, change_literals, looked_up, named_values, set_keywords
 
@@ -36,7 +36,7 @@ def without_workers(loader, iterate=DataLoader.__iter__):
 with mock.patch.object(DataLoader, "__iter__", without_workers):"""
 
 
-def without_workers(cell: Cell) -> str | None:
+def without_workers(cell: CellSource) -> str | None:
     lines = [f"{name}.num_workers = {name}.timeout = 0" for name in cell.held(_LOADER)]
     for loader in cell.inherited("DataLoader"):
         if loader.facts.get("num_workers", 1):
@@ -45,7 +45,7 @@ def without_workers(cell: Cell) -> str | None:
     return cell.rewrite(_no_workers, lines)
 
 
-def without_any_workers(cell: Cell) -> str | None:
+def without_any_workers(cell: CellSource) -> str | None:
     """For loaders that a container, an object or a library holds."""
     body = [node for node in cell.tree.body if getattr(node, "module", None) != "__future__"]
     iterated = {last_name(loop.iter) for part in cell.parts for loop in part.nodes(ast.For)}
@@ -58,7 +58,7 @@ def without_any_workers(cell: Cell) -> str | None:
     return cell.apply(wrap(cell, body[0], body[-1], _EVERY_LOADER))
 
 
-def _no_workers(cell: Cell) -> Iterator[Edit]:
+def _no_workers(cell: CellSource) -> Iterator[Edit]:
     loaders = cell.calls(_LOADER)
     for call in cell.nodes(ast.Call):
         count = argument(call, "num_workers", 5 if call in loaders else None) or argument(
@@ -89,11 +89,11 @@ def _no_workers(cell: Cell) -> Iterator[Edit]:
         yield from (cell.replace(value, values[name]) for name, value in settings if name in values)
 
 
-def smaller_batch(cell: Cell) -> str | None:
+def smaller_batch(cell: CellSource) -> str | None:
     def half(size: int) -> int:
         return max(size // 2, 1) if size > 0 else size
 
-    def literals(part: Cell) -> Iterator[Edit]:
+    def literals(part: CellSource) -> Iterator[Edit]:
         yield from change_literals(_BATCH, half)(part)
         for name, value in cell.passed():
             if value in part.parent and re.fullmatch(_BATCH, name) and (size := integer(value)):
@@ -102,13 +102,13 @@ def smaller_batch(cell: Cell) -> str | None:
             if len(call.args) > 1 and (size := integer(call.args[1])):
                 yield part.replace(call.args[1], str(half(size)))
 
-    def expressions(part: Cell) -> Iterator[Edit]:
+    def expressions(part: CellSource) -> Iterator[Edit]:
         for call in part.calls(_LOADER):
             size = argument(call, "batch_size", 1)
             if size is not None and not isinstance(size, ast.Constant):
                 yield part.replace(size, f"max({part.operand(size)} // 2, 1)")
 
-    def look_ups(part: Cell) -> list[Edit]:
+    def look_ups(part: CellSource) -> list[Edit]:
         return [
             part.replace(node, f"max({part.text(node)} // 2, 1)") for node in looked_up(part, _BATCH_SIZE)
         ]
@@ -122,8 +122,8 @@ def smaller_batch(cell: Cell) -> str | None:
     return cell.rewrite(literals, lines) or cell.rewrite(expressions) or cell.rewrite(look_ups)
 
 
-def less_prefetching(cell: Cell) -> str | None:
-    def edits(part: Cell) -> Iterator[Edit]:
+def less_prefetching(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls(_LOADER):
             count = argument(call, "num_workers", 5)
             if count is not None and integer(count) != 0:
@@ -134,17 +134,17 @@ def less_prefetching(cell: Cell) -> str | None:
     return cell.rewrite(edits, [f"{name}.num_workers = {name}.prefetch_factor = 1" for name in loaders])
 
 
-def without_pinning(cell: Cell) -> str | None:
+def without_pinning(cell: CellSource) -> str | None:
     loaders = [loader.name for loader in cell.inherited("DataLoader") if loader.facts.get("pin_memory")]
     return cell.rewrite(
         set_keywords("pin_memory", "False"), [f"{name}.pin_memory = False" for name in loaders]
     )
 
 
-def copy_kept_batches(cell: Cell) -> str | None:
+def copy_kept_batches(cell: CellSource) -> str | None:
     """A batch from a worker holds a descriptor and shared memory for as long as it is kept."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("append|extend"):
             loops = [node for node in part.ancestors(call) if isinstance(node, ast.For)]
             items = {n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
@@ -163,7 +163,7 @@ def copy_kept_batches(cell: Cell) -> str | None:
     return cell.rewrite(edits, needs=["from copy import deepcopy"]) if uses_workers(cell) else None
 
 
-def _is_loader(cell: Cell, part: Cell, node: ast.expr) -> bool:
+def _is_loader(cell: CellSource, part: CellSource, node: ast.expr) -> bool:
     made = part.calls(_LOADER)
     names = {last_name(found.targets[0]) for found in part.nodes(ast.Assign) if found.value in made}
     return node in made or last_name(node) in names | {loader.name for loader in cell.inherited("DataLoader")}
@@ -177,14 +177,14 @@ def _holds(node: ast.expr, names: set[str]) -> bool:
     return isinstance(node, ast.Name) and node.id in names
 
 
-def uses_workers(cell: Cell) -> bool:
+def uses_workers(cell: CellSource) -> bool:
     counts = [value for part in cell.parts for value in named_values(part, _WORKERS)]
     counts += [call.args[5] for part in cell.parts for call in part.calls(_LOADER) if len(call.args) > 5]
     earlier = any(loader.facts.get("num_workers") for loader in cell.inherited("DataLoader"))
     return earlier or any(integer(count) != 0 for count in counts)
 
 
-def dataset_per_worker(cell: Cell) -> str | None:
+def dataset_per_worker(cell: CellSource) -> str | None:
     """Each worker builds the dataset again, and so opens its own handles instead of using its parent's."""
     classes = {node.name for part in cell.parts for node in part.nodes(ast.ClassDef)}
     made = {last_name(node.targets[0]): node.value for node in cell.nodes(ast.Assign)}

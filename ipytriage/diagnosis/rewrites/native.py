@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from .cell import Cell, Edit
+from .cell import CellSource, Edit
 from .nodes import argument, last_name
 from .settings import set_keywords
 
@@ -19,10 +19,10 @@ for earlier in [{}]:  # These were made before the checks were on.
         torch.sparse_csr_tensor(earlier.crow_indices(), earlier.col_indices(), earlier.values(), earlier.shape)"""
 
 
-def without_mmap(cell: Cell) -> str | None:
+def without_mmap(cell: CellSource) -> str | None:
     """Read-only mappings become copies in memory."""
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for item in part.nodes(ast.keyword):
             writes = isinstance(item.value, ast.Constant) and item.value.value in _WRITING_MODES
             if item.arg == "mmap_mode" and not writes:
@@ -44,8 +44,8 @@ def without_mmap(cell: Cell) -> str | None:
     return cell.rewrite(edits, lines)
 
 
-def copy_on_write(cell: Cell) -> str | None:
-    def edits(part: Cell) -> Iterator[Edit]:
+def copy_on_write(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> Iterator[Edit]:
         modes = [item.value for item in part.nodes(ast.keyword) if item.arg == "mmap_mode"]
         modes += filter(None, (argument(call, "mode", 2) for call in part.calls("memmap")))
         return (part.replace(mode, '"c"') for mode in modes if getattr(mode, "value", None) == "r")
@@ -53,14 +53,14 @@ def copy_on_write(cell: Cell) -> str | None:
     return cell.rewrite(edits)
 
 
-def copy_first(cell: Cell) -> str | None:
+def copy_first(cell: CellSource) -> str | None:
     """The variable in read-only memory is copied just before the statement that wrote to it."""
     flaw = next((flaw for flaw in cell.flaws if flaw.kind == "read-only" and flaw.name.isidentifier()), None)
     if flaw is None or not cell.frames:
         return None
     method = "clone" if "device=" in cell.frames[0].locals.get(flaw.name, "") else "copy"
 
-    def edits(part: Cell) -> Iterator[Edit]:
+    def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.stmt):
             is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return))
             if (
@@ -74,14 +74,14 @@ def copy_first(cell: Cell) -> str | None:
     return cell.rewrite(edits)
 
 
-def default_recursion_limit(cell: Cell) -> str | None:
-    def edits(part: Cell) -> list[Edit]:
+def default_recursion_limit(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> list[Edit]:
         return [part.replace(call.args[0], "3000") for call in part.calls("setrecursionlimit") if call.args]
 
     return cell.rewrite(edits) or cell.apply(first=[*cell.imports("sys"), "sys.setrecursionlimit(3000)"])
 
 
-def on_a_large_stack(cell: Cell) -> str | None:
+def on_a_large_stack(cell: CellSource) -> str | None:
     """The cell's call that overflowed runs in a thread with a stack of 1 GiB."""
     needs = [
         *cell.imports("threading"),
@@ -109,15 +109,15 @@ def on_a_large_stack(cell: Cell) -> str | None:
     return None
 
 
-def release_the_gil(cell: Cell) -> str | None:
+def release_the_gil(cell: CellSource) -> str | None:
     """A function of a PyDLL keeps the GIL; the same address called as a plain C function releases it."""
     libraries = {library.name for library in cell.inherited("PyDLL")} - {"pythonapi"}
 
-    def held(part: Cell) -> list[ast.Attribute]:
+    def held(part: CellSource) -> list[ast.Attribute]:
         functions = (call.func for call in part.nodes(ast.Call))
         return [f for f in functions if isinstance(f, ast.Attribute) and last_name(f.value) in libraries]
 
-    def edits(part: Cell) -> list[Edit]:
+    def edits(part: CellSource) -> list[Edit]:
         opened = [part.replace(call.func, "ctypes.CDLL") for call in part.calls("PyDLL")]
         return opened + [part.replace(function, f"{function.attr}_without_gil") for function in held(part)]
 
@@ -132,21 +132,21 @@ def release_the_gil(cell: Cell) -> str | None:
     return cell.rewrite(edits, needs=dict.fromkeys(lines))
 
 
-def keep_the_gil(cell: Cell) -> str | None:
-    def edits(part: Cell) -> list[Edit]:
+def keep_the_gil(cell: CellSource) -> str | None:
+    def edits(part: CellSource) -> list[Edit]:
         return [part.replace(call.func, "ctypes.PyDLL") for call in part.calls("CDLL")]
 
     return cell.rewrite(edits, needs=cell.imports("ctypes"))
 
 
-def torch_first(cell: Cell) -> str | None:
+def torch_first(cell: CellSource) -> str | None:
     imports = [node for node in cell.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
     if not imports or cell.text(imports[0]).split()[1].partition(".")[0] == "torch":
         return None
     return cell.apply(first=["import torch  # Before any library that brings its own runtimes."])
 
 
-def check_sparse_tensors(cell: Cell) -> str | None:
+def check_sparse_tensors(cell: CellSource) -> str | None:
     """The checks run when a tensor is made, so one from an earlier cell is made again."""
     lines = [*cell.imports("torch"), "torch.sparse.check_sparse_tensor_invariants.enable()"]
     tensors = [tensor.name for tensor in cell.inherited("Tensor")]

@@ -6,11 +6,11 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 
-from .cell import Cell, Edit, Editor
+from .cell import CellSource, Edit, Editor
 from .nodes import integer, last_name
 
 
-def named_values(cell: Cell, pattern: str) -> Iterator[ast.expr]:
+def named_values(cell: CellSource, pattern: str) -> Iterator[ast.expr]:
     """What is given a matching name: by keyword, assignment, dictionary key or parameter default."""
     pairs: list[tuple[str, ast.expr | None]] = [(k.arg or "", k.value) for k in cell.nodes(ast.keyword)]
     pairs += [(last_name(node.target), node.value) for node in cell.nodes(ast.AnnAssign)]
@@ -30,14 +30,14 @@ def named_values(cell: Cell, pattern: str) -> Iterator[ast.expr]:
     return (value for name, value in pairs if value and re.fullmatch(pattern, name, re.IGNORECASE))
 
 
-def looked_up(cell: Cell, pattern: str) -> list[ast.Subscript]:
+def looked_up(cell: CellSource, pattern: str) -> list[ast.Subscript]:
     """Reads such as `config["batch_size"]`, for a dictionary whose contents the report does not have."""
     reads = (node for node in cell.nodes(ast.Subscript) if isinstance(node.ctx, ast.Load))
     return [node for node in reads if re.fullmatch(pattern, last_name(node), re.IGNORECASE)]
 
 
 def change_literals(pattern: str, change: Callable[[int], int]) -> Editor:
-    def edits(cell: Cell) -> Iterator[Edit]:
+    def edits(cell: CellSource) -> Iterator[Edit]:
         for value in named_values(cell, pattern):
             if (number := integer(value)) is not None and change(number) != number:
                 yield cell.replace(value, str(change(number)))
@@ -45,7 +45,7 @@ def change_literals(pattern: str, change: Callable[[int], int]) -> Editor:
     return edits
 
 
-def change_inherited(cell: Cell, pattern: str, change: Callable[[int], int]) -> list[str]:
+def change_inherited(cell: CellSource, pattern: str, change: Callable[[int], int]) -> list[str]:
     """Assignments for the matching numbers from earlier cells: variables, and attributes that are read."""
     read = {part.text(node) for part in cell.parts for node in part.nodes(ast.Attribute)}
     lines = []
@@ -70,7 +70,7 @@ def set_keywords(name: str, value: str) -> Editor:
     ]
 
 
-def run_first(module: str, *lines: str) -> Callable[[Cell], str | None]:
+def run_first(module: str, *lines: str) -> Callable[[CellSource], str | None]:
     """The rewrite that puts lines which use `module` at the top of the cell."""
     return lambda cell: (
         None if lines[-1] in cell.source else cell.apply(first=[*cell.imports(module), *lines])

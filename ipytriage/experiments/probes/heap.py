@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...capture.child.source import frame_at
-from ...capture.native import arenas
-from ...capture.native.heap import heap_damage
 from ...common.syscalls import libc
+from ...monitor.agent.source import frame_at
+from ...monitor.native import arenas
+from ...monitor.native.heap import heap_damage
 from .journal import Journal
 from .steps import Steps, cause_at, turn_of
 

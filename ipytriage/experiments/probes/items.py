@@ -10,10 +10,10 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ...capture import is_user_file
-from ...capture.child import source
-from ...capture.child.flaws import as_array, is_sound, with_parts
-from ...capture.child.summaries import is_definition, is_library_instance, summarize
+from ...monitor import is_user_file
+from ...monitor.agent import source
+from ...monitor.agent.flaws import as_array, is_sound, with_parts
+from ...monitor.agent.summaries import is_definition, is_library_instance, summarize
 from .journal import Journal
 from .steps import Steps
 

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ...capture.child.summaries import is_library_instance
+from ...monitor.agent.summaries import is_library_instance
 
 
 def check_bounds(shell: Any) -> None:

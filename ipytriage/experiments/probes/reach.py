@@ -17,7 +17,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from ...capture import is_user_file
+from ...monitor import is_user_file
 from ...report import ExceptionInfo
 from ..scratch import Scratch, shared_memory_names
 from .journal import Journal
@@ -49,7 +49,7 @@ def is_top_level(function: str | None) -> bool:
     return (function or "").startswith(("<module>", "<cell line"))
 
 
-class Reach:
+class ReachProbe:
     """It is pickled, and then called with the shell of the process that runs the cell."""
 
     def __init__(

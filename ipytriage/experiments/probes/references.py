@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...capture.child import source
+from ...monitor.agent import source
 from ...report import Cause
 from .journal import Journal
 from .steps import Steps, cause_at, user_frames

@@ -15,10 +15,10 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from ...capture import is_user_file
-from ...capture.child import source
-from ...capture.child.summaries import is_definition, summarize, summarize_locals
-from ...capture.stacks.origin import starts_process
+from ...common.user_code import starts_process
+from ...monitor import is_user_file
+from ...monitor.agent import source
+from ...monitor.agent.summaries import is_definition, summarize, summarize_locals
 from ...report import Cause, CauseKind
 from .journal import Journal
 

@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ...capture.child import source
-from ...capture.child.buffers import buffer_of
-from ...capture.child.flaws import has_flaw, with_parts
-from ...capture.child.summaries import is_library_instance
+from ...monitor.agent import source
+from ...monitor.agent.buffers import buffer_of
+from ...monitor.agent.flaws import has_flaw, with_parts
+from ...monitor.agent.summaries import is_library_instance
 from ...report import Cause, CauseKind, FlawKind, Frame
 from .journal import Journal
 from .steps import Steps, cause_at, turn_of

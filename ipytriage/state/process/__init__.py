@@ -5,20 +5,20 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..kinds.base import UNSET
-from ..notices import Notice
-from . import generators, interpreter, libraries, pytorch, registered, system
+from ..handlers.base import UNSET
+from ..notices import StateNotice
+from . import interpreter, libraries, pytorch, registered, rng, system
 from .setting import Setting, Values
 
 Change = tuple[str, Any, Any]  # A table's name, a key, and its value or UNSET.
 TABLES = {
     table.name: table
-    for part in (interpreter, system, generators, pytorch, libraries, registered)
+    for part in (interpreter, system, rng, pytorch, libraries, registered)
     for table in part.TABLES
 }
 
 
-_unreadable: dict[str, Notice] = {}
+_unreadable: dict[str, StateNotice] = {}
 
 
 def _loaded() -> Iterator[Setting]:
@@ -34,11 +34,13 @@ def _read(table: Setting, words: Collection[str]) -> Values:
             text = (
                 f"The global settings of {table.name} do not travel, since they could not be read ({error})."
             )
-            _unreadable[table.name] = Notice("setting-lost", (), f"{text} Change them without %%isolate.")
+            _unreadable[table.name] = StateNotice(
+                "setting-lost", (), f"{text} Change them without %%isolate."
+            )
         return {}
 
 
-def notices() -> list[Notice]:
+def notices() -> list[StateNotice]:
     return list(_unreadable.values())
 
 
@@ -84,7 +86,7 @@ def assign(name: str, key: Any, value: Any) -> None:
 
 def save_random() -> list[Change]:
     """The state of every global random generator."""
-    tables = (table for table in generators.TABLES if table.module in sys.modules)
+    tables = (table for table in rng.TABLES if table.module in sys.modules)
     return [(table.name, key, value) for table in tables for key, value in _read(table, ()).items()]
 
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from ..kinds.named import is_importable
+from ..handlers.named import is_importable
 from ..origins import is_users, module_vars, resolve
 from .setting import Setting, Values, attribute, switches
 

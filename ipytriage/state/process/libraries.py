@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from ..kinds.widgets import registry
+from ..handlers.ipywidgets import registry
 from .setting import Setting, Values, switches
 
 _EXTENDING = ("pandas", "progress_", "register_")

@@ -9,8 +9,8 @@ import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ..handlers.classes import virtual_subclasses
 from ..history import HISTORY, Path
-from ..kinds.classes import virtual_subclasses
 from ..origins import Address, instance_attributes, is_users_home, resolve
 from ..registrars import tables_of
 from .setting import Setting, Values

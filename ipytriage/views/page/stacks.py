@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...report import Frame, Report
 from .. import folding
-from ..folding import Fold, Group, Row, Selection
+from ..folding import Fold, Row, Selection, ThreadGroup
 from ..phrases import clip, one_line
 from ..places import frame_place, source_lines
 from ..symbols import short_name
@@ -42,7 +42,7 @@ def _groups(report: Report, selection: Selection) -> Iterator[Html]:
             )
 
 
-def _group_summary(report: Report, group: Group) -> Html:
+def _group_summary(report: Report, group: ThreadGroup) -> Html:
     culprit = tag("span", "chip-red", "culprit") if group.first.culprit else None
     return join(tag("span", "strong", group.title), culprit, " ", tag("span", "muted", group.doing(report)))
 

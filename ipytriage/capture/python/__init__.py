@@ -1,1 +1,0 @@
-"""Python stacks, read from the memory of another process that runs the same interpreter."""

@@ -1,0 +1,141 @@
+"""Runs a script as `python SCRIPT` would, once it is being watched."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.machinery
+import marshal
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+import types
+from dataclasses import dataclass
+
+from ...common.link import Link
+from ...common.user_code import is_own_file
+from ..findings import Raised
+from .arming import arm
+from .channels import Ticket
+from .exceptions import describe_exception
+
+ARMED, GO = "armed", "go"
+_PR_SET_PDEATHSIG = 1
+_PYC_HEADER = 16
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    argv: tuple[str, ...]
+    ticket: Ticket
+    fds: tuple[int, ...]
+    # These two are what the command inherited.
+    blocked_signals: frozenset[int]
+    ignores_children: bool
+    ends_with_parent: bool  # The parent is the watcher, which cannot pass SIGKILL on.
+
+
+@dataclass(frozen=True)
+class ScriptEnded:
+    """Sent when the script's code has ended by itself."""
+
+    raised: Raised | None
+
+
+def main(handle: int) -> None:
+    link = Link.inherited(handle)
+    job: ScriptJob = link.receive()
+    if job.ends_with_parent and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    arm(job.ticket, job.fds)
+    with contextlib.suppress(EOFError, OSError):  # The script runs even if its watcher has gone.
+        link.send(ARMED)
+        link.receive()
+    namespace, pid, raised = vars(sys.modules["__main__"]), os.getpid(), None
+    for name in [name for name in namespace if not name.startswith("__")]:
+        del namespace[name]
+    try:
+        if job.ignores_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_SETMASK, job.blocked_signals)
+        _execute(job.argv, namespace)
+    except BaseException as exception:
+        if not (isinstance(exception, SystemExit) and not exception.code):
+            raised = describe_exception(exception, namespace)
+        _hide_our_frames()
+        raise
+    finally:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):  # The script may have closed every descriptor.
+                link.send(ScriptEnded(raised))
+        link.socket.detach()  # Python would otherwise warn that it was left open.
+
+
+def _execute(argv: tuple[str, ...], namespace: dict[str, object]) -> None:
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python` itself calls.
+    sys.orig_argv[1:], sys.argv = argv, list(argv)
+    if argv[0] == "-m":
+        del sys.argv[1]
+        _search_first(os.getcwd())
+        run_module(argv[1])
+    elif argv[0] == "-":
+        _search_first("")
+        namespace.update(__file__="<stdin>", __cached__=None)
+        exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True), namespace)
+    elif pkgutil.get_importer(path := os.path.join(os.getcwd(), argv[0])):  # A folder, or a zip file.
+        _search_first(path, always=True)
+        run_module("__main__", alter_argv=False)
+    else:
+        _search_first(os.path.dirname(os.path.realpath(path) if os.path.isfile(path) else path))
+        machinery, is_compiled = importlib.machinery, path.endswith(".pyc")
+        loader = (machinery.SourcelessFileLoader if is_compiled else machinery.SourceFileLoader)(
+            "__main__", path
+        )
+        namespace.update(__file__=path, __loader__=loader, __cached__=None)
+        data = loader.get_data(path)
+        code = (
+            marshal.loads(data[_PYC_HEADER:])
+            if is_compiled
+            else compile(data, path, "exec", dont_inherit=True)
+        )
+        exec(code, namespace)
+
+
+def _search_first(folder: str, always: bool = False) -> None:
+    """Put a folder first on the path. Its own `random.py` then wins over the module that we have imported."""
+    if getattr(sys.flags, "safe_path", False) and not always:
+        return
+    sys.path.insert(0, folder)
+    names, package = list(sys.modules), __name__.partition(".")[0]
+    # Those before `site` came with the interpreter's start. Built-in and frozen ones are never looked for.
+    ours = names[names.index("site") + 1 :]
+    shadowed = {name for name in ours if "." not in name and _is_shadowed(sys.modules[name], folder)} - {
+        package
+    }
+    for name in ours:
+        if name.partition(".")[0] in shadowed:
+            del sys.modules[name]
+
+
+def _is_shadowed(module: types.ModuleType, folder: str) -> bool:
+    spec = getattr(module, "__spec__", None)
+    found = spec and spec.has_location and importlib.machinery.PathFinder.find_spec(spec.name, [folder])
+    return bool(found and found.origin)
+
+
+def _hide_our_frames() -> None:
+    """From the traceback that the interpreter is about to print."""
+    hook = sys.excepthook
+
+    def print_exception(
+        kind: type[BaseException], error: BaseException, trace: types.TracebackType | None
+    ) -> None:
+        trace = trace and trace.tb_next  # The line of `python -c`.
+        while trace and is_own_file(trace.tb_frame.f_code.co_filename):
+            trace = trace.tb_next
+        hook(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = print_exception

@@ -1,0 +1,244 @@
+"""Puts together what the watcher saw and what the child said, as a Report."""
+
+from __future__ import annotations
+
+import re
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..common.fatal_lines import fatal_lines
+from ..common.faulthandler_dump import FATAL, parse_dump
+from ..common.packages import packages_in
+from ..report import Memory, Notice, Outcome, Report, StopReason, Thread
+from .environment import describe_environment
+from .findings import FAULT_SIGNALS, Death, Findings, Raised, Scene
+from .stacks.blame import blame
+from .stacks.tidy import sample_with_source, tidy, with_waits
+
+_STOPS: dict[StopReason, Outcome] = {
+    "timeout": "hung",
+    "hang": "hung",
+    "memory-limit": "killed",
+    "interrupt": "interrupted",
+}
+_WINDOWS_FAULTS = {
+    0xC0000005: "SIGSEGV",
+    0xC00000FD: "SIGSEGV",
+    0xC000001D: "SIGILL",
+    0xC0000094: "SIGFPE",
+    0xC0000374: "SIGABRT",
+    0xC0000409: "SIGABRT",
+}
+_DUMPED_SIGNALS = {
+    "Segmentation fault": -signal.SIGSEGV,
+    "Aborted": -signal.SIGABRT,
+    "Floating": -signal.SIGFPE,
+    "Illegal instruction": -signal.SIGILL,
+    "Bus error": -getattr(signal, "SIGBUS", signal.SIGSEGV),
+}
+_ABOUT_WORKERS = re.compile(r"worker|process|EOFError|Pipe|Connection|signal|exit ?code", re.IGNORECASE)
+_ALWAYS_TOLD = ("setuid-ignored", "standby-dropped")
+_RECENT = 2.0  # An exception this soon after a worker's crash is taken to follow from it.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    child: int | None
+    returncode: int | None
+    completed: bool
+    raised: Raised | None
+    output: tuple[str, ...]
+    findings: Findings
+    dump: str  # What faulthandler printed.
+
+
+def conclude_safely(evidence: Evidence) -> Report:
+    try:
+        return conclude(evidence)
+    except Exception as error:
+        # It was read from memory that may be corrupt, and must not cost a cell's work.
+        text = f"The stacks and the timeline could not be read ({error!r}). Run the cell again to get them."
+        bare = Findings(stopped_by=evidence.findings.stopped_by, duration=evidence.findings.duration)
+        report = conclude(replace(evidence, findings=bare, dump=""))
+        return replace(report, notices=(Notice("unreadable", (), text),))
+
+
+def conclude(evidence: Evidence) -> Report:
+    findings, raised = evidence.findings, evidence.raised
+    own_death = next((death for death in findings.deaths if death.pid == evidence.child), None)
+    returncode = own_death.returncode if evidence.returncode is None and own_death else evidence.returncode
+    stopped_by = None if evidence.completed and returncode == 0 else findings.stopped_by
+    outcome = _STOPS[stopped_by] if stopped_by else _outcome(returncode, evidence.completed, raised)
+    report = Report(
+        outcome=outcome,
+        exception=raised.exception if raised else None,
+        memory=_memory(findings.memory, raised),
+        duration=findings.duration,
+        stopped_by=stopped_by,
+        output=evidence.output,
+    )
+    if stopped_by or (outcome == "interrupted" and findings.scene.threads):
+        scene = replace(
+            findings.scene, threads=blame(with_waits(tidy(findings.scene.threads, evidence.child)))
+        )
+    elif outcome in ("crashed", "killed", "exited", "unknown"):
+        death = own_death or _death_from_dump(evidence, returncode)
+        report, scene = _with_death(report, death, evidence.child)
+        # A launcher often ends a script that has raised and is shutting down, which says nothing of the cause.
+        if outcome == "killed" and raised and not Report(threads=scene.threads).user_frame:
+            scene = _where_raised(evidence)
+    else:
+        scene = _where_raised(evidence)
+    notices = _notices(findings, outcome)
+    if worker := _dead_worker(evidence, outcome):
+        if _explains(worker, report):
+            report, died = _with_death(report, worker, evidence.child)
+            others = tuple(replace(thread, culprit=False) for thread in scene.threads)
+            if died.threads:
+                scene = replace(died, threads=died.threads + others, keepable=scene.keepable)
+        elif signal_name(worker.returncode) in FAULT_SIGNALS:
+            notices.append(_worker_notice(worker, evidence.child))
+    involved = packages_in(frame for thread in scene.threads if thread.culprit for frame in thread.frames)
+    return replace(
+        report,
+        threads=scene.threads,
+        libraries=scene.libraries,
+        flaws=scene.flaws,
+        keepable=scene.keepable,
+        memory=replace(report.memory, holders=scene.holders),
+        environment={**describe_environment(scene.variables, involved), **findings.versions},
+        notices=tuple(notices),
+    )
+
+
+def report_from_dump(pid: int, returncode: int | None, dump: str, memory: Memory) -> Report:
+    """For a process that nothing watched. Where its exit status is unknown, faulthandler names the signal."""
+    named = (number for text, number in _DUMPED_SIGNALS.items() if f"{FATAL}{text}" in dump)
+    returncode = next(named, None) if returncode is None else returncode
+    return conclude(Evidence(pid, returncode, False, None, (), Findings(memory), dump))
+
+
+def signal_name(returncode: int | None) -> str | None:
+    if returncode is None:
+        return None
+    if sys.platform == "win32":
+        return _WINDOWS_FAULTS.get(returncode)
+    if returncode >= 0:
+        return None
+    try:
+        return signal.Signals(-returncode).name
+    except ValueError:
+        return f"SIG{-returncode}"
+
+
+def _outcome(returncode: int | None, completed: bool, raised: Raised | None) -> Outcome:
+    name = signal_name(returncode)
+    # Python answers an uncaught KeyboardInterrupt by dying of SIGINT.
+    if raised and raised.exception.type == "KeyboardInterrupt" and name in (None, "SIGINT"):
+        return "interrupted"
+    if name:
+        return "crashed" if name in FAULT_SIGNALS else "killed"
+    if completed:
+        return "raised" if raised else "finished"
+    return "unknown" if returncode is None else "exited"
+
+
+def _where_raised(evidence: Evidence) -> Scene:
+    scene = evidence.raised.scene if evidence.raised else Scene()
+    return replace(scene, threads=tidy(scene.threads, evidence.child))
+
+
+def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report, Scene]:
+    name = signal_name(death.returncode)
+    # The last one counts, since a cell may print such text long before it dies.
+    fatal = list(fatal_lines(report.output))[::-1] if name in (None, *FAULT_SIGNALS) else []
+    uncaught = (line.exception for line in fatal if line.exception and name == "SIGABRT")
+    report = replace(
+        report,
+        signal=name,
+        exit_code=None if name or report.outcome == "unknown" else death.returncode,
+        message=death.message or (fatal[0].text if fatal else None),
+        fault=death.fault,
+        native_exception=next(uncaught, None),
+    )
+    threads = with_waits(tidy(death.scene.threads, child))
+    if any(thread.culprit for thread in threads):
+        threads = tuple(replace(t, wait=None) if t.culprit else t for t in threads)
+        threads = tuple(sorted(threads, key=lambda thread: not thread.culprit))
+    else:  # It was killed from outside.
+        threads = blame(threads)
+    return report, replace(death.scene, threads=threads)
+
+
+def _death_from_dump(evidence: Evidence, returncode: int | None) -> Death:
+    """Py_FatalError turns faulthandler off, and prints the same stacks on stderr."""
+    threads: Sequence[Thread] = ()
+    if signal_name(returncode) in FAULT_SIGNALS:
+        for text in (evidence.dump.replace("Windows fatal exception: ", FATAL), "\n".join(evidence.output)):
+            if FATAL in text and not threads:
+                threads = parse_dump(text.rpartition(FATAL)[2], evidence.child, crashed=True)
+        if threads and not any(thread.culprit for thread in threads):  # It has no Python frames.
+            threads = [Thread(pid=evidence.child, culprit=True), *threads]
+    return Death(evidence.child or 0, returncode or 0, time.monotonic(), Scene(tuple(threads)))
+
+
+def _dead_worker(evidence: Evidence, outcome: Outcome) -> Death | None:
+    """The one that the exception names, else the first that crashed, else the first that died."""
+    workers = [
+        death for death in evidence.findings.deaths if death.pid != evidence.child and _was_cut_short(death)
+    ]
+    if not workers or outcome in ("crashed", "exited"):
+        return None
+    text = evidence.raised.exception.message if evidence.raised else ""
+    numbers = set(re.findall(r"\d+", text))
+    return min(
+        workers, key=lambda d: (str(d.pid) not in numbers, signal_name(d.returncode) not in FAULT_SIGNALS)
+    )
+
+
+def _was_cut_short(death: Death) -> bool:
+    """A Python program that ends by itself with an error status has no Python frames left."""
+    frames = (frame for thread in death.scene.threads for frame in thread.frames)
+    return death.returncode < 0 or any(frame.kind == "python" for frame in frames)
+
+
+def _explains(worker: Death, report: Report) -> bool:
+    """Whether the cell's end follows from this death. Pools kill their workers as a matter of course."""
+    crashed = signal_name(worker.returncode) in FAULT_SIGNALS
+    if report.outcome == "raised" and report.exception:
+        words = " ".join((report.exception.type, report.exception.message, *report.exception.causes))
+        return bool(_ABOUT_WORKERS.search(words)) or (crashed and time.monotonic() - worker.time < _RECENT)
+    return report.outcome in ("hung", "interrupted")
+
+
+def _worker_notice(worker: Death, child: int | None) -> Notice:
+    frame = Report(threads=tidy(worker.scene.threads, child)).user_frame
+    place = f" at `{frame.source}`" if frame and frame.source else ""
+    text = f"Worker {worker.pid} died of {signal_name(worker.returncode)}{place}. Its work may be missing."
+    return Notice("worker-died", text=text)
+
+
+def _notices(findings: Findings, outcome: Outcome) -> list[Notice]:
+    """A cell that finished needed no stacks, so it is not told what was missing."""
+    notices = [n for n in findings.notices if outcome != "finished" or n.code in _ALWAYS_TOLD]
+    if findings.untraced and outcome not in ("finished", "raised"):
+        notices.append(Notice("no-trace", text=f"There are no native frames: {findings.untraced}"))
+    if findings.leftovers and outcome in ("finished", "raised"):
+        programs = ", ".join(f"`{command[:80]}`" for command in findings.leftovers[:3])
+        text = f"{programs} was still running, and was ended too. Start it outside isolation to keep it."
+        notices.append(Notice("processes-ended", text=text))
+    return notices
+
+
+def _memory(memory: Memory, raised: Raised | None) -> Memory:
+    samples = [sample_with_source(sample) for sample in memory.samples]
+    if raised is None:
+        return replace(memory, samples=tuple(samples))
+    if samples and raised.descriptors:  # They may have run out between two samples.
+        most = max(raised.descriptors, samples[-1].descriptors or 0)
+        samples[-1] = replace(samples[-1], descriptors=most)
+    limit = raised.descriptor_limit or memory.descriptor_limit
+    return replace(memory, samples=tuple(samples), tensors=raised.tensors, descriptor_limit=limit)

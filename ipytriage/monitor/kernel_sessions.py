@@ -1,0 +1,182 @@
+"""How a child kernel is watched: closely during an isolated cell, and with a light hand at any other time."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Collection
+
+from ..common.processes import process_table
+from ..common.processes.base import ProcessEntry
+from ..common.processes.tree import ProcessTree, send_signal
+from ..report import Notice, StopReason
+from .findings import Event, Stalled
+from .limits import ANSWER_SECONDS, Limits
+from .memory.ceiling import Ceiling
+from .memory.gpu import GpuMeter, has_driver
+from .session import Session
+from .tracer import ptrace
+from .tracer.line_sampler import LineSampler
+from .tracer.standbys import StandbyStore
+
+_STANDBY_DROPPED = (
+    "Memory ran short, so the standby was given up to free what it held. From then on the cell ran "
+    "unprotected. Delete what you no longer need to make room for it."
+)
+_INTERRUPTED_FOR_MEMORY = (
+    "Memory has run out, so the cell was interrupted. With no standby, what it had changed so far stays."
+)
+_AUDIT_GAP = 0.05
+_DOUBLE_CLICK = 0.3  # Two Stops within this many seconds count as one.
+_ANSWER_POLL = 0.2
+_IDLE_INTERVAL = 2.0
+_IDLE_GROWTH = 2 * 2**30  # Bytes a second that a thread may overwrite between cells.
+
+
+class KernelTree(ProcessTree):
+    """The child kernel and its descendants. A takeover decides which of those end with it."""
+
+    def __init__(self, root: int, ignored: Collection[int]) -> None:
+        super().__init__(root, process_table())
+        self.ignore(ignored)
+
+    def ignore(self, pids: Collection[int]) -> None:
+        self._outsiders.update(pids)
+        for pid in pids:
+            self.members.pop(pid, None)
+
+    def kill(self) -> list[str]:
+        send_signal(self.root, signal.SIGKILL)
+        return []
+
+    def has_survivors(self) -> bool:
+        return False
+
+    def _belongs(self, entry: ProcessEntry) -> bool:
+        return entry.parent in self.members
+
+
+class KernelSession(Session):
+    def __init__(
+        self, limits: Limits, observer: LineSampler, ceiling: Ceiling, kept: StandbyStore, gpu: bool
+    ) -> None:
+        super().__init__(limits, observer, ceiling, GpuMeter(0, gpu and has_driver(), limits.visible_gpus))
+        self._standbys, self._ceiling = kept, ceiling
+        self._interrupted_instead = False
+        self._audit_due = 0.0
+        self._standbys_size = 0
+
+    def close(self) -> None:
+        """End it with no findings."""
+        self._recorder.gpu.close()
+
+    def stop(self, reason: StopReason) -> None:
+        """Without a standby, ending the cell would end the kernel. It is interrupted instead."""
+        if self._standbys.all:
+            super().stop(reason)
+        elif reason != "interrupt":
+            self._interrupted_instead = True
+            ptrace.signal_thread(self._tree.root, self._tree.root, signal.SIGINT)
+
+    def _make_room(self, urgent: bool) -> None:
+        """At the ceiling, give the standbys up if that frees enough."""
+        if (
+            self._recorder.is_at_ceiling
+            and self._standbys.all
+            and (urgent or time.monotonic() > self._audit_due)
+        ):
+            self._standbys_size = self._standbys.private_size()
+            self._audit_due = time.monotonic() + _AUDIT_GAP
+            if self._standbys_size > self._ceiling.margin:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._standbys.give_up()
+        self.observer.notices.append(Notice("standby-dropped", (), _STANDBY_DROPPED))
+
+
+class IsolatedSession(KernelSession):
+    def _limit_reached(self) -> StopReason | None:
+        reason = super()._limit_reached()
+        self._make_room(urgent=reason is not None)
+        unprotected = not self._standbys.all
+        if self._interrupted_instead or (
+            unprotected and reason == "memory-limit" and self._recorder.is_at_ceiling
+        ):
+            return None
+        return reason
+
+
+class OrdinarySession(KernelSession):
+    """It steps in only at the memory ceiling, and for a Stop that native code does not answer."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        observer: LineSampler,
+        ceiling: Ceiling,
+        kept: StandbyStore,
+        is_busy: bool,
+    ) -> None:
+        super().__init__(limits, observer, ceiling, kept, gpu=is_busy)
+        self.is_busy = is_busy
+        self._stops: list[float] = []  # The times of those that have not been answered.
+        self._warned = False
+        self._given_up: list[int] = []
+
+    def note_stop(self) -> None:
+        """The kernel has been interrupted. Python answers SIGURG as soon as it can run any handler."""
+        channels = self.observer.channels
+        if not self.is_busy or self._ended is not None:
+            return
+        channels.drain()
+        if channels.stop_answered or not self._stops:
+            channels.stop_answered, self._stops = False, []
+            ptrace.signal_thread(self._tree.root, self._tree.root, signal.SIGURG)
+        self._stops.append(time.monotonic())
+        self.due = 0.0
+
+    def tick(self) -> list[Event]:
+        if time.monotonic() < self.due:
+            return []
+        super().tick()
+        events = self._follow_stops() if self._stops and self._ended is None else []
+        if not self.is_busy and self._ended is None:
+            slack = ((self._ceiling.room() or 0) - self._ceiling.margin) / _IDLE_GROWTH
+            self.due = time.monotonic() + min(max(slack, _AUDIT_GAP), _IDLE_INTERVAL)
+        return events
+
+    def _follow_stops(self) -> list[Event]:
+        self.observer.channels.drain()
+        if self.observer.channels.stop_answered:
+            warned, self._warned, self._stops = self._warned, False, []
+            return [Stalled(0, ())] if warned else []
+        waited = time.monotonic() - self._stops[0]
+        if waited < ANSWER_SECONDS or not self._standbys.all:
+            return []
+        if self._stops[-1] - self._stops[0] > _DOUBLE_CLICK:
+            self.stop("interrupt")
+        elif not self._warned:
+            self._warned = True
+            return [Stalled(waited, self.observer.look().threads, unanswered=True)]
+        return []
+
+    def _limit_reached(self) -> StopReason | None:
+        """A cell is to blame only if it has grown by a good part of the margin, besides what the standby holds."""
+        is_over = self._recorder.is_over_limit()
+        self._given_up = [standby.pid for standby in self._standbys.all] or self._given_up
+        self._make_room(urgent=is_over and not self._standbys_size)
+        if not self._recorder.is_at_ceiling or self._interrupted_instead:
+            return None
+        used = self._recorder.timeline.last.host if self._recorder.timeline.last else 0
+        is_own_work = self.is_busy and self._running_since is not None
+        if not is_own_work or used - self._standbys_size < self._ceiling.margin // 2:
+            is_last_straw = self._standbys_size > max(self._ceiling.room() or 0, self._ceiling.margin // 2)
+            if self._standbys.all and is_last_straw:
+                self._give_up()
+            return None
+        if not self._standbys.all:
+            if any(map(self._tree.table.entry, self._given_up)):  # Its memory is still being freed.
+                return None
+            self.observer.notices.append(Notice("interrupted-for-memory", (), _INTERRUPTED_FOR_MEMORY))
+        return "memory-limit"

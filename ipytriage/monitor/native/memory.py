@@ -1,0 +1,50 @@
+"""Another process's memory. What cannot be read comes back short, never as an error."""
+
+from __future__ import annotations
+
+import os
+
+PAGE = 4096
+_BLOCK = 16 * PAGE
+_MOST_BLOCKS = 64
+
+
+class RemoteMemory:
+    def __init__(self, pid: int) -> None:
+        self._blocks: dict[int, bytes] = {}
+        try:
+            self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        except OSError:
+            self._fd = -1
+
+    def read(self, address: int, size: int) -> bytes:
+        try:
+            return os.pread(self._fd, size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    def read_into(self, buffer: memoryview, address: int) -> int:
+        try:
+            return os.preadv(self._fd, [buffer], address)
+        except (OSError, OverflowError):
+            return 0
+
+    def word(self, address: int, size: int = 8) -> int | None:
+        data = self.read(address, size)
+        return int.from_bytes(data, "little") if len(data) == size else None
+
+    def stack_word(self, address: int) -> int | None:
+        """Like `word`, through a cache. Only for a process that is stopped."""
+        start = address - address % _BLOCK
+        block = self._blocks.get(start)
+        if block is None:
+            if len(self._blocks) > _MOST_BLOCKS:
+                self._blocks.clear()
+            block = self._blocks[start] = self.read(start, _BLOCK)
+        data = block[address - start : address - start + 8]
+        return int.from_bytes(data, "little") if len(data) == 8 else self.word(address)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1

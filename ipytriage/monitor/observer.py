@@ -1,0 +1,62 @@
+"""Stacks without ptrace: each process is asked, by a signal, to let faulthandler print its own."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Hashable, Iterator
+
+from ..common.faulthandler_dump import parse_dump
+from ..common.processes.tree import ProcessTree, send_signal
+from ..report import Frame, Notice, Thread
+from .agent.channels import DUMP_SIGNAL, Channels, Query
+from .findings import Death, Scene
+
+_DUMP_DEADLINE = 1.0
+_DUMP_POLL = 0.02
+
+
+class Observer:
+    """What a session knows of stacks. The monitor's subclasses look inside the processes."""
+
+    def __init__(self, tree: ProcessTree, channels: Channels, untraced: str | None) -> None:
+        self.tree = tree
+        self.channels = channels
+        self.untraced = untraced  # Why, and what to do about it.
+        self.deaths: list[Death] = []
+        self.notices: list[Notice] = []
+        self.killing = False  # Set once the deaths are our own doing.
+        # It is on from the outset, since a cell can be under way before the news of its start arrives.
+        self.reads_lines = True
+        self.exit_expected = False
+
+    def user_line(self) -> Frame | None:
+        """Where the user's code is now, without stopping it."""
+        return None
+
+    def positions(self) -> Iterator[Hashable]:
+        """A value for each thread that changes when its stack does."""
+        return iter(())
+
+    def pollers(self, pid: int) -> set[int]:
+        """The threads of a process that only look for work, however much processor time they use."""
+        return set()
+
+    def look(self, question: Query | None = None) -> Scene:
+        """Every thread of the tree. With a question, its processes are also asked, where that is safe."""
+        return Scene(tuple(thread for pid in self.tree.pids for thread in self.threads_of(pid)))
+
+    def threads_of(self, pid: int) -> list[Thread]:
+        catches = DUMP_SIGNAL and self.tree.table.catches(pid, DUMP_SIGNAL)
+        if not DUMP_SIGNAL or not (catches or (catches is None and pid == self.tree.root)):
+            return []
+        start = size = os.fstat(self.channels.dump).st_size
+        deadline = time.monotonic() + _DUMP_DEADLINE
+        if not send_signal(pid, DUMP_SIGNAL):
+            return []
+        while time.monotonic() < deadline:
+            time.sleep(_DUMP_POLL)
+            before, size = size, os.fstat(self.channels.dump).st_size
+            if start < size == before:
+                break
+        return parse_dump(self.channels.read_dump(start), pid, crashed=False)

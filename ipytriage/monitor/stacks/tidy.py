@@ -1,0 +1,91 @@
+"""Makes raw stacks the user's: cuts the machinery around the cell, and adds the source."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ...common.user_code import is_own_file, is_user_file
+from ...common.waits import wait_from_frames
+from ...report import Frame, Sample, Thread
+
+_CONTEXT = 3
+_RUNNERS = re.compile(r"[/\\](IPython|ipykernel|asyncio)[/\\]|runpy")
+
+
+def tidy(threads: Iterable[Thread], child: int | None) -> tuple[Thread, ...]:
+    """Threads that only serve ipytriage are dropped."""
+    tidied = []
+    for thread in threads:
+        is_main = thread.tid == thread.pid
+        if not is_main and not thread.culprit and _is_own_thread(thread.frames):
+            continue
+        frames = _cut(thread.frames, is_main, thread.pid == child)
+        kept = tuple(_with_source(frame) for frame in frames if not is_own_file(frame.file))
+        tidied.append(replace(thread, frames=kept, role="child" if thread.pid == child else "worker"))
+    return tuple(tidied)
+
+
+def with_waits(threads: Iterable[Thread]) -> tuple[Thread, ...]:
+    """For threads that were caught alive. Needs the source lines that `tidy` adds."""
+    return tuple(replace(thread, wait=wait_from_frames(thread)) for thread in threads)
+
+
+def sample_with_source(sample: Sample) -> Sample:
+    if sample.file is None or sample.line is None:
+        return sample
+    return replace(sample, source=linecache.getline(sample.file, sample.line).strip() or None)
+
+
+def _is_own_thread(frames: Sequence[Frame]) -> bool:
+    return any(is_own_file(f.file) for f in frames) and not any(is_user_file(f.file) for f in frames)
+
+
+def _cut(frames: Sequence[Frame], is_main: bool, is_child: bool) -> Sequence[Frame]:
+    """A fork's main thread still has the frames of its parent, which say nothing about it."""
+    if not is_main:
+        return frames
+    if not is_child:
+        for index, frame in enumerate(frames):
+            if frame.function == "_bootstrap" and (frame.file or "").endswith("process.py"):
+                # The next Python frame tells a fork from a spawn.
+                starter = (
+                    n for n, outer in enumerate(frames[index + 1 :], index + 1) if outer.kind == "python"
+                )
+                return frames[: next(starter, index) + 1]
+    own = [index for index, frame in enumerate(frames) if is_own_file(frame.file)]
+    if not own:
+        return frames
+    top_level = next((index for index, frame in enumerate(frames) if _is_top_level(frame)), len(frames))
+    # A widget's callback or a completion has no top level, and ends where the kernel called it.
+    users = next((index for index, frame in enumerate(frames) if is_user_file(frame.file)), len(frames))
+    end = next((index for start in (top_level, users) for index in own if index > start), own[0])
+    if top_level < end:
+        while end > top_level + 1 and not is_user_file((outermost := frames[end - 1]).file):
+            if outermost.file and not _RUNNERS.search(outermost.file):
+                break
+            end -= 1
+    return frames[:end]
+
+
+def _is_top_level(frame: Frame) -> bool:
+    return is_user_file(frame.file) and (frame.function or "").startswith(("<module>", "<cell line"))
+
+
+def _with_source(frame: Frame) -> Frame:
+    if frame.kind != "python" or frame.file is None:
+        return frame
+    user, line = is_user_file(frame.file), frame.line or 0
+    if user:
+        linecache.checkcache(frame.file)
+    lines = linecache.getlines(frame.file)
+    if not 0 < line <= len(lines):
+        return replace(frame, user=user)
+    frame = replace(frame, user=user, source=lines[line - 1].strip())
+    if not user:
+        return frame
+    start = max(line - _CONTEXT, 1)
+    context = tuple(text.rstrip() for text in lines[start - 1 : line + _CONTEXT])
+    return replace(frame, context=context, context_start=start)

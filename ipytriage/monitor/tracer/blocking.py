@@ -1,0 +1,61 @@
+"""What a stopped thread was waiting for, from the system call that it is in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection
+
+from ...common.processes.procfs import read_text
+from ...report import FULL_PIPE, Thread, Wait
+from ..native.machine import THIS
+from ..native.memory import RemoteMemory
+
+_MUTEX_OWNER = 8
+
+
+def system_call(pid: int, tid: int) -> tuple[str | None, list[int]]:
+    number, *arguments = read_text(f"/proc/{pid}/task/{tid}/syscall").split() or [""]
+    name = THIS.calls.get(int(number)) if THIS and number.isdigit() else None
+    return name, [int(argument, 16) for argument in arguments]
+
+
+def wait_of(
+    pid: int, tid: int, names: Collection[str], tids: Collection[int], memory: RemoteMemory
+) -> Wait | None:
+    """`names` are those of the thread's innermost native functions."""
+    call, arguments = system_call(pid, tid)
+    if call == "restart":  # An earlier look interrupted a wait with a deadline.
+        call = next((kind for kind in ("sleep", "poll") if any(kind in name for name in names)), "futex")
+    if call == "futex":
+        if any("pthread_mutex_" in name for name in names):
+            owner = memory.word(arguments[0] + _MUTEX_OWNER, 4)
+            return Wait("lock", "a native mutex", owner if owner in tids else None)
+        if any("PyThread_acquire_lock" in name or "_PyMutex_Lock" in name for name in names):
+            return Wait("lock")
+        # A join waits on the word in which the other thread's id stands until it ends.
+        joined = arguments[2] in tids and memory.word(arguments[0], 4) == arguments[2]
+        return Wait("join", tid=arguments[2]) if joined else Wait("futex")
+    if call == "io":
+        with contextlib.suppress(OSError):
+            target = os.readlink(f"/proc/{pid}/fd/{arguments[0]}")
+            if target.startswith("pipe:") and _writes_to_pipe(pid, tid):
+                return Wait("pipe", FULL_PIPE)
+            return Wait("pipe") if target.startswith(("pipe:", "socket:")) else Wait("file", target)
+    return Wait(call) if call in ("poll", "sleep", "process") else None
+
+
+def untraced_writer(pid: int) -> list[Thread]:
+    """A program other than Python is not traced, and is worth showing only if it is blocked on its output."""
+    name = read_text(f"/proc/{pid}/comm").strip()
+    return [Thread(name, pid, pid, wait=Wait("pipe", FULL_PIPE))] if _writes_to_pipe(pid, pid) else []
+
+
+def _writes_to_pipe(pid: int, tid: int) -> bool:
+    """A thread that we have stopped shows its system call, and any other the function of Linux that it sleeps in."""
+    number = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0]
+    if THIS and number.isdigit() and int(number) in THIS.writes:
+        descriptor = system_call(pid, tid)[1][0]
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
+    return read_text(f"/proc/{pid}/task/{tid}/wchan").endswith("pipe_write")

@@ -1,0 +1,178 @@
+"""The stacks of a stopped process, with native and Python frames in the order of their calls."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ...common.maps import address_in, own_place, read_maps
+from ...common.processes.procfs import read_text
+from ...common.recursion import fold
+from ...report import Fault, Frame, Library, Thread, Wait
+from ..native.images import Images
+from ..native.machine import PC, THIS
+from ..native.memory import RemoteMemory
+from ..native.unwind import Registers, Step, unwind
+from ..stacks.python_reader import Interpreter, PythonFrame, Run
+from . import ptrace
+from .blocking import wait_of
+
+_NULL_PAGES = 2**16
+_STACK_REACH = 2**16
+_GENERAL_PROTECTION = 0x80  # The processor gives no address with it.
+_GIL_WAITS = ("take_gil", "PyEval_RestoreThread", "PyEval_AcquireThread", "PyGILState_Ensure")
+
+
+@dataclass(frozen=True)
+class Strike:
+    """A fault signal, as it first reached a thread."""
+
+    info: ptrace.SignalInfo
+    registers: Registers
+    when: int = field(default_factory=time.monotonic_ns)
+
+
+@dataclass(frozen=True)
+class ProcessStacks:
+    threads: tuple[Thread, ...]  # The main one first.
+    idents: dict[int, int]  # Thread ids, by Python's own numbers for them.
+    libraries: tuple[Library, ...]
+    has_python: bool
+    signal: int | None  # The fault signal that struck the culprit.
+    fault: Fault | None
+    message: str | None
+
+    @property
+    def has_gil_waiters(self) -> bool:
+        """A thread that is caught between two of its waits shows only by its frames."""
+        names = (frame.function or "" for thread in self.threads for frame in thread.frames[:8])
+        waits = (thread.wait.kind for thread in self.threads if thread.wait)
+        return "gil" in waits or any(name.startswith(_GIL_WAITS) for name in names)
+
+
+def portray(
+    pid: int, tids: Sequence[int], strikes: Mapping[int, Sequence[Strike]], culprit: int | None
+) -> ProcessStacks:
+    """Of the threads that have not got over a fault, the first to be struck takes the place of `culprit`."""
+    assert THIS
+    with contextlib.closing(RemoteMemory(pid)) as memory:
+        images = Images(pid, read_maps(pid), memory)
+        stacks: dict[int, list[Step]] = {}
+        struck: dict[int, Strike] = {}
+        for tid in sorted(tids, key=lambda tid: (tid != pid, tid)):
+            registers = ptrace.registers(tid)
+            steps = unwind(registers, THIS, images, memory) if registers else []
+            stacks[tid], strike = _from_first_strike(steps, strikes.get(tid, ()), images, memory)
+            if strike:
+                struck[tid] = strike
+        culprit = min(struck, key=lambda tid: struck[tid].when, default=culprit)
+        native = images.frames((step.pc, step.inside) for steps in stacks.values() for step in steps)
+        interpreter = Interpreter.of(images.maps, memory)
+        # The oldest wins: a thread that is being started still bears its starter's id.
+        states = {state.tid: state for state in interpreter.threads()} if interpreter else {}
+        holder = next((tid for tid, state in states.items() if state.holds_gil), None)
+        python = functools.cache(functools.partial(_python_frame, interpreter))
+        threads = []
+        for tid, steps in stacks.items():
+            runs = interpreter.runs(states[tid]) if interpreter and tid in states else []
+            frames = [native[step.pc, step.inside] for step in steps]
+            names = [frame.function or "" for frame in frames[:8]]
+            wait = wait_of(pid, tid, names, stacks.keys(), memory)
+            if wait and holder != tid and any(name.startswith(_GIL_WAITS) for name in names):
+                wait = Wait("gil", tid=holder)
+            merged = fold(
+                [python(f) if isinstance(f, PythonFrame) else f for f in _merge(steps, frames, runs)]
+            )
+            name = "MainThread" if tid == pid else read_text(f"/proc/{pid}/task/{tid}/comm").strip() or None
+            threads.append(Thread(name, pid, tid, tid == culprit, merged, holds_gil=tid == holder, wait=wait))
+        if interpreter is None:
+            threads = [replace(thread, holds_gil=None) for thread in threads]
+        idents = {state.ident: tid for tid, state in states.items() if tid in stacks}
+        first = struck.get(culprit or 0)
+        number, fault = (first.info.number, _fault(first, images)) if first else (None, None)
+        message = _abort_message(images, memory) if number == signal.SIGABRT else None
+        libraries = images.libraries()
+        return ProcessStacks(
+            tuple(threads), idents, libraries, interpreter is not None, number, fault, message
+        )
+
+
+def _python_frame(interpreter: Interpreter | None, frame: PythonFrame) -> Frame:
+    assert interpreter
+    return Frame("python", frame.code.name, frame.code.file, interpreter.line(frame))
+
+
+def _from_first_strike(
+    steps: list[Step], strikes: Sequence[Strike], images: Images, memory: RemoteMemory
+) -> tuple[list[Step], Strike | None]:
+    """Handlers such as faulthandler's raise the signal again. Their own frames say nothing of the cause."""
+    assert THIS
+    places = [(step.pc, step.sp) for step in steps[:100]]
+    for strike in strikes:
+        if (place := (strike.registers[PC], strike.registers[THIS.sp])) in places:
+            if strike is strikes[-1] and strike.info.code <= 0 and len(strikes) > 1 and len(steps) < 8:
+                earlier = strikes[-2]  # Its handler has no unwind table.
+                return unwind(earlier.registers, THIS, images, memory), earlier
+            return steps[places.index(place) :], strike
+    return steps, None
+
+
+def _merge(steps: list[Step], frames: list[Frame], runs: list[Run]) -> list[Frame | PythonFrame]:
+    """Each run of Python frames goes just inside the C frame that holds its address."""
+    merged: list[Frame | PythonFrame] = []
+    done = 0
+    for step, outer, frame in zip(steps, [*steps[1:], None], frames, strict=False):
+        # The innermost run may not have recorded its address yet.
+        for ahead in range(done, min(done + 2, len(runs))):
+            address = runs[ahead][1]
+            if outer and address and step.sp <= address < outer.sp and not _is_other_stack(step, outer):
+                merged += [python for run, _ in runs[done : ahead + 1] for python in run]
+                done = ahead + 1
+        merged.append(frame)
+    return merged + [python for run, _ in runs[done:] for python in run]
+
+
+def _is_other_stack(step: Step, outer: Step) -> bool:
+    return outer.pc == outer.inside  # A signal interrupted it.
+
+
+def _fault(strike: Strike, images: Images) -> Fault | None:
+    assert THIS
+    info = strike.info
+    if info.code <= 0 or info.number not in (signal.SIGSEGV, signal.SIGBUS):
+        return None
+    if info.code == _GENERAL_PROTECTION:
+        return Fault(None, "invalid-address")
+    mapping = images.maps.at(info.address)
+    path = mapping.path if mapping and mapping.path.startswith("/") else None
+    inaccessible = mapping is None or mapping.permissions.startswith("---")
+    if info.address < _NULL_PAGES:
+        kind = "null"
+    elif info.number == signal.SIGBUS:
+        kind = "truncated-mapping" if path else "misaligned"
+    elif inaccessible and abs(info.address - strike.registers[THIS.sp]) < _STACK_REACH:
+        kind = "guard-page"
+    else:
+        kind = "protected" if mapping else "unmapped"
+    return Fault(info.address, kind, path)
+
+
+@functools.cache
+def _abort_message_place() -> tuple[str, int] | None:
+    try:
+        return own_place(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), "__abort_msg")))
+    except ValueError:  # Not glibc.
+        return None
+
+
+def _abort_message(images: Images, memory: RemoteMemory) -> str | None:
+    """glibc keeps its last words, wherever the program's stderr goes."""
+    address = address_in(images.maps, _abort_message_place())
+    record = memory.word(address) if address else None
+    text = memory.read(record + 4, 1024).partition(b"\0")[0] if record else b""
+    return text.decode(errors="replace").strip() or None

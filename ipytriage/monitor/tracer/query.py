@@ -1,0 +1,111 @@
+"""Asks a process what only it can tell, such as its threads' names and locals, once its stacks are safe."""
+
+from __future__ import annotations
+
+import signal
+import time
+from dataclasses import replace
+
+from ...common.processes.procfs import thread_ids
+from ...report import Frame, Thread, from_json
+from ..agent.channels import ANSWERED_SIGNAL, QUERY_SIGNAL, Channels, Query
+from ..agent.query_handler import QueryAnswer, ThreadAnswer
+from ..findings import Scene
+from . import ptrace
+from .blocking import system_call
+from .process_stacks import ProcessStacks
+from .threads import FAULTS, PtraceStop, Stops
+
+_DEADLINE = 0.6
+_CLOSER_LOOK = 4.0  # Seconds more, for a process that has begun to give a final answer.
+_SAVING = 120.0  # Seconds for copying a GPU's memory to the host.
+_POLL = 0.002
+_STUCK_POLLS = 10
+
+
+def run_query(
+    pid: int, stop: PtraceStop, stops: Stops, channels: Channels, question: Query
+) -> tuple[QueryAnswer | None, PtraceStop | None]:
+    """Run the child's handler in one thread. Returns that thread's new stop too."""
+    tid = stop.tid
+    channels.ask(pid, question)
+    if question.is_final:
+        ptrace.unblock_signals(tid)
+    if not stop.signal:
+        ptrace.signal_thread(pid, tid, QUERY_SIGNAL)
+    ptrace.request(ptrace.CONTINUE, tid, QUERY_SIGNAL if stop.signal else 0)
+    began, stuck = time.monotonic(), 0
+    while stuck < _STUCK_POLLS:
+        has_begun = question.is_final and channels.answer_so_far(pid)
+        if time.monotonic() - began > _DEADLINE + (_CLOSER_LOOK if has_begun else 0):
+            break
+        now = stops.take(tid)
+        if now is None:
+            # For a final question every other thread is held, so a lock that it waits for will never be freed.
+            stuck = stuck + 1 if question.is_final and system_call(pid, tid)[0] == "futex" else 0
+            channels.drain()
+            time.sleep(_POLL)
+        elif (
+            now.is_end
+            or now.event == ptrace.EXITING
+            or now.signal in FAULTS
+            or (now.signal == ANSWERED_SIGNAL and channels.answer_so_far(pid).get("is_whole"))
+        ):
+            return _answer(pid, channels), now
+        elif now.signal == QUERY_SIGNAL or not question.is_final:
+            now.resume()
+        else:
+            ptrace.request(ptrace.CONTINUE, tid)
+    stops.hold([tid])
+    return _answer(pid, channels), stops.take(tid)
+
+
+def save_devices(pid: int, stops: Stops, channels: Channels) -> None:
+    """Let every thread go on, until Python's own handler for SIGURG has copied the GPU's memory to the host.
+
+    It gives up if the main thread does not come to a bytecode in time.
+    """
+    channels.ask(pid, Query(save_devices=True))
+    channels.stop_answered = False
+    ptrace.signal_thread(pid, pid, signal.SIGURG)
+    began = time.monotonic()
+    while not channels.answer_so_far(pid) and (tids := thread_ids(pid)):
+        if time.monotonic() - began > (_SAVING if channels.stop_answered else 2 * _DEADLINE):
+            return
+        for stop in filter(None, map(stops.take, tids)):
+            stop.resume()
+            if stop.tid == pid and (stop.is_end or stop.event == ptrace.EXITING):
+                return
+        time.sleep(_POLL)
+
+
+def _answer(pid: int, channels: Channels) -> QueryAnswer | None:
+    parts = channels.answer_so_far(pid)
+    return from_json(QueryAnswer, parts, "answer") if "threads" in parts else None
+
+
+def scene_of(stacks: ProcessStacks, answer: QueryAnswer | None) -> Scene:
+    if answer is None:
+        return Scene(stacks.threads, stacks.libraries)
+    by_tid = {stacks.idents.get(told.ident): told for told in answer.threads}
+    threads = (_told(replace(t, rank=answer.rank), by_tid.get(t.tid), stacks) for t in stacks.threads)
+    closer = answer.flaws, answer.holders, answer.keepable
+    return Scene(tuple(threads), stacks.libraries, answer.variables, *closer)
+
+
+def _told(thread: Thread, told: ThreadAnswer | None, stacks: ProcessStacks) -> Thread:
+    if told is None:
+        return thread
+    answers = list(told.frames)
+
+    def with_locals(frame: Frame) -> Frame:
+        if answers and (answers[0].file, answers[0].function) == (frame.file, frame.function):
+            return replace(frame, locals=answers.pop(0).locals)
+        return frame
+
+    wait = thread.wait
+    if told.wait and wait and wait.kind != "gil":
+        wait = replace(told.wait, tid=stacks.idents.get(told.wait.tid or 0))
+    return replace(
+        thread, name=told.name or thread.name, frames=tuple(map(with_locals, thread.frames)), wait=wait
+    )

@@ -1,0 +1,128 @@
+"""An x86-64 thread's state as ptrace gives it, and the system call in which it was stopped."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import time
+
+from ..native.machine import THIS, X86_64
+from . import ptrace
+
+SUPPORTED = THIS is X86_64
+PTRACE_GETREGS, PTRACE_SETREGS = 12, 13
+PTRACE_GETREGSET, PTRACE_SETREGSET, NT_X86_XSTATE = 0x4204, 0x4205, 0x202
+PTRACE_GETSIGMASK, PTRACE_SETSIGMASK = 0x420A, 0x420B
+SYSCALL_SIZE = 2
+_ERESTARTNOHAND = 514  # Start the call again, unless a signal handler runs first.
+_RESTARTS = (-512, -513, -_ERESTARTNOHAND, -516)
+_RESTART_SYSCALL = 219
+_EPOLL_WAITS = (232, 281)
+# signal(7) lists these as failing with EINTR after a stop: reads and writes on a socket with a timeout,
+# epoll_wait, sigtimedwait, semop, and the waits for asynchronous I/O.
+_NOT_RESTARTED = frozenset({0, 1, 19, 20, 42, 43, 44, 45, 46, 47, 65, 128, 208, 220, 288, 299, 307, 441})
+_NOT_RESTARTED |= {*_EPOLL_WAITS, 426}
+_OUR_RESTART = 0x7E57 << 32  # It marks the unused half of the register that holds epoll_wait's timeout.
+_XSTATE_BV, _TILE_STATE = 512, 0b11 << 17
+_NAMES = (
+    "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss fs_base gs_base "
+    "ds es fs gs"
+)
+_vector_buffer = ctypes.create_string_buffer(2**14)
+# By thread: the call that it was last stopped in, and when. Linux forgets which call it is restarting.
+_last_calls: dict[int, tuple[int, float]] = {}
+
+
+class Registers(ctypes.Structure):
+    """`struct user_regs_struct`."""
+
+    _fields_ = tuple((name, ctypes.c_long) for name in _NAMES.split())
+
+    def copy(self) -> Registers:
+        return Registers.from_buffer_copy(self)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.orig_rax >= 0 and self.rax in _RESTARTS)
+
+
+def read(tid: int) -> Registers:
+    registers = Registers()
+    _request(PTRACE_GETREGS, tid, ctypes.byref(registers))
+    return registers
+
+
+def write(tid: int, registers: Registers) -> None:
+    _request(PTRACE_SETREGS, tid, ctypes.byref(registers))
+
+
+def read_unnoticed(tid: int) -> Registers:
+    """The registers, after making the stop look to the thread as if it had not happened."""
+    registers = read(tid)
+    number, now = registers.orig_rax, time.monotonic()
+    if registers.rax == -errno.EINTR and (number in _NOT_RESTARTED):
+        registers.rax, timeout = -_ERESTARTNOHAND, ctypes.c_int(registers.r10).value
+        if number in _EPOLL_WAITS and timeout > 0:
+            # Each restart would otherwise wait for the whole timeout again, and frequent ones for ever.
+            if registers.r10 - timeout == _OUR_RESTART and tid in _last_calls:
+                timeout = max(timeout - int(1000 * (now - _last_calls[tid][1])), 0)
+            registers.r10 = _OUR_RESTART + timeout
+        write(tid, registers)
+    if registers.is_waiting and number != _RESTART_SYSCALL:
+        _last_calls[tid] = number, now
+    return registers
+
+
+def call_of(tid: int, registers: Registers) -> int | None:
+    """The number of the system call in which the thread waits, if it does and that is known."""
+    if not registers.is_waiting:
+        return None
+    if registers.orig_rax != _RESTART_SYSCALL:
+        return int(registers.orig_rax)
+    return _last_calls[tid][0] if tid in _last_calls else None
+
+
+def for_new_thread(registers: Registers, call: int | None) -> Registers:
+    """Linux restarts only a call that the thread itself was in, so a new one has to make the call anew."""
+    new = registers.copy()
+    if call is not None:
+        new.rip, new.rax = new.rip - SYSCALL_SIZE, call
+    elif registers.is_waiting:
+        new.rax = -errno.EINTR
+    new.orig_rax = -1
+    return new
+
+
+def forget_threads_but(tids: set[int]) -> None:
+    for tid in _last_calls.keys() - tids:
+        del _last_calls[tid]
+
+
+def read_vector_state(tid: int) -> bytes:
+    span = (ctypes.c_size_t * 2)(ctypes.addressof(_vector_buffer), len(_vector_buffer))
+    _request(PTRACE_GETREGSET, tid, span, NT_X86_XSTATE)
+    return ctypes.string_at(_vector_buffer, span[1])
+
+
+def write_vector_state(tid: int, state: bytes) -> None:
+    buffer = ctypes.create_string_buffer(state, len(state))
+    span = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(state))
+    if not ptrace.request(PTRACE_SETREGSET, tid, span, NT_X86_XSTATE):
+        # A new thread has no room for AMX tiles until it uses them. No call has to preserve them.
+        ctypes.c_uint64.from_buffer(buffer, _XSTATE_BV).value &= ~_TILE_STATE
+        _request(PTRACE_SETREGSET, tid, span, NT_X86_XSTATE)
+
+
+def read_signal_mask(tid: int) -> int:
+    mask = ctypes.c_uint64()
+    _request(PTRACE_GETSIGMASK, tid, ctypes.byref(mask), 8)
+    return mask.value
+
+
+def write_signal_mask(tid: int, mask: int) -> None:
+    _request(PTRACE_SETSIGMASK, tid, ctypes.byref(ctypes.c_uint64(mask)), 8)
+
+
+def _request(kind: int, tid: int, data: object, address: int = 0) -> None:
+    if not ptrace.request(kind, tid, data, address):
+        raise ptrace.last_error()

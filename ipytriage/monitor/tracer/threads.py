@@ -1,0 +1,150 @@
+"""Traced threads: waiting for their stops, holding them still, and letting them go on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from ..findings import FAULT_SIGNALS
+from . import ptrace, registers
+
+FAULTS = frozenset(getattr(signal, name) for name in FAULT_SIGNALS)
+_POLL = 0.0005
+_EAGER = 0.002  # A thread that is asked to stop has usually done so within this time.
+_JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+
+class PtraceStop(NamedTuple):
+    tid: int
+    status: int
+
+    @property
+    def is_end(self) -> bool:
+        return not os.WIFSTOPPED(self.status)
+
+    @property
+    def event(self) -> int:
+        return self.status >> 16
+
+    @property
+    def signal(self) -> int:
+        """The signal that the thread is about to get, if that is why it stopped."""
+        return 0 if self.is_end or self.event else os.WSTOPSIG(self.status)
+
+    @property
+    def is_interrupt(self) -> bool:
+        """Whether it stopped only because we asked."""
+        return self.event == ptrace.STOPPED and os.WSTOPSIG(self.status) not in _JOB_CONTROL
+
+    def resume(self, request: int = ptrace.CONTINUE) -> None:
+        """Go on as if untraced."""
+        if registers.SUPPORTED and (self.is_interrupt or self.signal):
+            with contextlib.suppress(OSError):
+                registers.read_unnoticed(self.tid)
+        if self.event == ptrace.STOPPED and not self.is_interrupt and request == ptrace.CONTINUE:
+            ptrace.request(ptrace.LISTEN, self.tid)
+        elif not self.is_end:
+            ptrace.request(request, self.tid, self.signal)
+
+
+class Stops:
+    """Every stop is handled once, in order. Looking at a thread only puts its stop off until later."""
+
+    def __init__(self) -> None:
+        self._queue: deque[PtraceStop] = deque()
+
+    def __iter__(self) -> Iterator[PtraceStop]:
+        while self.has_any():
+            yield self._queue.popleft()
+
+    def has_any(self) -> bool:
+        return bool(self._queue) or self._collect()
+
+    def hold(self, tids: Collection[int], patience: float = 0.5) -> dict[int, PtraceStop]:
+        """Stop these threads. One that is stuck in the system's kernel may not answer."""
+        self._collect()
+        left = set(tids) - {stop.tid for stop in self._queue}
+        left = {tid for tid in left if ptrace.request(ptrace.INTERRUPT, tid)}
+        began = time.monotonic()
+        while left and (waited := time.monotonic() - began) < patience:
+            if self._collect():
+                left.difference_update(stop.tid for stop in self._queue)
+            elif waited < _EAGER:
+                os.sched_yield()
+            else:
+                time.sleep(_POLL)
+        wanted = set(tids)
+        latest = {stop.tid: stop for stop in self._queue if stop.tid in wanted}
+        return {tid: stop for tid, stop in latest.items() if not stop.is_end}
+
+    def take(self, tid: int) -> PtraceStop | None:
+        """A thread's next stop, for the caller to deal with."""
+        self._collect()
+        stop = next((stop for stop in self._queue if stop.tid == tid), None)
+        if stop and not stop.is_end:
+            self._queue.remove(stop)
+        return stop
+
+    def take_all(self, tids: Collection[int]) -> None:
+        """The caller will let these held threads go on."""
+        self._queue = deque(stop for stop in self._queue if stop.tid not in tids or not stop.is_interrupt)
+
+    @contextlib.contextmanager
+    def set_aside(self, tid: int) -> Iterator[None]:
+        """Hide a held thread's stop from `wait_for`, while the caller runs the thread and stops it again."""
+        own = [stop for stop in self._queue if stop.tid == tid]
+        for stop in own:
+            self._queue.remove(stop)
+        try:
+            yield
+        finally:
+            self._queue.extendleft(reversed(own))
+
+    def is_queued(self, tid: int) -> bool:
+        return any(stop.tid == tid for stop in self._queue)
+
+    def wait_for(self, tid: int) -> PtraceStop:
+        """Take a running thread's next stop. If that is its end, it stays in the queue, and this raises."""
+        began = time.monotonic()
+        while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
+            if not any(other.is_end or other.event == ptrace.EXITING for other in self._queue):
+                self._queue.extend(filter(None, [self._wait(0)]))
+            elif not self._collect():
+                # A main thread's end is told only after all the others have been let go, so it is looked for.
+                if not os.path.exists(f"/proc/{tid}/exe"):
+                    raise ProcessLookupError(f"thread {tid} has been killed")
+                os.sched_yield() if time.monotonic() - began < _EAGER else time.sleep(_POLL)
+        if stop.is_end or stop.event == ptrace.EXITING:
+            raise ProcessLookupError(f"thread {tid} has been killed")
+        self._queue.remove(stop)
+        return stop
+
+    def await_exit(self, tid: int, patience: float = 0.5) -> None:
+        """See a fatal signal through, so that no other thread of the process runs again first."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            stop = self.take(tid)
+            if stop is None:
+                time.sleep(_POLL)
+                continue
+            stop.resume()
+            if stop.is_end or stop.event == ptrace.EXITING:
+                return
+
+    def _collect(self) -> bool:
+        before = len(self._queue)
+        try:
+            while stop := self._wait(os.WNOHANG):
+                self._queue.append(stop)
+        except ChildProcessError:
+            pass
+        return len(self._queue) > before
+
+    def _wait(self, options: int) -> PtraceStop | None:
+        tid, status = os.waitpid(-1, options | ptrace.ALL_THREADS)
+        return PtraceStop(tid, status) if tid else None

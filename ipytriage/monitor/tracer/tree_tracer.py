@@ -1,0 +1,327 @@
+"""Follows the child's whole tree with ptrace, and records each death while its memory is still there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import stat
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...common.faulthandler_dump import FATAL, parse_dump
+from ...common.processes.procfs import number_after, read_text, thread_ids
+from ...common.processes.tree import ProcessTree
+from ...common.user_code import is_user_file
+from ...fencing import devices
+from ...report import Notice
+from ..agent.channels import ANSWERED_SIGNAL, QUERY_SIGNAL, Channels, Query
+from ..agent.query_handler import QueryAnswer
+from ..findings import Death, Scene
+from ..limits import Limits
+from ..native.machine import THIS
+from . import ptrace
+from .blocking import system_call, untraced_writer
+from .handlers import has_handler
+from .interpreter_repair import repair_interpreter
+from .line_sampler import LineSampler
+from .process_stacks import ProcessStacks, Strike, portray
+from .query import run_query, save_devices, scene_of
+from .threads import FAULTS, PtraceStop, Stops
+
+_MOST_DEATHS = 4  # A pool that replaces its workers can lose them without end.
+_QUERY_TIME = 0.7  # For all the workers of a tree.
+_UNKNOWN_PYTHON = (
+    "This Python's frames could not be read from its memory, so those shown are faulthandler's, "
+    "which has none for workers. A standard build of Python 3.10 to 3.14 gives them all."
+)
+
+
+class Tracer(LineSampler):
+    def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops, options: int) -> None:
+        """Raises OSError if the system does not allow it."""
+        if not stops.is_queued(tree.root) and not ptrace.request(ptrace.INTERRUPT, tree.root):
+            ptrace.seize(tree.root, options)  # A child kernel may be ours already.
+        super().__init__(tree, channels, None)
+        self.saves_devices = (
+            False  # Whether the root can answer between two bytecodes, as a child kernel does.
+        )
+        self.before_exit: Callable[[], None] = lambda: None
+        self.keeps_root = False  # Whether the root is still traced once it runs a program other than Python.
+        self._stops = stops
+        self._strikes: dict[int, deque[Strike]] = defaultdict(lambda: deque(maxlen=4))
+        self._settled: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
+        # These are the signals by which each worker may end unreported.
+        self._harmless: dict[int, set[int]] = defaultdict(set)
+        self._unborn: set[int] = set()  # Made by vfork, and still their parent's image.
+        self._options = options
+        self.seize(tree.root)
+
+    def seize(self, pid: int) -> None:
+        """Trace those of a process's threads that are not traced yet, as far as the system allows."""
+        for tid in thread_ids(pid):
+            with contextlib.suppress(OSError):
+                ptrace.seize(tid, self._options)
+
+    def handle(self, stop: PtraceStop, pid: int) -> None:
+        if stop.is_end:
+            self._strikes.pop(stop.tid, None)
+            self._settled.discard(stop.tid)
+            self._harmless.pop(stop.tid, None)
+        elif stop.event in (ptrace.FORKED, ptrace.VFORKED):
+            born = ptrace.event_message(stop.tid)
+            self.tree.add(born)
+            if stop.event == ptrace.VFORKED and _is_copy(born, pid):
+                self._unborn.add(born)
+        elif stop.event == ptrace.EXECUTED:
+            self._unborn.discard(pid)
+            self._note_lost_rights(pid)
+            if not _runs_python(pid) and not (self.keeps_root and pid == self.tree.root):
+                ptrace.request(ptrace.DETACH, stop.tid)
+                return
+        elif stop.event == ptrace.EXITING:
+            self._exiting(stop, pid)
+        elif stop.signal in FAULTS and self._struck(stop, pid):
+            return
+        elif stop.signal in (signal.SIGTERM, signal.SIGINT, signal.SIGPIPE) and pid != self.tree.root:
+            # A pool ends its workers in this way, and Stop reaches them all.
+            ours = stop.signal != signal.SIGTERM or ptrace.signal_info(stop.tid).sender in self.tree.members
+            if ours:
+                self._harmless[pid].add(stop.signal)
+        stop.resume()
+
+    def look(self, question: Query | None = None) -> Scene:
+        scenes: list[Scene] = []
+        time_left = _QUERY_TIME
+        for pid in self.tree.pids:
+            if question and question.is_final and self._options == ptrace.THREADS_ONLY and _runs_python(pid):
+                self.seize(pid)
+            held = self._stops.hold(thread_ids(pid))
+            if not held:
+                scenes += [Scene((thread,)) for thread in untraced_writer(pid)] if scenes else []
+                continue
+            stacks, answer, began = portray(pid, list(held), {}, None), None, time.monotonic()
+            if question and question.is_final and time_left > 0:
+                asked = replace(question, wants_copy=question.wants_copy and len(scenes) <= _MOST_DEATHS)
+                answer = self._last_words(pid, stacks, held, asked)
+                time_left -= time.monotonic() - began if scenes else 0
+            elif question and not scenes and _waits_for_lock(stacks):
+                answer = self._ask_in_passing(pid, held, question)
+            scenes.append(scene_of(stacks, answer))
+        if not scenes:
+            return Scene()
+        holders = sorted((one for scene in scenes for one in scene.holders), key=lambda one: -one.size)
+        return replace(
+            scenes[0],
+            threads=tuple(thread for scene in scenes for thread in scene.threads),
+            flaws=next((scene.flaws for scene in scenes if scene.flaws), ()),
+            holders=tuple({one.name: one for one in reversed(holders)}.values())[::-1],
+        )
+
+    def _last_words(
+        self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], question: Query
+    ) -> QueryAnswer | None:
+        """For a process that is being stopped. Only the values of a thread that runs can be why it does not end."""
+        running = (
+            t.tid for t in stacks.threads if not t.wait and any(is_user_file(f.file) for f in t.frames)
+        )
+        busy, is_root = next(running, None), pid == self.tree.root
+        question = replace(
+            question,
+            ident=_ident(stacks, busy or pid),
+            flaws=question.flaws and busy is not None,
+            is_first=is_root and not self.deaths,
+        )
+        if (
+            question.save_devices
+            and question.wants_copy
+            and is_root
+            and self.saves_devices
+            and devices.is_holder(pid)
+        ):
+            save_devices(pid, self._stops, self.channels)
+            held = self._stops.hold(thread_ids(pid))
+            stacks = portray(pid, list(held), {}, None)
+        if not (witness := self._witness(pid, stacks, held, pid)):
+            return None
+        repair_interpreter(pid, stacks.has_gil_waiters)
+        stop = self._stops.take(witness) or held[witness]
+        return run_query(pid, stop, self._stops, self.channels, replace(question, save_devices=False))[0]
+
+    def _ask_in_passing(self, pid: int, held: dict[int, PtraceStop], question: Query) -> QueryAnswer | None:
+        """The main thread waits for a lock with the GIL released, so Python can run in it and do no harm."""
+        if not (pid in held and held[pid].is_interrupt and self._catches(pid, held[pid], QUERY_SIGNAL)):
+            return None
+        for tid, stop in held.items():
+            if tid != pid and stop.is_interrupt and self._stops.take(tid):
+                stop.resume()
+        answer, after = run_query(
+            pid, self._stops.take(pid) or held[pid], self._stops, self.channels, question
+        )
+        if after and after.signal == ANSWERED_SIGNAL:
+            ptrace.request(ptrace.CONTINUE, pid)
+            # A Stop that came before it waits again would not wake it.
+            deadline = time.monotonic() + _QUERY_TIME
+            while system_call(pid, pid)[0] != "futex" and time.monotonic() < deadline:
+                os.sched_yield()
+        elif after and not after.is_end:
+            self.handle(after, pid)
+        return answer
+
+    def _struck(self, stop: PtraceStop, pid: int) -> bool:
+        """A fault is only noted while a handler may still recover from it. Returns whether it was fatal."""
+        if registers := ptrace.registers(stop.tid):
+            strikes, info = self._strikes[stop.tid], ptrace.signal_info(stop.tid)
+            if strikes and strikes[-1].info.number != info.number and info.code <= 0:
+                strikes.clear()  # A runtime that gives up on a fault aborts.
+            strikes.append(Strike(info, registers))
+        # Where nobody can tell, the signal is let through, and `_exiting` records it if it proves fatal.
+        if not self._is_news(pid) or self._catches(pid, stop, stop.signal) is not False:
+            return False
+        held = self._hold_others(stop, pid)
+        stacks, answer, last = portray(pid, list(held), self._strikes, stop.tid), None, stop
+        witness = self._witness(pid, stacks, held, stop.tid)
+        question = Query(
+            is_final=True,
+            ident=_ident(
+                stacks,
+                next((thread.tid for thread in stacks.threads if thread.culprit), None),
+            ),
+            flaws=True,
+            # A bus error is about the file behind an address, and says nothing against the value that is there.
+            address=stacks.fault.address if stacks.fault and stacks.signal == signal.SIGSEGV else None,
+            wants_copy=True,
+            is_first=not self.deaths,
+        )
+        if witness:
+            repair_interpreter(pid, stacks.has_gil_waiters)
+        if witness == stop.tid:
+            answer, after = run_query(pid, stop, self._stops, self.channels, question)
+            last = after or PtraceStop(stop.tid, 0)
+        elif witness:
+            theirs = self._stops.take(witness) or held[witness]
+            answer, _ = run_query(pid, theirs, self._stops, self.channels, question)
+        self._record(pid, -stop.signal, stacks, scene_of(stacks, answer))
+        if not last.signal:
+            ptrace.signal_thread(pid, stop.tid, stop.signal)
+        ptrace.request(ptrace.CONTINUE, stop.tid, stop.signal if last.signal else 0)
+        self._stops.await_exit(stop.tid)
+        return True
+
+    def _exiting(self, stop: PtraceStop, pid: int) -> None:
+        status, is_root = ptrace.event_message(stop.tid), pid == self.tree.root
+        if not status and (not is_root or self.exit_expected or system_call(pid, stop.tid)[0] != "exit"):
+            return  # A thread's own end, or a good one.
+        returncode = os.waitstatus_to_exitcode(status)
+        if not self._is_news(pid) or -returncode in self._harmless.get(pid, ()):
+            return
+        held = self._hold_others(stop, pid)
+        callers = (tid for tid in held if returncode >= 0 and system_call(pid, tid)[0] == "exit")
+        # A fault that was let through is fatal after all if another thread takes the handler away first.
+        stacks = portray(pid, list(held), self._strikes if -returncode in FAULTS else {}, next(callers, None))
+        self._record(pid, returncode, stacks, scene_of(stacks, None))
+
+    def _is_news(self, pid: int) -> bool:
+        if self.killing or pid in self._settled or pid in self._unborn:
+            return False
+        return pid == self.tree.root or (len(self.deaths) < _MOST_DEATHS and not self.exit_expected)
+
+    def _hold_others(self, stop: PtraceStop, pid: int) -> dict[int, PtraceStop]:
+        held = {**self._stops.hold(set(thread_ids(pid)) - {stop.tid}), stop.tid: stop}
+        if pid == self.tree.root:
+            self.before_exit()
+        return held
+
+    def _witness(
+        self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], otherwise: int
+    ) -> int | None:
+        """The thread in which Python can run while the others are held."""
+        tid = next((thread.tid for thread in stacks.threads if thread.holds_gil), otherwise)
+        if tid not in held or held[tid].event == ptrace.EXITING or not stacks.has_python:
+            return None
+        return tid if self._catches(pid, held[tid], QUERY_SIGNAL) else None
+
+    def _catches(self, pid: int, stop: PtraceStop, number: int) -> bool | None:
+        """Whether the process has a handler for a signal. `stop` is that of any of its threads."""
+        known = self.tree.table.catches(pid, number)
+        return has_handler(pid, stop, self._stops, number) if known is None else known
+
+    def _record(self, pid: int, returncode: int, stacks: ProcessStacks, scene: Scene) -> None:
+        self._settled.add(pid)
+        returncode = -stacks.signal if stacks.signal else returncode
+        if not stacks.has_python and pid == self.tree.root:
+            self.notices.append(Notice("unknown-python", text=_UNKNOWN_PYTHON))
+            dumped = parse_dump(self.channels.read_dump().rpartition(FATAL)[2], pid, crashed=True)
+            python = next((thread.frames for thread in dumped if thread.culprit), ())
+            threads = (replace(t, frames=t.frames + python) if t.culprit else t for t in scene.threads)
+            scene = replace(scene, threads=tuple(threads))
+        self.deaths.append(Death(pid, returncode, time.monotonic(), scene, stacks.fault, stacks.message))
+
+    def _note_lost_rights(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"/proc/{pid}/exe")
+            if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
+                text = f"`{path}` ran without its special rights, because it was traced. Add --no-trace."
+                self.notices.append(Notice("setuid-ignored", text=text))
+
+
+def _ident(stacks: ProcessStacks, tid: int | None) -> int | None:
+    return next((ident for ident, own in stacks.idents.items() if own == tid), None)
+
+
+def _waits_for_lock(stacks: ProcessStacks) -> bool:
+    """Whether the main thread waits for one of Python's locks, and could get the GIL."""
+    main = stacks.threads[0]
+    frames = (frame.function or "" for frame in main.frames[:8])
+    is_pythons = any(
+        name.startswith(("PyThread_acquire_lock", "_PyParkingLot", "_PySemaphore")) for name in frames
+    )
+    return bool(main.wait and is_pythons) and not any(
+        thread.holds_gil and thread.wait for thread in stacks.threads
+    )
+
+
+def _runs_python(pid: int) -> bool:
+    try:
+        path = os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return False
+    return os.path.basename(path).startswith("python") or path == os.path.realpath(sys.executable)
+
+
+def observe(
+    tree: ProcessTree, channels: Channels, limits: Limits, stops: Stops, options: int = ptrace.WHOLE_TREE
+) -> LineSampler:
+    """A Tracer, or where there can be none, an observer that says why."""
+    if not limits.trace:
+        if options == ptrace.THREADS_ONLY:
+            return LineSampler(tree, channels, "`TriageMagics.trace` is False. Set it to True to get them.")
+        return LineSampler(tree, channels, "--no-trace was given. Leave it out to get them.")
+    if THIS is None:
+        return LineSampler(tree, channels, "they need an x86-64 or aarch64 processor.")
+    try:
+        return Tracer(tree, channels, stops, options)
+    except OSError:
+        return LineSampler(tree, channels, _why_refused(tree.root))
+
+
+def _why_refused(pid: int) -> str:
+    if number_after("TracerPid", read_text(f"/proc/{pid}/status")):
+        return "a debugger is attached already. Detach it to get them."
+    if (scope := read_text("/proc/sys/kernel/yama/ptrace_scope").strip()) in ("2", "3"):
+        return f"kernel.yama.ptrace_scope is {scope}. Ask the machine's administrator to set it to 1."
+    return "the system forbids ptrace. In a container, start it with `--cap-add SYS_PTRACE`."
+
+
+def _is_copy(pid: int, parent: int) -> bool:
+    """Its own events may come before its parent's, so it may have started its program already."""
+    with (
+        contextlib.suppress(OSError),
+        open(f"/proc/{pid}/auxv", "rb") as own,
+        open(f"/proc/{parent}/auxv", "rb") as other,
+    ):
+        return own.read() == other.read()
+    return False

@@ -1,0 +1,150 @@
+"""From the stacks that were printed to the report's threads, one of them the culprit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..report import Frame, Outcome, Thread, Wait
+from .findings import Ending, ParsedException, ParsedFindings, ParsedStack, Part
+from .frames import fold_recursion
+
+_MAX_THREADS = 256
+_MAX_FRAMES = 500
+_INTERPRETER = re.compile(r"_?PyEval_EvalFrame")
+
+# Tried in order on a thread's innermost frames, so the reason comes before the mechanism.
+_WAITS = {
+    "gil": r"take_gil|PyEval_(?:RestoreThread|AcquireThread)",
+    "collective": r"nccl\w+|.*(?:ProcessGroup|gloo::).*"
+    r"|all_reduce|all_gather\w*|barrier|broadcast|reduce_scatter\w*",
+    "gpu": r"cu(?:da)?(?:Stream|Device|Ctx|Event)Synchronize\w*|synchronize",
+    "openmp": r"gomp_\w*barrier_wait\w*|__kmp_\w*(?:barrier|wait|suspend)\w*",
+    "join": r"_*pthread_(?:clock|timed)?join\w*|_wait_for_tstate_lock|join",
+    "process": r"_*(?:GI_+)?wait(?:pid|4)|_try_wait",
+    "pipe": r"_*(?:GI_+|libc_)?(?:p?poll|select|epoll_wait|read|recv|accept4?)|_recv(?:_bytes)?",
+    "lock": r"\w*(?:futex|sem_wait|lll_lock_wait|cond_(?:timed)?wait"
+    r"|mutex_lock|acquire_lock|psynch_)[\w.]*|wait|acquire",
+    "sleep": r"\w*nanosleep|\w*sched_yield",
+}
+_WAIT_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _WAITS.items()}
+_WAIT_DEPTH = 6
+
+
+def seems_stuck(stacks: Sequence[ParsedStack]) -> bool:
+    """Whether somebody took stacks from outside and found them waiting."""
+    taken = [stack for stack in stacks if stack.part != Part.RAISED and stack.frames]
+    shown = [stack for stack in taken if stack.part > Part.BYSTANDER] or taken
+    return bool(shown) and all(_wait(stack.frames) for stack in shown)
+
+
+def build_threads(
+    found: ParsedFindings, outcome: Outcome, raised: ParsedException | None, death: Ending | None
+) -> tuple[Thread, ...]:
+    stacks = sorted(found.stacks, key=lambda stack: stack.line.number)
+    stacks = [stack for stack in stacks if stack.frames or stack.name]
+    culprit = None if found.paused and not death else _culprit(stacks, outcome, raised, death)
+    threads: dict[object, Thread] = {}
+    if culprit:
+        stacks.remove(culprit)
+        if half := _other_half(culprit, stacks, raised):
+            stacks.remove(half)
+            culprit.frames = _woven([*culprit.frames, *half.frames])
+        stacks.insert(0, culprit)
+    for stack in stacks:
+        thread = _thread(stack, outcome)
+        places = tuple((frame.function, frame.file, frame.line) for frame in thread.frames)
+        key = (thread.name, thread.pid, thread.tid, thread.rank, stack.line.writer.title, places)
+        threads.setdefault(key, replace(thread, culprit=stack is culprit))
+        if len(threads) == _MAX_THREADS:
+            break
+    return tuple(threads.values())
+
+
+def _culprit(
+    stacks: Sequence[ParsedStack], outcome: Outcome, raised: ParsedException | None, death: Ending | None
+) -> ParsedStack | None:
+    faulted = any(stack.part == Part.FAULTED for stack in stacks)
+    if raised and raised.stack in stacks and outcome in ("raised", "interrupted") and not (death and faulted):
+        return raised.stack
+    # The traceback of a launcher, or of a rank that outlived the dead one, is not where it happened.
+    excepted = [stack for stack in stacks if stack.part == Part.RAISED and not _is_native(stack)]
+    candidates = [stack for stack in stacks if stack.part > Part.BYSTANDER and stack not in excepted]
+    if not candidates and raised and raised.stack in stacks and not _in_launcher(raised.stack):
+        return raised.stack
+    rank = death and (death.rank if death.rank is not None else death.line.writer.rank)
+    return max(
+        candidates,
+        key=lambda stack: (
+            stack.part,
+            _is_native(stack),
+            stack.line.writer.rank == rank,
+            len(stack.frames) > 1,
+        ),
+        default=None,
+    )
+
+
+def _in_launcher(stack: ParsedStack | None) -> bool:
+    return bool(stack and any(frame.function == "launch_agent" for frame in stack.frames))
+
+
+def _is_native(stack: ParsedStack) -> bool:
+    return bool(stack.frames) and all(frame.kind == "native" for frame in stack.frames)
+
+
+def _other_half(
+    culprit: ParsedStack, others: Sequence[ParsedStack], raised: ParsedException | None
+) -> ParsedStack | None:
+    """The same thread in the other language: faulthandler's beside gdb's, or c10's in a traceback."""
+    kinds = {frame.kind for frame in culprit.frames}
+    halves = [
+        stack
+        for stack in others
+        if stack.part == culprit.part
+        and stack.line.writer == culprit.line.writer
+        and stack.frames
+        and not kinds & {frame.kind for frame in stack.frames}
+    ]
+    if culprit.part == Part.RAISED:
+        is_traceback = raised and raised.stack is culprit
+        halves = [s for s in halves if raised and is_traceback and 0 < s.line.number - raised.line.number < 8]
+    return min(halves, key=lambda stack: abs(stack.line.number - culprit.line.number), default=None)
+
+
+def _woven(frames: Sequence[Frame]) -> list[Frame]:
+    """Python's frames go where the native stack first enters the interpreter."""
+    native = [frame for frame in frames if frame.kind == "native"]
+    python = [frame for frame in frames if frame.kind == "python"]
+    at = next((i for i, frame in enumerate(native) if _INTERPRETER.match(frame.function or "")), len(native))
+    return [*native[:at], *python, *native[at:]]
+
+
+def _thread(stack: ParsedStack, outcome: Outcome) -> Thread:
+    frames = fold_recursion(stack.frames)
+    if len(frames) > _MAX_FRAMES:
+        frames = frames[: _MAX_FRAMES // 2] + frames[-_MAX_FRAMES // 2 :]
+    running = stack.part >= Part.RAISED and outcome not in ("hung", "interrupted")
+    writer = stack.line.writer
+    return Thread(
+        name=stack.name or (writer.title if writer.rank is None and not writer.pid else None) or None,
+        pid=stack.pid or writer.pid,
+        tid=stack.tid,
+        frames=tuple(frames),
+        rank=writer.rank,
+        holds_gil=stack.holds_gil,
+        wait=None if running else _wait(frames),
+    )
+
+
+def _wait(frames: Sequence[Frame]) -> Wait | None:
+    names = [frame.function for frame in frames if frame.function][:_WAIT_DEPTH]
+    if not any(pattern.fullmatch(name) for name in names[:2] for pattern in _WAIT_PATTERNS.values()):
+        return None
+    return next(
+        Wait(kind, name)
+        for kind, pattern in _WAIT_PATTERNS.items()
+        for name in names
+        if pattern.fullmatch(name)
+    )
