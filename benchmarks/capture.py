@@ -9,11 +9,17 @@ from pathlib import Path
 from tests.support.cases import load_case
 from tests.support.limits import cap_resources
 from tests.support.processes import CRASH, helpers
+from tests.support.text import dedented
 
 from .measure import cell_seconds, medians, notebook, print_ratio, seconds
 
 CASE = load_case("zoo", "s02_offload_params")
-THREADS = "import threading\nfor _ in range({}):\n    threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+THREADS = dedented("""
+    import threading
+    for _ in range({}):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+    """)
 # It waits in torch's own code, so that pystack too has torch's frames to name.
 WAITING = "import ctypes, torch; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1)); f = torch.futures.Future(); print(flush=True); f.wait()"
 

@@ -4,6 +4,7 @@ import random
 from functools import partial
 
 from tests.support.kernel import Kernel
+from tests.support.text import dedented
 
 from .measure import cell_seconds, kernel_seconds, medians, notebook, print_ratio
 
@@ -21,7 +22,10 @@ train(0, 1)
 """
 BARE_FORK = "os.waitpid(os.fork() or os._exit(0), 0)"
 TIMED = "import time; start = time.perf_counter(); train({}); own = time.perf_counter() - start"
-THREADS = "import threading\nfor _ in range(100): threading.Thread(target=threading.Event().wait, daemon=True).start()"
+THREADS = dedented("""
+    import threading
+    for _ in range(100): threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """)
 PRIVATE = "__import__('psutil').Process().memory_full_info().uss"
 MONITOR = "get_ipython().magics_manager.registry['TriageMagics'].desk.isolator.monitor.pid"
 
@@ -63,14 +67,25 @@ def copy_on_write() -> None:
         before = medians(empty, repeats=15)[0]
         timers = (partial(cell_seconds, kernel, f"{line}data += 1") for line in ("%%isolate\n", ""))
         print_ratio("Rewriting 1 GiB, isolated / plain", *medians(*timers))
-        kernel.ok(f"%%isolate\nbefore = {PRIVATE}\ndata += 1\nadded = {PRIVATE} - before")
+        kernel.ok(
+            f"""
+                %%isolate
+                before = {PRIVATE}
+                data += 1
+                added = {PRIVATE} - before
+                """
+        )
         print_ratio("The memory that it adds / the array", kernel.evaluate("added"), 2**30, unit="B")
         print_ratio("An empty cell afterwards / before", medians(empty, repeats=15)[0], before)
 
 
 def checkpoints() -> None:
     with notebook("import ipytriage, os, torch") as kernel:
-        loop = "%%isolate\ndone = []\nfor n in ipytriage.resumable(range({})): done.append([0] * 1000)"
+        loop = dedented("""
+            %%isolate
+            done = []
+            for n in ipytriage.resumable(range({})): done.append([0] * 1000)
+            """)
         many, few = medians(
             *(partial(cell_seconds, kernel, loop.format(count)) for count in (400, 40)), repeats=3
         )

@@ -4,6 +4,7 @@ from functools import partial
 
 from tests.support.frontend import Frontend, answers
 from tests.support.kernel import Kernel
+from tests.support.text import dedented
 
 from .cells import BARE_FORK, TRAINING
 from .measure import kernel_seconds, medians, notebook, print_ratio, seconds
@@ -61,12 +62,12 @@ def trivial_cells() -> None:
 
 def dear_standbys() -> None:
     """The threshold is lowered, so that a standby of 4 GiB counts as dear, as one of tens of GiB does."""
-    setup = (
-        "import ctypes, mmap, os\n"
-        "held = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE); held.madvise(mmap.MADV_NOHUGEPAGE)\n"
-        "ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(held)), 1, len(held))\n"
-        "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection.pace.cheap = 0.02"
-    )
+    setup = dedented("""
+        import ctypes, mmap, os
+        held = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE); held.madvise(mmap.MADV_NOHUGEPAGE)
+        ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(held)), 1, len(held))
+        get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection.pace.cheap = 0.02
+        """)
     with notebook(setup, protect=True) as kernel:
         bare = medians(partial(kernel_seconds, kernel, BARE_FORK))[0]
         run_all(kernel, queued=True)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from .support.processes import CRASH, has_ended, helpers, run_program
+from .support.text import dedented
 
 MISTAKES = {
     "%%isolate --timeuot 3\n1": "--timeuot",
@@ -35,18 +36,46 @@ def test_a_mistake_is_one_line_that_names_it(shared_kernel, cell):
 
 
 def test_discard(shared_kernel, backend):
-    assert shared_kernel.ok(f"%%isolate --discard --backend {backend}\nx = 1\nx").value == "1"
+    assert (
+        shared_kernel.ok(
+            f"""
+                %%isolate --discard --backend {backend}
+                x = 1
+                x
+                """
+        ).value
+        == "1"
+    )
     assert (shared_kernel.evaluate("'x' in dir()"), shared_kernel.report()["state"]) == (False, "rolled-back")
 
 
 def test_nested_isolate_just_runs(shared_kernel, backend):
-    assert shared_kernel.ok(f"%%isolate --backend {backend}\n%%isolate\nx = 4\nx").value == "4"
+    assert (
+        shared_kernel.ok(
+            f"""
+                %%isolate --backend {backend}
+                %%isolate
+                x = 4
+                x
+                """
+        ).value
+        == "4"
+    )
     assert shared_kernel.evaluate("x") == 4
 
 
 def test_isolate_on_and_off(shared_kernel):
     shared_kernel.ok("%isolate on --timeout 30")
-    assert shared_kernel.ok("import asyncio\nx = await asyncio.sleep(0, 5)\nx").value == "5"
+    assert (
+        shared_kernel.ok(
+            """
+                import asyncio
+                x = await asyncio.sleep(0, 5)
+                x
+                """
+        ).value
+        == "5"
+    )
     assert "line 2 of this cell" in shared_kernel.run(f"x = 0\n{CRASH}").traceback
     assert shared_kernel.report()["options"] == ["--timeout", "30"]
     assert shared_kernel.ok("In[-2][:7]").value == "'print(r'"
@@ -92,7 +121,13 @@ def test_loading_imports_no_heavy_library(kernel):
 
 
 def test_a_pasted_trace_and_its_export(shared_kernel):
-    trace = 'free(): invalid pointer\nFatal Python error: Aborted\n\nCurrent thread 0x1 (most recent call first):\n  File "t.py", line 4 in {x}$y'
+    trace = dedented("""
+        free(): invalid pointer
+        Fatal Python error: Aborted
+
+        Current thread 0x1 (most recent call first):
+          File "t.py", line 4 in {x}$y
+        """)
     assert "Aborted" in shared_kernel.ok(f"%%triage\n{trace}").added_text
     assert shared_kernel.report()["diagnoses"][0]["family"] == "heap-corruption"
     shared_kernel.ok("%triage export 'my report.json'")
@@ -136,7 +171,15 @@ def test_a_plain_error_is_the_failure_if_it_was_isolated_by_hand_or_there_is_no_
     for cell in ("typo", "x = 1\n1 / 0", "print(1)"):
         kernel.run(cell)
     assert "1 / 0" in minimal()
-    for cell in (CRASH, "%isolate off", "%%isolate\nx = 1\n2 / 0"):
+    for cell in (
+        CRASH,
+        "%isolate off",
+        dedented("""
+            %%isolate
+            x = 1
+            2 / 0
+            """),
+    ):
         kernel.run(cell)
     assert "2 / 0" in minimal()
 
@@ -155,7 +198,16 @@ def test_a_report_that_loses_its_controls_says_why(kernel):
 
     kernel.run(CRASH)
     assert (
-        notes(kernel.ok("import ipytriage\nfor _ in range(9):\n    ipytriage.explain('Killed')\n    %triage"))
+        notes(
+            kernel.ok(
+                """
+                    import ipytriage
+                    for _ in range(9):
+                        ipytriage.explain('Killed')
+                        %triage
+                    """
+            )
+        )
         == []
     )
     comms = "len(get_ipython().kernel.comm_manager.comms)"
@@ -175,7 +227,11 @@ def test_terminal_ipython(tmp_path, backend):
     cells = [
         "%load_ext ipytriage",
         "x = [1]",
-        f"%%isolate --backend {backend}\nx.append(2)\nx",
+        dedented(f"""
+            %%isolate --backend {backend}
+            x.append(2)
+            x
+            """),
         f"%%isolate\n{CRASH}",
         "print('alive', x)",
     ]
@@ -186,9 +242,21 @@ def test_terminal_ipython(tmp_path, backend):
 
 
 def test_magics_that_set_up_the_shell_reach_the_kernel(kernel, backend):
-    cell = "%alias say echo\n%precision 2\n%load_ext autoreload\n%config TriageMagics.timeout = 50\n%triage doctor"
+    cell = dedented("""
+        %alias say echo
+        %precision 2
+        %load_ext autoreload
+        %config TriageMagics.timeout = 50
+        %triage doctor
+        """)
     assert "native" in kernel.ok(f"%%isolate --backend {backend}\n{cell}").added_text.lower()
-    result = kernel.ok("%autoreload 2\n%say hello\n3.14159")
+    result = kernel.ok(
+        """
+            %autoreload 2
+            %say hello
+            3.14159
+            """
+    )
     assert (result.stdout.strip(), result.value) == ("hello", "3.14")
     assert kernel.ok("%config TriageMagics.timeout").value == "50.00"
 
@@ -196,7 +264,13 @@ def test_magics_that_set_up_the_shell_reach_the_kernel(kernel, backend):
 def test_pdb_on_enters_the_cells_frames(kernel, backend):
     kernel.ok("%pdb on")
     result = kernel.run(
-        f"%%isolate --backend {backend}\ndef f(x): 1 / 0\nf(21)", answers=["p x * 2", "q"], timeout=60
+        f"""
+            %%isolate --backend {backend}
+            def f(x): 1 / 0
+            f(21)
+            """,
+        answers=["p x * 2", "q"],
+        timeout=60,
     )
     assert (result.error, result.stdout.split()[-1]) == ("ZeroDivisionError", "42")
 

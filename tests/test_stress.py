@@ -8,6 +8,7 @@ import pytest
 from .support import stress
 from .support.needs import STACKS
 from .support.processes import CRASH, descendants, has_ended, when_printed
+from .support.text import dedented
 
 
 def test_nothing_grows(kernel):
@@ -75,7 +76,11 @@ def test_no_descriptors_to_borrow(kernel):
 
 
 def test_busy_threads_keep_their_own_updates(kernel):
-    busy = "def busy():\n    while running:\n        ticks[0] += 1; seen[ticks[0] % 500] = 1; seen.pop((ticks[0] - 200) % 500, 0); total.append(1)"
+    busy = dedented("""
+        def busy():
+            while running:
+                ticks[0] += 1; seen[ticks[0] % 500] = 1; seen.pop((ticks[0] - 200) % 500, 0); total.append(1)
+        """)
     kernel.ok(
         f"{stress.SETUP}\nimport threading\nticks, seen, total, running = [0], {{}}, bytearray(), True\n{busy}"
     )
@@ -101,14 +106,24 @@ def test_other_stacks(start_kernel, python, backend):
     kernel = start_kernel(python=python)
     kernel.ok(f"{stress.SETUP}\nimport ipywidgets\nbar = ipywidgets.IntProgress()")
     stress.take_turns(kernel, 10)
-    cell = "import asyncio, matplotlib.pyplot as plt\nbar.value = int(input()); plt.plot([1])\nawait asyncio.sleep(0, 'done')"
+    cell = dedented("""
+        import asyncio, matplotlib.pyplot as plt
+        bar.value = int(input()); plt.plot([1])
+        await asyncio.sleep(0, 'done')
+        """)
     result = kernel.ok(f"%%isolate --backend {backend}\n{cell}", answers=["4"])
     assert (result.value, kernel.evaluate("bar.value"), "image/png" in result.displays[0]["data"]) == (
         "'done'",
         4,
         True,
     )
-    result = kernel.run(f"%%isolate --backend {backend}\nx = 1\n{CRASH}")
+    result = kernel.run(
+        f"""
+            %%isolate --backend {backend}
+            x = 1
+            {CRASH}
+            """
+    )
     assert "line 3 of this cell" in result.traceback
     assert kernel.report()["threads"][0]["frames"][0]["kind"] == "native"
     assert "application/vnd.jupyter.widget-view+json" in result.added[-1]["data"]

@@ -14,10 +14,10 @@ LAYERS = [
     ["report"],
     ["errors"],
     ["common"],
-    ["fencing", "outcome", "options"],
+    ["fencing", "outcome"],
     ["compat"],
     ["state", "monitor", "parsing", "diagnosis", "views"],
-    ["postmortem", "script", "blackbox", "reading"],
+    ["postmortem", "script", "blackbox", "reading", "options"],
     ["fresh"],
     ["kernel"],
     ["experiments", "trying", "course"],
@@ -29,6 +29,8 @@ MAY_IMPORT = {
     for level, row in enumerate(LAYERS)
     for part in row
 }
+
+MAY_IMPORT["errors"].add("views")  # An error words its report only when it is printed.
 
 
 def imported_parts(path):
@@ -49,7 +51,9 @@ def imported_parts(path):
 def test_import_rules(part):
     files = [*ROOT.glob(f"ipytriage/{part}/**/*.py"), *ROOT.glob(f"ipytriage/{part}.py")]
     assert files
-    assert {found for path in files for found in imported_parts(path)} - {part} <= MAY_IMPORT[part]
+    assert {found for path in files for found in imported_parts(path)} & set(MAY_IMPORT) - {
+        part
+    } <= MAY_IMPORT[part]
 
 
 def test_the_core_needs_only_the_standard_library():

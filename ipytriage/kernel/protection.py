@@ -22,12 +22,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
-from .. import CellCrashed, blackbox
+from .. import blackbox
 from ..common import protocol
 from ..common.protocol import Request
 from ..common.threads import in_main_thread
 from ..compat import cpython, torch_cuda
 from ..compat.ipykernel_requests import Requests
+from ..errors import CellCrashed
 from ..fresh.room import IsolationError, room_for_descriptors
 from ..monitor import Limits
 from ..monitor.stacks.cell_lines import header_of

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from ipytriage.blackbox.needs import missing_names
 
+from ..support.text import dedented
+
 STATEMENTS = ["{0} = 1", "{0} = {1}", "{0} = [{1} for _ in 'x'][0]", "print({0})", "import os as {0}"]
 NAMES = st.sampled_from("abc")
 
@@ -16,10 +18,32 @@ NAMES = st.sampled_from("abc")
 @pytest.mark.parametrize(
     ("source", "missing"),
     [
-        ("import ctypes\nx = 1\nctypes.string_at(len([x]))", []),
+        (
+            dedented("""
+                import ctypes
+                x = 1
+                ctypes.string_at(len([x]))
+                """),
+            [],
+        ),
         ("frame = frame.dropna()\nsteps += 1", ["frame", "steps"]),
-        ("def f(a):\n    return a + later + gone\nlater = 1\nf(2)", ["gone"]),
-        ("class Net(Base):\n    size: int = 1\n    twice = size * 2", ["Base"]),
+        (
+            dedented("""
+                def f(a):
+                    return a + later + gone
+                later = 1
+                f(2)
+                """),
+            ["gone"],
+        ),
+        (
+            dedented("""
+                class Net(Base):
+                    size: int = 1
+                    twice = size * 2
+                """),
+            ["Base"],
+        ),
         ("await fetch()", ["fetch"]),
     ],
 )
@@ -41,7 +65,13 @@ def test_it_foresees_the_name_errors_of_straight_code(lines):
 def test_it_sees_through_magics_and_functions_and_knows_what_has_run(kernel):
     defines = "def train():\n    return model, batch"
     kernel.ok(defines)
-    cell = "%%isolate\n%%time\nbatch = 1\nloss = %time train() + extra\n!echo done"
+    cell = dedented("""
+        %%isolate
+        %%time
+        batch = 1
+        loss = %time train() + extra
+        !echo done
+        """)
     question = urllib.parse.quote(json.dumps([cell, [defines, "model = 1"]]))
     answer = kernel.evaluate(
         f"__import__('ipytriage.blackbox.needs').blackbox.needs.answer({question!r}).data"

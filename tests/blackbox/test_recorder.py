@@ -44,7 +44,14 @@ def test_records_are_private_and_cleaned_up(kernel):
 
 def test_a_childs_or_workers_death_is_not_the_kernels(kernel):
     kernel.run(f"%%isolate --backend fork\n{CRASH}")
-    kernel.ok(f"import os\nif not os.fork():\n    {CRASH}\nos.wait()")
+    kernel.ok(
+        f"""
+            import os
+            if not os.fork():
+                {CRASH}
+            os.wait()
+            """
+    )
     kernel.restart()
     assert kernel.ok("%load_ext ipytriage").added == []
 

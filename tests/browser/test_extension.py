@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from ..kernel.test_tracebacks import WORKER_DIES
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 UNPROTECTED = "%load_ext ipytriage\n%config TriageMagics.protect = False"
 GROWS = """\
@@ -83,7 +84,15 @@ def test_the_shield_gives_the_focus_back_and_follows_the_text(open_notebook, app
 
 def test_a_breakpoint_stops_an_isolated_cell_on_its_line(open_notebook):
     book = open_notebook(
-        ["%load_ext ipytriage", "%%isolate\nearly = 4100 + 1\nlate = early + 1\nprint(late)"]
+        [
+            "%load_ext ipytriage",
+            dedented("""
+                %%isolate
+                early = 4100 + 1
+                late = early + 1
+                print(late)
+                """),
+        ]
     )
     run(book, 0)
     expect(book.cells.first.locator(".jp-InputPrompt")).to_have_text("[1]:")
@@ -114,7 +123,11 @@ def test_the_report_stands_above_the_traceback_and_both_count_as_the_editor_does
 
 def test_a_rerun_asks_before_it_runs_the_cells_above(open_notebook, tmp_path):
     log = tmp_path / "log"
-    setup = f"import ctypes\naddress = 8\nprint('setup', file=open({str(log)!r}, 'a'), flush=True)"
+    setup = dedented(f"""
+        import ctypes
+        address = 8
+        print('setup', file=open({str(log)!r}, 'a'), flush=True)
+        """)
     skipped = f"print('skipped', file=open({str(log)!r}, 'a'), flush=True)"
     book = open_notebook([UNPROTECTED, setup, skipped, "ctypes.string_at(address)"])
     for index in (0, 1, 3):
@@ -143,7 +156,11 @@ def test_a_rerun_asks_before_it_runs_the_cells_above(open_notebook, tmp_path):
 
 def test_the_report_outlasts_a_rerun_that_finishes_and_the_commands_know_it(open_notebook, tmp_path):
     once = f"import os\nif not os.path.exists({str(tmp_path / 'once')!r}):\n"
-    once += f"    os.mkdir({str(tmp_path / 'once')!r})\n    {CRASH}\nprint('survived' * 2)"
+    once += dedented(f"""
+            os.mkdir({str(tmp_path / "once")!r})
+            {CRASH}
+        print('survived' * 2)
+        """)
     book = open_notebook([UNPROTECTED, once, "%load_ext ipytriage\n%triage export death.md"])
     run(book, 0)
     run(book, 1)

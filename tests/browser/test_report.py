@@ -6,12 +6,21 @@ import nbformat
 from playwright.sync_api import expect
 
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 LOAD = "%load_ext ipytriage"
 FIRST, SECOND = f"first = 1\n{CRASH}", f"second = 2\n{CRASH}"
 GONE = "controls ended with its kernel"
-SHOW_REPORT = "import ipytriage\nipytriage.explain('Killed')\n%triage"
-ENDLESS = "%%isolate\nimport time\ntime.sleep(600)"
+SHOW_REPORT = dedented("""
+    import ipytriage
+    ipytriage.explain('Killed')
+    %triage
+    """)
+ENDLESS = dedented("""
+    %%isolate
+    import time
+    time.sleep(600)
+    """)
 # Of its two workarounds, Verify proves the second, which then comes first.
 TWO_CARDS = """
 import ctypes, dataclasses, ipytriage

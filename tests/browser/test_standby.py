@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 WIDGETS = """
 import ipywidgets
@@ -80,7 +81,14 @@ def test_the_variable_view_works_after_a_crash(open_notebook, mode):
 
 
 def test_an_ordinary_cell_and_a_button_that_crash(open_notebook, tmp_path):
-    button = f"import ipywidgets\nbutton = ipywidgets.Button(description='Crash')\n@button.on_click\ndef crash(_):\n    {CRASH}\nbutton"
+    button = dedented(f"""
+        import ipywidgets
+        button = ipywidgets.Button(description='Crash')
+        @button.on_click
+        def crash(_):
+            {CRASH}
+        button
+        """)
     book = open_notebook(["%load_ext ipytriage\nx = 41", f"x = 0\n{CRASH}", button, "x + 1"])
     run(book, 0)
     crashed = run(book, 1)

@@ -7,6 +7,7 @@ import pytest
 from ..support.cases import fail, load_case, load_kinds
 from ..support.processes import CRASH, ipytriage, when_printed
 from ..support.stuck import stuck_library
+from ..support.text import dedented
 
 CASES = load_kinds("causes")
 # The diagnosis, words of its evidence, and the line that is the cause with no re-run.
@@ -94,8 +95,11 @@ def test_a_write_to_read_only_memory_can_be_fixed(shared_kernel, workaround):
 )
 def test_values_that_do_not_reach_the_call_are_not_blamed(shared_kernel, line):
     shared_kernel.ok(
-        "import ctypes, numpy as np\nresults, sound, mask = [], np.ones(4)[::-1], np.full(3, np.nan)\n"
-        "batch = {'ids': np.arange(4), 'labels': mask}"
+        """
+            import ctypes, numpy as np
+            results, sound, mask = [], np.ones(4)[::-1], np.full(3, np.nan)
+            batch = {'ids': np.arange(4), 'labels': mask}
+            """
     )
     shared_kernel.run(f"%%isolate\n{line}")
     report = shared_kernel.report()
@@ -120,19 +124,69 @@ used.copy_(torch.zeros(4) / 0)
 @pytest.mark.parametrize(
     ("cell", "blamed"),
     [
-        ("out = torch.empty_like(early)\nctypes.memset(8, out.data_ptr(), 1)\nprint(out)", []),
-        ("out = early.new_empty(4)\nfor step in range(3):\n    render(out)\n    out += 1", []),
-        ("def read():\n    row = torch.empty(4)\n    ctypes.memset(8, row.data_ptr(), 1)\nread()", []),
-        ("out = torch.empty(4)\nrender(out)\nout = out.reshape(2, 2)", []),
+        (
+            dedented("""
+                out = torch.empty_like(early)
+                ctypes.memset(8, out.data_ptr(), 1)
+                print(out)
+                """),
+            [],
+        ),
+        (
+            dedented("""
+                out = early.new_empty(4)
+                for step in range(3):
+                    render(out)
+                    out += 1
+                """),
+            [],
+        ),
+        (
+            dedented("""
+                def read():
+                    row = torch.empty(4)
+                    ctypes.memset(8, row.data_ptr(), 1)
+                read()
+                """),
+            [],
+        ),
+        (
+            dedented("""
+                out = torch.empty(4)
+                render(out)
+                out = out.reshape(2, 2)
+                """),
+            [],
+        ),
         ("render(spare)", []),
         ("import decoder\ndecoder.decode(early)", []),
         ("import decoder\ndecoder.decode((early - 1) / 0)", ["data in decode()"]),
-        ("out = torch.empty(4)\nout[:] = torch.zeros(4) / 0\nrender(out)", ["target"]),
-        ("def fill(): out.fill_(torch.nan)\nout = torch.empty(4)\nfill()\nrender(out)", ["target"]),
+        (
+            dedented("""
+                out = torch.empty(4)
+                out[:] = torch.zeros(4) / 0
+                render(out)
+                """),
+            ["target"],
+        ),
+        (
+            dedented("""
+                def fill(): out.fill_(torch.nan)
+                out = torch.empty(4)
+                fill()
+                render(out)
+                """),
+            ["target"],
+        ),
         ("out = torch.empty(4)\nspoil(out)", ["target"]),
         ("render(used)", ["target"]),
         (
-            "out = torch.empty(4)\nfor step in (0, 1):\n    step and render(out)\n    out = (early - 1) / 0",
+            dedented("""
+                out = torch.empty(4)
+                for step in (0, 1):
+                    step and render(out)
+                    out = (early - 1) / 0
+                """),
             ["target"],
         ),
     ],
@@ -141,7 +195,12 @@ def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel, cell, blamed):
     library = kernel.folder / "site-packages"
     library.mkdir()
     (library / "decoder.py").write_text(
-        "import ctypes, torch\ndef decode(data):\n    out = torch.empty(4)\n    ctypes.memset(8, out.data_ptr(), 1)"
+        dedented("""
+            import ctypes, torch
+            def decode(data):
+                out = torch.empty(4)
+                ctypes.memset(8, out.data_ptr(), 1)
+            """)
     )
     kernel.ok(f"{LEFTOVERS}sys.path.append({str(library)!r})")
     kernel.run(f"%%isolate\n{cell}")
@@ -155,7 +214,12 @@ def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel, cell, blamed):
 )
 def test_an_odd_value_does_not_outrank_an_illegal_instruction(shared_kernel, value, code):
     shared_kernel.run(
-        f"%%isolate\nimport signal, numpy as np\nodd = {value}\nsignal.raise_signal(signal.SIGILL + 0 * len(odd))"
+        dedented(f"""
+            %%isolate
+            import signal, numpy as np
+            odd = {value}
+            signal.raise_signal(signal.SIGILL + 0 * len(odd))
+            """)
     )
     report = shared_kernel.report()
     first, *others = report["diagnoses"]
@@ -188,7 +252,13 @@ def load():
 
 def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
     shared_kernel.run(
-        "%%isolate\nimport ctypes\nnames = [b'a', 31337]\nfor name in names:\n    ctypes.string_at(name)"
+        """
+            %%isolate
+            import ctypes
+            names = [b'a', 31337]
+            for name in names:
+                ctypes.string_at(name)
+            """
     )
     shared_kernel.ok("%triage locate --yes")
     shared_kernel.ok("%triage export cause.json --overwrite")
@@ -203,7 +273,10 @@ def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
 
 def test_a_script_gets_its_values_checked_too(tmp_path):
     (tmp_path / "run.py").write_text(
-        f"{CASES['cut-handle'].source('setup')}\n{CASES['cut-handle'].source('isolate')}"
+        dedented(f"""
+            {CASES["cut-handle"].source("setup")}
+            {CASES["cut-handle"].source("isolate")}
+            """)
     )
     assert "`text` is a 64-bit pointer" in words(ipytriage("run", "run.py", folder=tmp_path).stderr)
 
@@ -248,7 +321,12 @@ def test_stop_on_a_deadlock_names_the_threads_and_their_locks(shared_kernel, bac
 
 
 def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel, backend, tmp_path):
-    cell = f"import ctypes\ndef spin(rounds):\n    ctypes.PyDLL({stuck_library(tmp_path)!r}).spin()\nspin(7)"
+    cell = dedented(f"""
+        import ctypes
+        def spin(rounds):
+            ctypes.PyDLL({stuck_library(tmp_path)!r}).spin()
+        spin(7)
+        """)
     stop = when_printed("stuck", lambda _: shared_kernel.interrupt())
     result = shared_kernel.run(f"%%isolate --backend {backend}\n{cell}", on_message=stop)
     assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals['rounds']") == "7"
@@ -259,11 +337,17 @@ def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel,
 
 def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):
     shared_kernel.ok(
-        "import hashlib, time\nfrom concurrent.futures import ThreadPoolExecutor\n"
-        "began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))"
+        """
+            import hashlib, time
+            from concurrent.futures import ThreadPoolExecutor
+            began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))
+            """
     )
     shared_kernel.ok(
-        "%%isolate --hang 0.7\nThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()"
+        """
+            %%isolate --hang 0.7
+            ThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()
+            """
     )
 
 

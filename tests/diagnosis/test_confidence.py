@@ -9,9 +9,15 @@ from hypothesis import strategies as st
 from ipytriage import explain
 from ipytriage.common.guesses import without_guesses
 
+from ..support.text import dedented
 from .advice import advice, told
 
-CRASH = "Fatal Python error: Segmentation fault\n\nCurrent thread 0x00007f55 (most recent call first):\n"
+CRASH = dedented("""
+    Fatal Python error: Segmentation fault
+
+    Current thread 0x00007f55 (most recent call first):
+
+    """)
 
 
 def crash_in(*files):
@@ -55,8 +61,12 @@ def test_a_symptom_alone_is_no_diagnosis(text):
         ),
         (crash_in("/e/lib/python3.11/copy.py", "/e/site-packages/tilegrid/io.py"), "tilegrid", "tilegrid"),
         (
-            "torch 2.3.1\nProgram received signal SIGSEGV, Segmentation fault.\n"
-            "#0  0x00007f00 in memcpy () from /lib64/libc.so.6\n#1  0x00007f01 in at::work() () from libtorch_cpu.so",
+            dedented("""
+                torch 2.3.1
+                Program received signal SIGSEGV, Segmentation fault.
+                #0  0x00007f00 in memcpy () from /lib64/libc.so.6
+                #1  0x00007f01 in at::work() () from libtorch_cpu.so
+                """),
             "torch 2.3.1",
             "torch",
         ),
@@ -85,12 +95,28 @@ def test_a_package_that_only_called_the_code_is_not_blamed(files):
     ("text", "quoted"),
     [
         ("tiles: the palette has no entry 9\nAborted (core dumped)", "the palette has no entry 9"),
-        ("no such codec\nFatal Python error: Aborted\n\nExtension modules: numpy\nAborted", "no such codec"),
+        (
+            dedented("""
+                no such codec
+                Fatal Python error: Aborted
+
+                Extension modules: numpy
+                Aborted
+                """),
+            "no such codec",
+        ),
         (f"python: a.cc:5: void f({'std::string, ' * 40}): Assertion `rows > 0' failed.", "`rows > 0`"),
         ("Assertion failed: (rows > 0), function f, file a.c, line 5.", "`(rows > 0)`"),
         ("F0301 08:00:00.100000 41 pool.cc:56] The pool has no arena", "The pool has no arena"),
         ("thread 'main' panicked at 'no rows', src/a.rs:5:9", "`no rows`"),
-        ("thread '<unnamed>' (41) panicked at src/a.rs:5:9:\nno rows\nnote: run with", "`no rows`"),
+        (
+            dedented("""
+                thread '<unnamed>' (41) panicked at src/a.rs:5:9:
+                no rows
+                note: run with
+                """),
+            "`no rows`",
+        ),
         ("pyo3_runtime.PanicException: no rows", "no rows"),
         ("terminate called after throwing an instance of 'Oops'\n  what():  no rows", "no rows"),
     ],
@@ -110,7 +136,11 @@ def test_a_command_or_a_persons_words_are_not_the_last_words():
     ("text", "signal", "family"),
     [
         (
-            "The worker died unexpectedly. Possible causes:\n1. It was killed by signal 9.\n2. SIGSEGV",
+            dedented("""
+                The worker died unexpectedly. Possible causes:
+                1. It was killed by signal 9.
+                2. SIGSEGV
+                """),
             None,
             "worker-died",
         ),
@@ -147,8 +177,12 @@ def test_taking_out_guesses_only_blanks_text(lines):
 
 def test_a_certain_cause_leaves_no_advice_for_others():
     report = explain(
-        "Out of memory: Killed process 7 (python)\nRuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n"
-        "ERROR: Unexpected bus error encountered in worker.\nNCCL error: unhandled system error, in docker"
+        dedented("""
+            Out of memory: Killed process 7 (python)
+            RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly
+            ERROR: Unexpected bus error encountered in worker.
+            NCCL error: unhandled system error, in docker
+            """)
     )
     assert [found.code for found in report.diagnoses] == ["out-of-memory-kill"]
 
@@ -187,21 +221,36 @@ def test_a_native_error_that_nothing_explains_still_gets_a_lead(error):
     ("text", "code", "advised"),
     [
         ("agent.server.api:Received 1 death signal, shutting down workers", "terminal-closed", "tmux"),
-        ("On a Jetson:\n>>> import numpy\nIllegal instruction (core dumped)", "blas-wrong-cpu", "=ARMV8"),
+        (
+            dedented("""
+                On a Jetson:
+                >>> import numpy
+                Illegal instruction (core dumped)
+                """),
+            "blas-wrong-cpu",
+            "=ARMV8",
+        ),
         (
             "python: Dense.h:427: f(): Assertion `index >= 0 && index < size()' failed.",
             "failed-check",
             "input",
         ),
         (
-            "The pool hangs forever.\nRuntimeWarning: os.fork() was called, and JAX is multithreaded.",
+            dedented("""
+                The pool hangs forever.
+                RuntimeWarning: os.fork() was called, and JAX is multithreaded.
+                """),
             "pool-after-fork",
             "spawn",
         ),
         ("It fails when I import tilegrid:\nSegmentation fault (core dumped)", "crash-at-import", "order"),
         (
-            "Segmentation fault\n    @ 0x7ffe98de4132 log2f\n    @ 0x7ffe9b6f33fe KiUserExceptionDispatcher\n"
-            "    @ 0x7ffce97cdec5 fill_tiles",
+            dedented("""
+                Segmentation fault
+                    @ 0x7ffe98de4132 log2f
+                    @ 0x7ffe9b6f33fe KiUserExceptionDispatcher
+                    @ 0x7ffce97cdec5 fill_tiles
+                """),
             "segfault",
             "`segmentation fault fill_tiles`",
         ),
@@ -222,7 +271,10 @@ def test_a_native_error_that_nothing_explains_still_gets_a_lead(error):
         ),
         ("Assertion `srcIndex < srcSelectDimSize` failed.", "embedding-index", "ids.min()"),
         (
-            'File "/e/site-packages/triton/backends/nvidia/compiler.py", line 286, in make_llir\nIndexError: map::at',
+            dedented("""
+                File "/e/site-packages/triton/backends/nvidia/compiler.py", line 286, in make_llir
+                IndexError: map::at
+                """),
             "kernel-not-compiled",
             "tracker of triton",
         ),
@@ -232,8 +284,11 @@ def test_a_native_error_that_nothing_explains_still_gets_a_lead(error):
             "order",
         ),
         (
-            "Segmentation fault: 11\nframe #0: 0x000000010fd9f524 libtorch_cpu.dylib`at::mps::Pool::Pool() + 436\n"
-            "frame #1: 0x000000010fda011d libtorch_cpu.dylib`_GLOBAL__sub_I_Pool.mm + 125",
+            dedented("""
+                Segmentation fault: 11
+                frame #0: 0x000000010fd9f524 libtorch_cpu.dylib`at::mps::Pool::Pool() + 436
+                frame #1: 0x000000010fda011d libtorch_cpu.dylib`_GLOBAL__sub_I_Pool.mm + 125
+                """),
             "crash-at-import",
             "order",
         ),

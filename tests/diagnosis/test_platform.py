@@ -12,6 +12,7 @@ from ipytriage.diagnosis.catalogue import CATALOGUE
 from ipytriage.diagnosis.facts import Facts
 from ipytriage.report import Memory
 
+from ..support.text import dedented
 from .advice import advice
 
 EXAMPLES = [parsing.read(entry.example) for entry in CATALOGUE if isinstance(entry.example, str)]
@@ -30,12 +31,20 @@ FOREIGN = {
         ('File "C:\\work\\chat.py", line 6', "windows"),
         ("It works on Ubuntu.\nExitCode: 3221225477", "windows"),
         (
-            "OS: macOS 14.2 (arm64)\nROCM used to build PyTorch: N/A\nMIOpen runtime version: N/A",
+            dedented("""
+                OS: macOS 14.2 (arm64)
+                ROCM used to build PyTorch: N/A
+                MIOpen runtime version: N/A
+                """),
             "macos",
         ),
         ("RuntimeError: CUDA error: HIPBLAS_STATUS_INTERNAL_ERROR", "amd torch"),
         (
-            "PyTorch version: 2.4.0+cu121\nROCM used to build PyTorch: N/A\nHIP runtime version: N/A",
+            dedented("""
+                PyTorch version: 2.4.0+cu121
+                ROCM used to build PyTorch: N/A
+                HIP runtime version: N/A
+                """),
             "nvidia torch",
         ),
         ("jaxlib.xla_extension.XlaRuntimeError: CUDA_ERROR_OUT_OF_MEMORY", "nvidia jax"),
@@ -80,9 +89,12 @@ def test_no_entry_gives_advice_for_another_platform(trait, monkeypatch):
         ("DataLoader worker (pid 7) is killed by signal: Bus error.", "--shm-size", "kubectl"),
         ("corrupted size vs. prev_size", "--guard", "ThreadPoolExecutor"),
         (
-            "torch==2.4.0\nTraceback (most recent call last):\n"
-            '  File "/env/site-packages/jax/_src/api.py", line 9, in run\n'
-            "XlaRuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered",
+            dedented("""
+                torch==2.4.0
+                Traceback (most recent call last):
+                  File "/env/site-packages/jax/_src/api.py", line 9, in run
+                XlaRuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered
+                """),
             "compute-sanitizer",
             "TORCH",
         ),

@@ -8,6 +8,7 @@ from ipytriage.diagnosis.rewrites.cell import CellSource
 from ipytriage.report import ExceptionInfo, Frame, Report
 
 from ..support.cases import load_case
+from ..support.text import dedented
 
 WORKER_DIED = "DataLoader worker (pid 7) is killed by signal: Segmentation fault."
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 20.00 MiB"
@@ -16,15 +17,34 @@ ASSERT = "CUDA error: device-side assert triggered"
 REWRITES = [
     (
         WORKER_DIED,
-        "# Größe\nloader = DataLoader(\n    data,  # é\n    num_workers=n,\n)\n%time run(loader)",
+        dedented("""
+            # Größe
+            loader = DataLoader(
+                data,  # é
+                num_workers=n,
+            )
+            %time run(loader)
+            """),
         "num-workers-0",
-        "%%isolate --timeout 9\n# Größe\nloader = DataLoader(\n    data,  # é\n    num_workers=0,\n)\n%time run(loader)",
+        dedented("""
+            %%isolate --timeout 9
+            # Größe
+            loader = DataLoader(
+                data,  # é
+                num_workers=0,
+            )
+            %time run(loader)
+            """),
     ),
     (
         OUT_OF_MEMORY,
         "batch_size = 64  # tuned\nfit(batch_size)",
         "smaller-batch",
-        "%%isolate --timeout 9\nbatch_size = 32  # tuned\nfit(batch_size)",
+        dedented("""
+            %%isolate --timeout 9
+            batch_size = 32  # tuned
+            fit(batch_size)
+            """),
     ),
     (ASSERT, "fit()", "launch-blocking", "%%isolate --timeout 9 --env CUDA_LAUNCH_BLOCKING=1\nfit()"),
 ]
@@ -56,15 +76,25 @@ def test_options_that_need_a_worker_go_with_the_workers():
 
 
 def test_a_device_side_assert_is_re_run_on_the_cpu():
-    cell = "import torch\nx = torch.ones(2, device='cuda').cuda()\ny = x.to('cuda:0')[5]"
+    cell = dedented("""
+        import torch
+        x = torch.ones(2, device='cuda').cuda()
+        y = x.to('cuda:0')[5]
+        """)
     with pytest.raises(IndexError):
         exec(workarounds(ASSERT, cell)["run-on-cpu"].partition("\n")[2], {})
 
 
 EARLIER = {
-    "a loader": "loader = DataLoader(Frames(), 8, num_workers=2, persistent_workers=True)\ndef batches(): return loader",
+    "a loader": dedented("""
+        loader = DataLoader(Frames(), 8, num_workers=2, persistent_workers=True)
+        def batches(): return loader
+        """),
     "a function": "def batches(): return DataLoader(Frames(), 8, num_workers=2)",
-    "a dict": "loaders = {'train': DataLoader(Frames(), 8, num_workers=2)}\ndef batches(): return loaders['train']",
+    "a dict": dedented("""
+        loaders = {'train': DataLoader(Frames(), 8, num_workers=2)}
+        def batches(): return loaders['train']
+        """),
 }
 
 
@@ -74,7 +104,13 @@ def test_a_loader_from_an_earlier_cell(shared_kernel, maker):
     # A fork does not inherit this buffer, so the dataset opens it on first use.
     shared_kernel.ok("Frames.reader = property(lambda self: globals()['ring'], lambda self, value: None)")
     assert (
-        shared_kernel.run("%%isolate --discard\nring = lib.reader_open()\nprint(len(list(batches())))").error
+        shared_kernel.run(
+            """
+                %%isolate --discard
+                ring = lib.reader_open()
+                print(len(list(batches())))
+                """
+        ).error
         == "RuntimeError"
     )
     cell = shared_kernel.report()["diagnoses"][0]["workarounds"][0]["cell"]
@@ -107,42 +143,77 @@ LOADERS = {
     "positional": ("", "länge = len([*D.DataLoader(Rows(), 2, False, None, None, 2)])  # é\nlänge", HERE),
     "an alias": (
         "",
-        "from torch.utils.data import DataLoader as L\nlen([*L(Rows(), 2, 0, None, None, 2)])",
+        dedented("""
+            from torch.utils.data import DataLoader as L
+            len([*L(Rows(), 2, 0, None, None, 2)])
+            """),
         HERE,
     ),
     "dict()": ("", "kw = dict(num_workers=1, timeout=60)\nlen([*D.DataLoader(Rows(), 2, **kw)])", HERE),
     "keys": (
         "",
-        "kw = {}\nkw['num_workers'] = 1\nkw['prefetch_factor'] = 3\nlen([*D.DataLoader(Rows(), 2, **kw)])",
+        dedented("""
+            kw = {}
+            kw['num_workers'] = 1
+            kw['prefetch_factor'] = 3
+            len([*D.DataLoader(Rows(), 2, **kw)])
+            """),
         HERE,
     ),
     "partial": (
         "",
-        "make = functools.partial(D.DataLoader, num_workers=1, timeout=60)\nlen([*make(Rows(), 2)])",
+        dedented("""
+            make = functools.partial(D.DataLoader, num_workers=1, timeout=60)
+            len([*make(Rows(), 2)])
+            """),
         HERE,
     ),
     "indented": ("", "    made = D.DataLoader(Rows(), 2, num_workers=1)\n    len([*made])", HERE),
     "wrapped over lines": (
         "made = D.DataLoader(Rows(), 2, num_workers=1)",
-        "made = list(\n    made,\n)\nlen(made)",
+        dedented("""
+            made = list(
+                made,
+            )
+            len(made)
+            """),
         HERE,
     ),
     "an attribute": (
-        "class Job:\n    def __init__(self): self.data = D.DataLoader(Rows(), 2, num_workers=1, timeout=60)\njob = Job()",
+        dedented("""
+            class Job:
+                def __init__(self): self.data = D.DataLoader(Rows(), 2, num_workers=1, timeout=60)
+            job = Job()
+            """),
         "len([*job.data])",
         HERE,
     ),
     "a method of a subclass": (
-        "class Base:\n    def __init__(self): self.rows = Rows()\n"
-        "class Job(Base):\n    size = 2\n    @property\n    def count(self): return len([*self.data])\n"
-        "    def __init__(self):\n        super().__init__()\n"
-        "        self.data = D.DataLoader(self.rows, self.size, num_workers=1)",
+        dedented("""
+            class Base:
+                def __init__(self): self.rows = Rows()
+            class Job(Base):
+                size = 2
+                @property
+                def count(self): return len([*self.data])
+                def __init__(self):
+                    super().__init__()
+                    self.data = D.DataLoader(self.rows, self.size, num_workers=1)
+            """),
         "Job().count",
         HERE,
     ),
     "earlier keywords": (
         "kw = dict(num_workers=1, timeout=60, multiprocessing_context='fork', persistent_workers=True)",
-        'note = """a\nb"""\nassert len(note) == 3\nlen(\n    [*D.DataLoader(Rows(), 2, **kw)]\n)  # é\n# Done.',
+        dedented("""
+            note = \"\"\"a
+            b\"\"\"
+            assert len(note) == 3
+            len(
+                [*D.DataLoader(Rows(), 2, **kw)]
+            )  # é
+            # Done.
+            """),
         EVERYWHERE,
     ),
     "one seen and one hidden": (
@@ -178,7 +249,12 @@ MEMORY = {
     "an aliased layer": ("", "head = N.Linear(2, 1)\nneed(not head(xs).requires_grad)", "no-grad"),
     "the cell's own function": (
         "",
-        "enc = Coder().to('cpu')\ndef score():\n    return need(not enc(xs).requires_grad)\nscore()",
+        dedented("""
+            enc = Coder().to('cpu')
+            def score():
+                return need(not enc(xs).requires_grad)
+            score()
+            """),
         "no-grad",
     ),
     "a comprehension": (
@@ -188,19 +264,37 @@ MEMORY = {
     ),
     "records": (
         "enc = Coder()",
-        "log = []\nfor x in xs:\n    err = enc(x).sum(); err.backward()\n    log.append({'err': err, 'n': 1})\n"
-        "need(not log[0]['err'].requires_grad)",
+        dedented("""
+            log = []
+            for x in xs:
+                err = enc(x).sum(); err.backward()
+                log.append({'err': err, 'n': 1})
+            need(not log[0]['err'].requires_grad)
+            """),
         "detach",
     ),
     "an attribute of self": (
-        "class Fit:\n    def __init__(self): self.enc, self.total = Coder(), 0\n    def run(self):\n"
-        "        for x in xs:\n            err = self.enc(x).sum()\n            err.backward()\n"
-        "            self.total += err\n        return self.total",
+        dedented("""
+            class Fit:
+                def __init__(self): self.enc, self.total = Coder(), 0
+                def run(self):
+                    for x in xs:
+                        err = self.enc(x).sum()
+                        err.backward()
+                        self.total += err
+                    return self.total
+            """),
         "need(not Fit().run().requires_grad)",
         "detach",
     ),
     "a model as an argument": (
-        "tower = Coder()\ndef check(m):\n    acc = []\n    for x in xs: acc += [m(x)]\n    return acc[0].requires_grad",
+        dedented("""
+            tower = Coder()
+            def check(m):
+                acc = []
+                for x in xs: acc += [m(x)]
+                return acc[0].requires_grad
+            """),
         "need(not check(tower))",
         "detach",
     ),
@@ -239,17 +333,34 @@ TEXTS = [
     (concurrency.one_thread, "Parallel(4)(f(i) for i in x)", (), "Parallel(1)(f(i) for i in x)"),
     (
         concurrency.one_thread,
-        "class Sync:\n    def __init__(self, dim, k): self.b = Barrier(k)\nThread(Sync(8, 2), x.chunk(2, 0))",
+        dedented("""
+            class Sync:
+                def __init__(self, dim, k): self.b = Barrier(k)
+            Thread(Sync(8, 2), x.chunk(2, 0))
+            """),
         (),
-        "class Sync:\n    def __init__(self, dim, k): self.b = Barrier(k)\nThread(Sync(8, 1), x.chunk(1, 0))",
+        dedented("""
+            class Sync:
+                def __init__(self, dim, k): self.b = Barrier(k)
+            Thread(Sync(8, 1), x.chunk(1, 0))
+            """),
     ),
     (concurrency.one_thread, "n_jobs = max(os.cpu_count() - 1, 2)", (), "n_jobs = 1"),
     (concurrency.one_thread, "run(cfg['num_threads'])", (), "run(1)"),
     (
         concurrency.threads_in_turn,
-        f"{THREADS}for i in (0, 1):\n    ts[i].start()  # Go.\nts[1].join()",
+        dedented(f"""
+            {THREADS}for i in (0, 1):
+                ts[i].start()  # Go.
+            ts[1].join()
+            """),
         (),
-        f"{THREADS}for i in (0, 1):\n    ts[i].start()  # Go.\n    ts[i].join()\nts[1].join()",
+        dedented(f"""
+            {THREADS}for i in (0, 1):
+                ts[i].start()  # Go.
+                ts[i].join()
+            ts[1].join()
+            """),
     ),
     (
         concurrency.threads_in_turn,
@@ -259,22 +370,53 @@ TEXTS = [
     ),
     (
         concurrency.lock_the_call,
-        "import threading\ndef f():\n    return g(\n        lib.h(),\n    )",
+        dedented("""
+            import threading
+            def f():
+                return g(
+                    lib.h(),
+                )
+            """),
         ("lib.h(),",),
-        "import threading\nnative_lock = threading.RLock()\ndef f():\n    with native_lock:\n        return g(\n            lib.h(),\n        )",
+        dedented("""
+            import threading
+            native_lock = threading.RLock()
+            def f():
+                with native_lock:
+                    return g(
+                        lib.h(),
+                    )
+            """),
     ),
     (concurrency.reentrant_locks, "from multiprocessing import Lock\na = Lock()", (), None),
     (
         concurrency.reentrant_locks,
         "import threading as th\na = th.Lock()",
         (),
-        "import threading\nimport threading as th\na = threading.RLock()",
+        dedented("""
+            import threading
+            import threading as th
+            a = threading.RLock()
+            """),
     ),
     (
         concurrency.resumable_loop,
-        "def fit():\n    for e in 1, 2:\n        for b in bs:\n            step(b)\nfit()",
+        dedented("""
+            def fit():
+                for e in 1, 2:
+                    for b in bs:
+                        step(b)
+            fit()
+            """),
         ("step(b)", "fit()"),
-        "import ipytriage\ndef fit():\n    for e in ipytriage.resumable((1, 2)):\n        for b in bs:\n            step(b)\nfit()",
+        dedented("""
+            import ipytriage
+            def fit():
+                for e in ipytriage.resumable((1, 2)):
+                    for b in bs:
+                        step(b)
+            fit()
+            """),
     ),
     (
         native.without_mmap,
@@ -292,19 +434,35 @@ TEXTS = [
         gradients.without_gradients,
         "import torch\nmodel(x);",
         (),
-        "import torch\nwith torch.no_grad():\n    model(x);",
+        dedented("""
+            import torch
+            with torch.no_grad():
+                model(x);
+            """),
     ),
     (
         gradients.without_gradients,
-        "import torch\ny = model(x)\ny",
+        dedented("""
+            import torch
+            y = model(x)
+            y
+            """),
         (),
-        "import torch\nwith torch.no_grad():\n    y = model(x)\ny",
+        dedented("""
+            import torch
+            with torch.no_grad():
+                y = model(x)
+            y
+            """),
     ),
     (
         loaders.copy_kept_batches,
         "kept = list(DataLoader(d, num_workers=2))",
         (),
-        "from copy import deepcopy\nkept = list(map(deepcopy, DataLoader(d, num_workers=2)))",
+        dedented("""
+            from copy import deepcopy
+            kept = list(map(deepcopy, DataLoader(d, num_workers=2)))
+            """),
     ),
 ]
 

@@ -7,6 +7,7 @@ import pytest
 from ..support.cases import fail, load_case, load_kinds
 from ..support.frontend import EVERY_STACK
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 CASES = load_kinds("causes") | {
     name: load_case("zoo", name) for name in ("s02_offload_params", "s07_lstm_grid_search", "s09_next_word")
@@ -138,15 +139,25 @@ def test_it_says_so_when_it_cannot_tell(shared_kernel):
 def test_a_failure_that_does_not_come_again_gets_no_cause(shared_kernel, tmp_path):
     (tmp_path / "once").touch()
     shared_kernel.run(
-        f"import os\nfor n in range(3):\n    if n == 2 and os.path.exists('{tmp_path}/once'):\n        os.remove('{tmp_path}/once'); {CRASH}"
+        f"""
+            import os
+            for n in range(3):
+                if n == 2 and os.path.exists('{tmp_path}/once'):
+                    os.remove('{tmp_path}/once'); {CRASH}
+            """
     )
     assert "did not fail in the same way: it finished" in why_not(locate(shared_kernel)[1])
 
 
 def test_damage_from_an_earlier_cell_is_not_pinned_on_this_one(kernel):
     kernel.ok(
-        "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.calloc.restype = ctypes.POINTER(ctypes.c_long)\n"
-        "counts = libc.calloc(300, 8)\ncounts[-1] += 2"
+        """
+            import ctypes
+            libc = ctypes.CDLL(None)
+            libc.calloc.restype = ctypes.POINTER(ctypes.c_long)
+            counts = libc.calloc(300, 8)
+            counts[-1] += 2
+            """
     )
     kernel.run("x = 1\nlibc.free(counts)")
     cause = locate(kernel)[1]["cause"]
@@ -156,7 +167,12 @@ def test_damage_from_an_earlier_cell_is_not_pinned_on_this_one(kernel):
 def test_it_asks_first_and_acts_on_the_last_failure(shared_kernel, tmp_path):
     runs = tmp_path / "runs"
     shared_kernel.run(
-        f"open('{runs}', 'a').write('x')\nimport ctypes\nfor name in (b'a', 16):\n    ctypes.string_at(name)"
+        f"""
+            open('{runs}', 'a').write('x')
+            import ctypes
+            for name in (b'a', 16):
+                ctypes.string_at(name)
+            """
     )
     shared_kernel.ok("%%isolate\nfinished = True")
     assert "Nothing was run" in shared_kernel.ok("%triage locate", answers=["n"]).added_text
@@ -168,11 +184,24 @@ def test_it_asks_first_and_acts_on_the_last_failure(shared_kernel, tmp_path):
 
 def test_the_budget_and_stop_end_it(shared_kernel, tmp_path):
     slow = tmp_path / "slow"
-    shared_kernel.run(f"import os, signal\nif os.path.exists('{slow}'):\n    while True: pass\n{CRASH}")
+    shared_kernel.run(
+        dedented(f"""
+            import os, signal
+            if os.path.exists('{slow}'):
+                while True: pass
+            {CRASH}
+            """)
+    )
     slow.touch()
     assert "The 1 s ran out" in why_not(locate(shared_kernel, "--yes --budget 1")[1])
     slow.unlink()
-    cell = f"import os\nif os.path.exists('{slow}'):\n    os.kill({shared_kernel.pid}, 2)\n    while True: pass\n{CRASH}"
+    cell = dedented(f"""
+        import os
+        if os.path.exists('{slow}'):
+            os.kill({shared_kernel.pid}, 2)
+            while True: pass
+        {CRASH}
+        """)
     shared_kernel.run(cell)
     slow.touch()
     assert "It was stopped" in why_not(locate(shared_kernel)[1])

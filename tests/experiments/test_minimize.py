@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ipytriage.experiments.statements import Outline
 
+from ..support.text import dedented
 from ..test_zoo import fail_in_zoo
 
 CELL = """\
@@ -37,8 +38,16 @@ def test_it_shrinks_inside_blocks_and_keeps_guards(kernel):
     kernel.ok("%triage minimize", answers=["y"])
     report = kernel.report()
     assert report["minimal_cell"] == (
-        "%%isolate\nimport ctypes, json\nfor step in range(5):\n    if step < start:\n        continue\n"
-        "    if step == 3:\n        ctypes.string_at(address)  # Here.\n"
+        dedented("""
+            %%isolate
+            import ctypes, json
+            for step in range(5):
+                if step < start:
+                    continue
+                if step == 3:
+                    ctypes.string_at(address)  # Here.
+
+            """)
     )
     assert report["minimal_needs"] == ["address", "start"]
     assert not (kernel.folder / "side-effect.txt").exists()
@@ -46,22 +55,70 @@ def test_it_shrinks_inside_blocks_and_keeps_guards(kernel):
 
 # The cell, its minimal form, and the variables that this needs.
 SHAPES = {
-    "a cell magic": ("%%time\nx = 1\ny = 2  # é\npeek(größe)", "%%time\npeek(größe)\n", ["größe", "peek"]),
+    "a cell magic": (
+        dedented("""
+            %%time
+            x = 1
+            y = 2  # é
+            peek(größe)
+            """),
+        "%%time\npeek(größe)\n",
+        ["größe", "peek"],
+    ),
     "line magics": (
-        "!echo a \\\n  b\nn = größe\n%timeit -n 1 peek(n)",
+        dedented("""
+            !echo a \\
+              b
+            n = größe
+            %timeit -n 1 peek(n)
+            """),
         "n = größe\n%timeit -n 1 peek(n)\n",
         ["größe", "peek"],
     ),
-    "one line": ("x = 1; y = 8\nif y: z = 2; peek(y); x = 3", "y = 8\nif y:\n    peek(y)\n", ["peek"]),
+    "one line": (
+        "x = 1; y = 8\nif y: z = 2; peek(y); x = 3",
+        dedented("""
+            y = 8
+            if y:
+                peek(y)
+
+            """),
+        ["peek"],
+    ),
     "a thread": (
-        "import threading\nt = threading.Thread(target=lambda: peek(8))\nx = 1\nt.start()\nprint(x)",
-        "import threading\nt = threading.Thread(target=lambda: peek(8))\nt.start()\n",
+        dedented("""
+            import threading
+            t = threading.Thread(target=lambda: peek(8))
+            x = 1
+            t.start()
+            print(x)
+            """),
+        dedented("""
+            import threading
+            t = threading.Thread(target=lambda: peek(8))
+            t.start()
+
+            """),
         ["peek"],
     ),
     "indented": ("    x = 1\n    peek(8)", "peek(8)\n", ["peek"]),
     "a method": (
-        "class A:\n    limit = 3\n    def read(self):\n        z = 4\n        peek(8)\n        return z\nA().read()",
-        "class A:\n    def read(self):\n        peek(8)\nA().read()\n",
+        dedented("""
+            class A:
+                limit = 3
+                def read(self):
+                    z = 4
+                    peek(8)
+                    return z
+            A().read()
+            """),
+        dedented("""
+            class A:
+                def read(self):
+                    peek(8)
+            A().read()
+
+            """),
         ["peek"],
     ),
 }
@@ -70,7 +127,13 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cells_of_other_shapes(shared_kernel, shape):
     cell, minimal, needs = SHAPES[shape]
-    shared_kernel.ok("import ctypes\ngröße = 8\ndef peek(address): ctypes.string_at(address)")
+    shared_kernel.ok(
+        """
+            import ctypes
+            größe = 8
+            def peek(address): ctypes.string_at(address)
+            """
+    )
     shared_kernel.run(f"%%isolate\n{cell}")
     shared_kernel.ok("%triage minimize --yes")
     report = shared_kernel.report()
@@ -82,7 +145,15 @@ def test_cells_of_other_shapes(shared_kernel, shape):
     [
         ("folder = 'scratch'\n!rm -r {folder}/old", 1),
         ("folder = 'scratch'\nnames = !ls $folder", 1),
-        ("while True:\n    write()\n    if done():\n        break", 3),
+        (
+            dedented("""
+                while True:
+                    write()
+                    if done():
+                        break
+                """),
+            3,
+        ),
     ],
 )
 def test_what_keeps_a_statement_harmless_stays(cell, line):
@@ -91,7 +162,13 @@ def test_what_keeps_a_statement_harmless_stays(cell, line):
 
 
 def test_another_death_does_not_count(kernel):
-    cell = "import ctypes, os\nstop = os.abort\nstop = lambda: ctypes.string_at(8)\nstop()\n"
+    cell = dedented("""
+        import ctypes, os
+        stop = os.abort
+        stop = lambda: ctypes.string_at(8)
+        stop()
+
+        """)
     kernel.run(f"%%isolate\n{cell}")
     kernel.ok("%triage minimize --yes")
     assert kernel.report()["minimal_cell"] == "%%isolate\n" + cell.replace("stop = os.abort\n", "")
@@ -103,7 +180,14 @@ def test_another_death_does_not_count(kernel):
 def test_a_cell_that_reads_by_relative_path(shared_kernel, path, notices):
     (shared_kernel.folder / "address.txt").write_text("8")
     path = path.format(shared_kernel.folder.name)
-    shared_kernel.run(f"%%isolate\nimport ctypes\nx = 1\nctypes.string_at(int(open({path!r}).read()))")
+    shared_kernel.run(
+        f"""
+            %%isolate
+            import ctypes
+            x = 1
+            ctypes.string_at(int(open({path!r}).read()))
+            """
+    )
     shared_kernel.ok("%triage minimize --yes")
     assert "x = 1" not in shared_kernel.report()["minimal_cell"]
     assert [notice["code"] for notice in shared_kernel.report()["notices"]] == notices

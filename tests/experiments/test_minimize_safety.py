@@ -13,6 +13,7 @@ from ipytriage.experiments.inert import Proof
 from ipytriage.experiments.statements import Outline
 
 from ..support.frontend import EVERY_STACK
+from ..support.text import dedented
 
 needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="this system has no Landlock")
 
@@ -178,7 +179,15 @@ def test_the_same_on_a_fresh_interpreter(world):
 def test_the_same_on_other_pythons(start_kernel, tmp_path, python):
     world = World(start_kernel(python=python), tmp_path, confined=True)
     with world.listener:
-        world.fail("args.dry_run = True\nclean(args)\nargs.address = 8\ntrain(args)\nsave()")
+        world.fail(
+            dedented("""
+                args.dry_run = True
+                clean(args)
+                args.address = 8
+                train(args)
+                save()
+                """)
+        )
         assert world.minimize().endswith("args.address = 8\ntrain(args)\n")
         world.assert_unharmed()
 
@@ -294,29 +303,92 @@ def test_without_landlock_bookkeeping_still_goes(world):
             crash(8 * (step == 3))
         save()
     """)
-    assert world.minimize() == 'cfg["seed"] = 1\nfor step in range(5):\n    crash(8 * (step == 3))\n'
+    assert world.minimize() == dedented("""
+        cfg["seed"] = 1
+        for step in range(5):
+            crash(8 * (step == 3))
+
+        """)
 
 
 @pytest.mark.parametrize(
     ("cell", "lines", "is_proven"),
     [
         ("n = 1\nact()", [1], True),
-        ("names = ['a']\nnames.append('b')\nact()", [1, 2], True),
-        ("def unused():\n    act()\nact()", [1], True),
+        (
+            dedented("""
+                names = ['a']
+                names.append('b')
+                act()
+                """),
+            [1, 2],
+            True,
+        ),
+        (
+            dedented("""
+                def unused():
+                    act()
+                act()
+                """),
+            [1],
+            True,
+        ),
         ("act()\nact()", [2], True),
         ("act()\nact()", [1], False),
         ("cfg['out'] = 'tmp'\nact()", [1], False),
-        ("names = ['a']\nnames.append('b')\nact(names)", [2], False),
-        ("names = ['a']\nsame = names\nsame.append('b')\nact(names)", [2, 3], False),
-        ("names = ['a']\nsame = names\nsame += ['b']\nact(names)", [2, 3], False),
+        (
+            dedented("""
+                names = ['a']
+                names.append('b')
+                act(names)
+                """),
+            [2],
+            False,
+        ),
+        (
+            dedented("""
+                names = ['a']
+                same = names
+                same.append('b')
+                act(names)
+                """),
+            [2, 3],
+            False,
+        ),
+        (
+            dedented("""
+                names = ['a']
+                same = names
+                same += ['b']
+                act(names)
+                """),
+            [2, 3],
+            False,
+        ),
         ("read_by_act = 'tmp'\nact()", [1], False),
         ("n = 1\nact(globals())", [1], False),
         ("first = list(paths)\nact()", [1], False),
         ("names = !touch lock\nact()", [1], False),
         ("%cd /tmp\nact()", [1], False),
         ("import a_module_that_is_not_loaded\nact()", [1], False),
-        ("for n in range(2):\n    act()\n    cfg.clear()", [3], False),
-        ("with saver:\n    act()\n    saver.cancel()", [3], False),
+        (
+            dedented("""
+                for n in range(2):
+                    act()
+                    cfg.clear()
+                """),
+            [3],
+            False,
+        ),
+        (
+            dedented("""
+                with saver:
+                    act()
+                    saver.cancel()
+                """),
+            [3],
+            False,
+        ),
     ],
 )
 def test_what_can_be_proven(cell, lines, is_proven):

@@ -3,6 +3,7 @@
 import pytest
 
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 SETUP = """
 import ctypes, os, random, tempfile, torch, ipytriage
@@ -149,20 +150,36 @@ def test_a_retried_run_equals_one_that_never_died(shared_kernel, backend, loop):
 
 def test_a_death_keeps_the_last_checkpoint(shared_kernel, backend):
     shared_kernel.ok("import ipytriage, numpy\nitems, values = [], numpy.zeros(2)")
-    cell = f"for i in range(3):\n    ipytriage.checkpoint(); items.append(i); values += 1\n{CRASH}"
+    cell = dedented(f"""
+        for i in range(3):
+            ipytriage.checkpoint(); items.append(i); values += 1
+        {CRASH}
+        """)
     assert "at the last checkpoint" in shared_kernel.run(f"%%isolate --backend {backend}\n{cell}").traceback
     assert shared_kernel.evaluate("items, values.tolist(), i") == ([0, 1], [2, 2], 2)
 
 
 def test_a_death_during_a_checkpoint_leaves_the_one_before(shared_kernel):
-    bomb = "class Bomb(itertools.repeat):\n    __reduce__ = lambda self: ctypes.string_at(8)"
+    bomb = dedented("""
+        class Bomb(itertools.repeat):
+            __reduce__ = lambda self: ctypes.string_at(8)
+        """)
     cell = f"import ctypes, itertools, ipytriage\nx = 1; ipytriage.checkpoint()\n{bomb}\nx = 2; b = Bomb(0); ipytriage.checkpoint()"
     shared_kernel.run(f"%%isolate --backend fresh\n{cell}")
     assert (shared_kernel.report()["state"], shared_kernel.evaluate("x")) == ("checkpoint", 1)
 
 
 def test_retries_stop_when_nothing_moves(shared_kernel):
-    assert shared_kernel.run(f"%%isolate --retry 50\nprint('ran')\n{CRASH}").stdout == "ran\n" * 2
+    assert (
+        shared_kernel.run(
+            f"""
+                %%isolate --retry 50
+                print('ran')
+                {CRASH}
+                """
+        ).stdout
+        == "ran\n" * 2
+    )
     assert [notice["code"] for notice in shared_kernel.report()["notices"]] == ["retry-stopped"]
 
 
@@ -173,13 +190,30 @@ def test_both_are_harmless_outside_a_cell():
 
 
 INEXACT = {
-    "ran code again": "def train():\n    history.append('setup')\n    for i in ipytriage.resumable(range(3)):\n        die_once(i)\ntrain()",
+    "ran code again": dedented("""
+        def train():
+            history.append('setup')
+            for i in ipytriage.resumable(range(3)):
+                die_once(i)
+        train()
+        """),
     "outermost call": "for letter, i in zip('abc', ipytriage.resumable(range(3))):\n    die_once(i)",
-    "plain checkpoint()": "for i in ipytriage.resumable(range(3)):\n    history.append(i); ipytriage.checkpoint(); die_once(i)",
+    "plain checkpoint()": dedented("""
+        for i in ipytriage.resumable(range(3)):
+            history.append(i); ipytriage.checkpoint(); die_once(i)
+        """),
     "in a for statement": "done = [die_once(i) for i in ipytriage.resumable(range(3))]",
     "did not see": "done = list(map(die_once, ipytriage.resumable(range(3))))",
-    "made it anew": "rows = (row for row in 'abc')\nfor i in ipytriage.resumable(range(3)):\n    next(rows); die_once(i)",
-    "did not come back": "if not history:\n    for i in ipytriage.resumable(range(3)):\n        history.append(i); die_once(i)",
+    "made it anew": dedented("""
+        rows = (row for row in 'abc')
+        for i in ipytriage.resumable(range(3)):
+            next(rows); die_once(i)
+        """),
+    "did not come back": dedented("""
+        if not history:
+            for i in ipytriage.resumable(range(3)):
+                history.append(i); die_once(i)
+        """),
 }
 
 

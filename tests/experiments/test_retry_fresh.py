@@ -3,6 +3,7 @@
 import pytest
 
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 SETUP = """
 import ctypes, os, pathlib, queue, tempfile, time, torch
@@ -38,15 +39,47 @@ BLOCKS = {
     "autocast": (f"with torch.autocast('cpu'):\n    {LOOP}", "torch.autocast('cpu')"),
     "environment": (f"with mock.patch.dict(os.environ, PATCHED='1'):\n    {LOOP}", "mock.patch.dict("),
     "own-dict": (f"with mock.patch.dict(config, a=1):\n    {LOOP}", "mock.patch.dict(config, a=1)"),
-    "in-a-function": (f"def run():\n    with torch.no_grad():\n        {LOOP}\nrun()", "torch.no_grad()"),
-    "decorator": (f"@torch.no_grad()\ndef run():\n    {LOOP}\nrun()", "decorate_context"),
-    "timed": (f"%%time\nwith torch.no_grad():\n    {LOOP}", "`with` block"),
+    "in-a-function": (
+        dedented(f"""
+            def run():
+                with torch.no_grad():
+                    {LOOP}
+            run()
+            """),
+        "torch.no_grad()",
+    ),
+    "decorator": (
+        dedented(f"""
+            @torch.no_grad()
+            def run():
+                {LOOP}
+            run()
+            """),
+        "decorate_context",
+    ),
+    "timed": (
+        dedented(f"""
+            %%time
+            with torch.no_grad():
+                {LOOP}
+            """),
+        "`with` block",
+    ),
     "in-the-generator": (
-        "def items():\n    with torch.no_grad():\n        yield from range(4)\nfor n in resumable(items()): work(n)",
+        dedented("""
+            def items():
+                with torch.no_grad():
+                    yield from range(4)
+            for n in resumable(items()): work(n)
+            """),
         "torch.no_grad()",
     ),
     "enable-grad-that-changes-the-mode": (
-        f"torch.set_grad_enabled(False)\nwith torch.enable_grad():\n    {LOOP}",
+        dedented(f"""
+            torch.set_grad_enabled(False)
+            with torch.enable_grad():
+                {LOOP}
+            """),
         "torch.enable_grad()",
     ),
     "plain-checkpoint": ("with torch.no_grad():\n    checkpoint(); die_once(True)", "torch.no_grad()"),
@@ -62,7 +95,16 @@ def test_a_block_around_the_checkpoint_is_named(notebook, name):
 
 
 def test_a_block_is_named_after_a_death_with_no_retry(notebook):
-    assert notebook.run(f"{FRESH}\nwith torch.no_grad():\n    {LOOP}").error == "CellCrashed"
+    assert (
+        notebook.run(
+            dedented(f"""
+                {FRESH}
+                with torch.no_grad():
+                    {LOOP}
+                """)
+        ).error
+        == "CellCrashed"
+    )
     (text,) = notices(notebook)
     assert "torch.no_grad()" in text
 
@@ -77,20 +119,38 @@ def test_a_doubt_outlasts_later_attempts(notebook):
 
 EXACT = {
     "block-inside-the-loop": "for n in resumable(range(4)):\n    with torch.no_grad(): work(n)",
-    "block-before-the-loop": f"def run():\n    with torch.no_grad(): pass\n    {LOOP}\nrun()",
+    "block-before-the-loop": dedented(f"""
+        def run():
+            with torch.no_grad(): pass
+            {LOOP}
+        run()
+        """),
     "timed": f"%%time\n{LOOP}",
     "file-being-read": (
-        "pathlib.Path(path).write_text('0\\n1\\n2\\n3\\n')\n"
-        "with open(path) as file:\n    for line in resumable(file): work(int(line))"
+        dedented("""
+            pathlib.Path(path).write_text('0\\n1\\n2\\n3\\n')
+            with open(path) as file:
+                for line in resumable(file): work(int(line))
+            """)
     ),
     "the-same-generator": "for n in resumable(n for n in range(4)): work(n)",
     "items-that-the-loop-changes": (
-        "rows = [{'n': n} for n in range(4)]\nfor n, row in resumable(enumerate(rows)): work(row.pop('n'))"
+        dedented("""
+            rows = [{'n': n} for n in range(4)]
+            for n, row in resumable(enumerate(rows)): work(row.pop('n'))
+            """)
     ),
     "new-items-that-the-loop-changes": "for row in resumable({'n': n} for n in range(4)): work(row.pop('n'))",
-    "a-file-for-each-item": "for n in resumable(range(4)):\n    pathlib.Path(path).write_text('x'); work(n)",
+    "a-file-for-each-item": dedented("""
+        for n in resumable(range(4)):
+            pathlib.Path(path).write_text('x'); work(n)
+        """),
     "a-file-before-a-checkpoint": "open(path, 'w').write('x'); checkpoint()\nfor n in range(4): work(n)",
-    "a-file-after-the-loop": f"pathlib.Path(path).write_text('x')\n{LOOP}\npathlib.Path(path).write_text('y')",
+    "a-file-after-the-loop": dedented(f"""
+        pathlib.Path(path).write_text('x')
+        {LOOP}
+        pathlib.Path(path).write_text('y')
+        """),
 }
 
 
@@ -105,27 +165,61 @@ def test_an_exact_retry_has_no_notice(notebook, name):
 
 
 def test_a_block_has_no_notice_if_nothing_died(notebook):
-    notebook.ok(f"{RETRY}\nwith torch.no_grad():\n    for n in resumable(range(3)): pass")
+    notebook.ok(
+        dedented(f"""
+            {RETRY}
+            with torch.no_grad():
+                for n in resumable(range(3)): pass
+            """)
+    )
     assert notebook.report()["notices"] == []
 
 
 WRITE = "for n in resumable(range(4)): work(n); file.write(f'{n}\\n'); file.flush()"
 WRITERS = {
     "with": f"with open(path, 'w') as file:\n    {WRITE}",
-    "mode-in-a-variable": f"mode = 'w'\nwith open(path, mode) as file:\n    {WRITE}",
-    "in-a-function": f"def run():\n    file = pathlib.Path(path).open('w')\n    {WRITE}\nrun()",
-    "in-a-helper": f"log = lambda: open(path, 'w')\ndef run():\n    file = log()\n    {WRITE}\nrun()",
+    "mode-in-a-variable": dedented(f"""
+        mode = 'w'
+        with open(path, mode) as file:
+            {WRITE}
+        """),
+    "in-a-function": dedented(f"""
+        def run():
+            file = pathlib.Path(path).open('w')
+            {WRITE}
+        run()
+        """),
+    "in-a-helper": dedented(f"""
+        log = lambda: open(path, 'w')
+        def run():
+            file = log()
+            {WRITE}
+        run()
+        """),
     "emptied-and-appended-to": (
-        f"def run():\n    pathlib.Path(path).write_text('')\n    file = open(path, 'a')\n    {WRITE}\nrun()"
+        dedented(f"""
+            def run():
+                pathlib.Path(path).write_text('')
+                file = open(path, 'a')
+                {WRITE}
+            run()
+            """)
     ),
     "statement-that-runs-again": f"file, stream = open(path, 'w'), (n for n in 'ab')\n{WRITE}",
     "before-a-plain-checkpoint": (
-        "file = open(path, 'w')\nwhile (n := len(done)) < 4: work(n); print(n, file=file, flush=True); checkpoint()"
+        dedented("""
+            file = open(path, 'w')
+            while (n := len(done)) < 4: work(n); print(n, file=file, flush=True); checkpoint()
+            """)
     ),
     # Like h5py, it opens its file without Python's knowledge.
     "native": (
-        "def File(name, mode):\n    return open(ctypes.CDLL(None).creat(name.encode(), 0o600), mode)\n"
-        f"with File(path, 'w') as file:\n    {WRITE}"
+        dedented(f"""
+            def File(name, mode):
+                return open(ctypes.CDLL(None).creat(name.encode(), 0o600), mode)
+            with File(path, 'w') as file:
+                {WRITE}
+            """)
     ),
 }
 
@@ -139,13 +233,41 @@ def test_a_retry_that_would_empty_a_file_is_refused(notebook, name):
 
 
 def test_a_file_opened_in_an_earlier_statement_is_exact(notebook):
-    notebook.ok(f"{RETRY}\nfile = open(path, 'w')\n{WRITE}\nfile.close()")
-    assert (notebook.evaluate("pathlib.Path(path).read_text()"), notices(notebook)) == ("0\n1\n2\n3\n", [])
+    notebook.ok(
+        dedented(f"""
+            {RETRY}
+            file = open(path, 'w')
+            {WRITE}
+            file.close()
+            """)
+    )
+    assert (notebook.evaluate("pathlib.Path(path).read_text()"), notices(notebook)) == (
+        dedented("""
+            0
+            1
+            2
+            3
+
+            """),
+        [],
+    )
 
 
 def test_a_file_opened_to_append_keeps_every_line(notebook):
-    notebook.ok(f"{RETRY}\nwith open(path, 'a') as file:\n    {WRITE}")
-    assert notebook.evaluate("pathlib.Path(path).read_text()") == "0\n1\n2\n3\n"
+    notebook.ok(
+        dedented(f"""
+            {RETRY}
+            with open(path, 'a') as file:
+                {WRITE}
+            """)
+    )
+    assert notebook.evaluate("pathlib.Path(path).read_text()") == dedented("""
+        0
+        1
+        2
+        3
+
+        """)
     (text,) = notices(notebook)
     assert "open(path, 'a')" in text
 
@@ -155,13 +277,18 @@ CHANGING = {
     "filter": "for n in resumable(n for n in range(5) if n not in done): work(n)",
     "tensors": "for t in resumable(t for t in torch.arange(5) if t not in done): work(int(t))",
     "glob": (
-        "for n in range(5): pathlib.Path(f'{folder}/{n}.job').touch()\n"
-        "for job in resumable(pathlib.Path(folder).glob('*.job')): work(int(job.stem)); job.unlink()"
+        dedented("""
+            for n in range(5): pathlib.Path(f'{folder}/{n}.job').touch()
+            for job in resumable(pathlib.Path(folder).glob('*.job')): work(int(job.stem)); job.unlink()
+            """)
     ),
     "queue": f"{QUEUE}todo.put(None)\nfor n in resumable(iter(todo.get, None)): work(n)",
     "outer-loop": (
-        "for n in resumable(n for n in range(5) if n not in done):\n"
-        "    for part in resumable(range(2)): die_once((n, part) == (2, 1))\n    done.append(n)"
+        dedented("""
+            for n in resumable(n for n in range(5) if n not in done):
+                for part in resumable(range(2)): die_once((n, part) == (2, 1))
+                done.append(n)
+            """)
     ),
 }
 
@@ -176,7 +303,11 @@ def test_an_iterable_that_has_changed_loses_no_item(notebook, name):
 
 UNSURE = {
     "equal-items-of-a-queue": (
-        "todo = queue.Queue()\nfor n in [1] * 5 + [None]: todo.put(n)\nfor n in resumable(iter(todo.get, None)): work(n)",
+        dedented("""
+            todo = queue.Queue()
+            for n in [1] * 5 + [None]: todo.put(n)
+            for n in resumable(iter(todo.get, None)): work(n)
+            """),
         "changed your objects",
     ),
     "too-few-items": ("for n in resumable(1 for _ in range(3 - len(done))): work(n)", "other items"),
@@ -185,8 +316,11 @@ UNSURE = {
         "could not check",
     ),
     "unfinished-item-of-an-outer-queue": (
-        f"{QUEUE}todo.put(None)\nfor n in resumable(iter(todo.get, None)):\n"
-        "    for part in resumable(range(2)): die_once(part == 1)",
+        dedented(f"""
+            {QUEUE}todo.put(None)
+            for n in resumable(iter(todo.get, None)):
+                for part in resumable(range(2)): die_once(part == 1)
+            """),
         "other items",
     ),
 }
@@ -208,7 +342,11 @@ def test_a_loader_with_its_own_randomness_still_skips_the_finished_batches(noteb
 
 def test_a_set_keeps_its_order(notebook):
     notebook.ok(
-        f"{RETRY}\ntodo = set(range(99)); todo -= set(range(99)) - {{1, 2, 40, 48}}\nfor n in resumable(todo): work(n)"
+        dedented(f"""
+            {RETRY}
+            todo = set(range(99)); todo -= set(range(99)) - {{1, 2, 40, 48}}
+            for n in resumable(todo): work(n)
+            """)
     )
     assert (sorted(notebook.evaluate("done")), notices(notebook)) == ([1, 2, 40, 48], [])
 
@@ -220,9 +358,11 @@ def test_a_first_plain_checkpoint_in_a_loop_has_a_notice(notebook):
 
 
 def test_slow_checkpoints_suggest_every_once(notebook):
-    loop = (
-        "for n in resumable(itertools.count(){}):\n    done.append([n])\n    if time.monotonic() > end: break"
-    )
+    loop = dedented("""
+        for n in resumable(itertools.count(){}):
+            done.append([n])
+            if time.monotonic() > end: break
+        """)
     cell = f"{FRESH}\nimport itertools\nend = time.monotonic() + 4\n{loop}"
     notebook.ok(cell.format(""))
     (text,) = notices(notebook, "slow-checkpoints")
@@ -233,17 +373,23 @@ def test_slow_checkpoints_suggest_every_once(notebook):
 
 
 def test_every_spaces_the_checkpoints(notebook):
-    cell = (
-        f"for n in resumable(range(6), every=1.5):\n    done.append(n); time.sleep(1.6 * (n == 2))\n{CRASH}"
-    )
+    cell = dedented(f"""
+        for n in resumable(range(6), every=1.5):
+            done.append(n); time.sleep(1.6 * (n == 2))
+        {CRASH}
+        """)
     assert notebook.run(f"{FRESH}\n{cell}").error == "CellCrashed"
     assert notebook.evaluate("done") == [0, 1, 2]
 
 
 def test_a_retry_with_every_redoes_the_items_since_the_checkpoint(notebook):
     notebook.ok(
-        f"{RETRY}\nfor epoch in range(2):\n    for n in resumable(iter(range(3)), every=1.5):\n"
-        "        done.append(n); time.sleep(1.6 * (len(done) == 1)); die_once(len(done) == 5)"
+        dedented(f"""
+            {RETRY}
+            for epoch in range(2):
+                for n in resumable(iter(range(3)), every=1.5):
+                    done.append(n); time.sleep(1.6 * (len(done) == 1)); die_once(len(done) == 5)
+            """)
     )
     assert notebook.evaluate("done") == [0, 1, 2] * 2
     assert ([attempt["checkpoints"] for attempt in notebook.report()["attempts"]], notices(notebook)) == (

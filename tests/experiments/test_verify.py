@@ -8,6 +8,7 @@ from ipytriage.report import Report
 
 from ..support.cases import ZOO, load_case
 from ..support.processes import CRASH
+from ..support.text import dedented
 from ..test_zoo import fail_in_zoo
 
 FIXABLE = [
@@ -42,7 +43,12 @@ def test_the_zoo_gets_proven_workarounds(kernel, name):
 
 
 def test_another_error_is_no_pass(kernel):
-    pool = f"from concurrent.futures import ProcessPoolExecutor\ndef work(home):\n    assert os.getpid() != home\n    {CRASH}"
+    pool = dedented(f"""
+        from concurrent.futures import ProcessPoolExecutor
+        def work(home):
+            assert os.getpid() != home
+            {CRASH}
+        """)
     kernel.run(f"%%isolate\nimport os\n{pool}\nProcessPoolExecutor(1).submit(work, os.getpid()).result()")
     kernel.ok("%triage verify --yes")
     (threads,) = [found for found in workarounds(kernel.report()) if found["id"] == "threads-for-processes"]
@@ -75,11 +81,12 @@ def test_with_no_workaround_it_still_counts_the_failures(kernel, period, failed,
     # The bad transcript comes on the first run and once in each period after that. The zoo's own cell draws
     # it at random, and so would now and then fail five times in a row, as a steady crash does.
     kernel.ok(load_case("zoo", "s21_speech_loss").source("setup"))
-    cell = (
-        "import os\nopen('runs', 'a').write('.')\n"
-        f"target = encode(transcripts[0 if (os.path.getsize('runs') - 1) % {period} else 4])\n"
-        "F.ctc_loss(torch.zeros(40, 1, 28), target[None], [40], [len(target)])"
-    )
+    cell = dedented(f"""
+        import os
+        open('runs', 'a').write('.')
+        target = encode(transcripts[0 if (os.path.getsize('runs') - 1) % {period} else 4])
+        F.ctc_loss(torch.zeros(40, 1, 28), target[None], [40], [len(target)])
+        """)
     assert kernel.run(f"%%isolate\n{cell}").error == "CellCrashed"
     shown = " ".join(kernel.ok("%triage verify --yes").added_text.split())
     assert kernel.report()["baseline"] == {"runs": runs, "failed": failed}
@@ -88,7 +95,13 @@ def test_with_no_workaround_it_still_counts_the_failures(kernel, period, failed,
 
 def test_it_asks_first_and_tells_of_changes(shared_kernel):
     shared_kernel.ok("data = [1]")
-    shared_kernel.run(f"%%isolate\nopen('ran.txt', 'a').write(str(len(data)))\n{CRASH}")
+    shared_kernel.run(
+        f"""
+            %%isolate
+            open('ran.txt', 'a').write(str(len(data)))
+            {CRASH}
+            """
+    )
     shared_kernel.ok("data.append(2)")
     for command in ("verify", "minimize"):
         (question,) = shared_kernel.ok(f"%triage {command}", answers=[""]).contents("input_request")
@@ -101,7 +114,11 @@ def smaller_batch(kernel):
 
 
 def test_a_crash_that_stops_by_itself_proves_nothing(shared_kernel):
-    count = "import os\nopen('first-runs', 'a').write('.')\nbatch_size = 8"
+    count = dedented("""
+        import os
+        open('first-runs', 'a').write('.')
+        batch_size = 8
+        """)
     error = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
     shared_kernel.run(f"%%isolate\n{count}\nif os.path.getsize('first-runs') <= 6:\n    {error}")
     shared_kernel.ok("%triage verify --yes")
@@ -114,7 +131,14 @@ def test_a_crash_that_stops_by_itself_proves_nothing(shared_kernel):
 def test_a_proof_outlasts_a_changed_notebook_and_a_stop(shared_kernel):
     shared_kernel.ok("limit = 4")
     error = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
-    shared_kernel.run(f"%%isolate\nbatch_size = 8\nif batch_size > limit:\n    {error}")
+    shared_kernel.run(
+        dedented(f"""
+            %%isolate
+            batch_size = 8
+            if batch_size > limit:
+                {error}
+            """)
+    )
     shown = shared_kernel.ok("%triage verify --yes").added_text
     proof = smaller_batch(shared_kernel)
     assert (proof["verdict"], proof["runs"], proof["baseline"]) == ("proven", 5, {"runs": 5, "failed": 5})
@@ -136,10 +160,13 @@ def test_a_proof_outlasts_a_changed_notebook_and_a_stop(shared_kernel):
 
 
 def test_guard_stops_at_the_line_that_corrupts(kernel):
-    cell = (
-        "import ctypes\nblock = ctypes.create_string_buffer(40)\nctypes.memset(block, 1, 44)\ndel block\n"
-        "print('went on')"
-    )
+    cell = dedented("""
+        import ctypes
+        block = ctypes.create_string_buffer(40)
+        ctypes.memset(block, 1, 44)
+        del block
+        print('went on')
+        """)
     assert kernel.run(f"%%isolate --discard\n{cell}").stdout == "went on\n"
     assert "line 5 of this cell" in kernel.run(f"%%isolate --guard\n{cell}").traceback
     assert kernel.report()["diagnoses"][0]["family"] == "heap-corruption"
@@ -160,7 +187,11 @@ done = []
 def test_a_retry_is_verified_with_its_checkpoints(shared_kernel, backend, turns, verdict):
     shared_kernel.ok(LEAK)
     shared_kernel.run(
-        f"%%isolate --backend {backend}\nfor n in range({turns}):\n    turn(); done.append(n); print(n)"
+        f"""
+            %%isolate --backend {backend}
+            for n in range({turns}):
+                turn(); done.append(n); print(n)
+            """
     )
     assert shared_kernel.ok("%triage verify --yes").stdout == ""
     (retry,) = [
@@ -173,10 +204,11 @@ def test_a_retry_is_verified_with_its_checkpoints(shared_kernel, backend, turns,
 
 def test_drawing_other_random_numbers_proves_nothing(shared_kernel):
     shared_kernel.ok("import random; random.seed(16)")
-    cell = (
-        "batch_size = 8\nrows = [random.random() for _ in range(batch_size)]\n"
-        "if random.random() < 0.4: raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
-    )
+    cell = dedented("""
+        batch_size = 8
+        rows = [random.random() for _ in range(batch_size)]
+        if random.random() < 0.4: raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')
+        """)
     assert shared_kernel.run(f"%%isolate --discard\n{cell}").error == "RuntimeError"
     before = shared_kernel.evaluate("random.getstate()")
     shared_kernel.ok("%triage verify --yes")
@@ -188,11 +220,13 @@ def test_drawing_other_random_numbers_proves_nothing(shared_kernel):
 
 
 def test_a_workaround_that_never_ends_leaves_time_for_the_next(shared_kernel):
-    cell = (
-        "import os\nbatch_size = 8\nwhile batch_size == 4: pass\n"
-        "if 'PYTORCH_CUDA_ALLOC_CONF' not in os.environ:\n"
-        "    raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')"
-    )
+    cell = dedented("""
+        import os
+        batch_size = 8
+        while batch_size == 4: pass
+        if 'PYTORCH_CUDA_ALLOC_CONF' not in os.environ:
+            raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 MiB')
+        """)
     shared_kernel.run(f"%%isolate\n{cell}")
     shared_kernel.ok("%triage verify --yes --budget 30")
     tried = {found["id"]: found["verified"] for found in workarounds(shared_kernel.report())}

@@ -4,6 +4,7 @@ import os
 import signal
 
 from ..support.processes import compile_library, has_ended, helpers
+from ..support.text import dedented
 
 DRIVER = """
 static int started;
@@ -46,19 +47,26 @@ def test_a_sticky_cuda_error_rolls_back(kernel):
 
 def test_a_users_thread_does_not_rule_out_a_fork(kernel):
     kernel.ok(
-        "import threading\nthreading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()"
+        """
+            import threading
+            threading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()
+            """
     )
     assert chosen(kernel)[0] == "fork"
 
 
 def test_used_thread_pools_still_run_in_parallel(kernel, backend):
-    work = (
-        "torch.rand(900, 900).exp() @ torch.rand(900, 900); KMeans(3, n_init=1).fit(np.random.rand(3000, 4))\n"
-        "np.ones((500, 500)) @ np.ones((500, 500)); list(torch.utils.data.DataLoader(range(4), num_workers=1))\n"
-        "print(torch.get_num_threads(), sorted(pool['num_threads'] for pool in threadpool_info()))"
-    )
+    work = dedented("""
+        torch.rand(900, 900).exp() @ torch.rand(900, 900); KMeans(3, n_init=1).fit(np.random.rand(3000, 4))
+        np.ones((500, 500)) @ np.ones((500, 500)); list(torch.utils.data.DataLoader(range(4), num_workers=1))
+        print(torch.get_num_threads(), sorted(pool['num_threads'] for pool in threadpool_info()))
+        """)
     kernel.ok(
-        "import numpy as np, torch\nfrom sklearn.cluster import KMeans\nfrom threadpoolctl import threadpool_info"
+        """
+            import numpy as np, torch
+            from sklearn.cluster import KMeans
+            from threadpoolctl import threadpool_info
+            """
     )
     in_place = kernel.ok(work).stdout
     assert kernel.ok(f"%%isolate --backend {backend} --timeout 60\n{work}").stdout == in_place
@@ -67,16 +75,30 @@ def test_used_thread_pools_still_run_in_parallel(kernel, backend):
 
 def test_env_reaches_the_new_interpreter_only(kernel):
     result = kernel.ok(
-        "%%isolate --env PYTHONOPTIMIZE=1 --env 'A=$x {y}'\nimport os, sys\nprint(sys.flags.optimize, os.environ['A'])"
+        """
+            %%isolate --env PYTHONOPTIMIZE=1 --env 'A=$x {y}'
+            import os, sys
+            print(sys.flags.optimize, os.environ['A'])
+            """
     )
     assert result.stdout == "1 $x {y}\n"
     assert kernel.evaluate("os.environ.get('A')") is None
 
 
 def test_the_spare_follows_the_kernel(kernel):
-    cell = "%%isolate --backend fresh\nimport os, mine\nprint(os.environ.get('A'), mine.version(), os.getcwd()[-3:])"
+    cell = dedented("""
+        %%isolate --backend fresh
+        import os, mine
+        print(os.environ.get('A'), mine.version(), os.getcwd()[-3:])
+        """)
     (kernel.folder / "mine.py").write_text("def version(): return 1")
-    kernel.ok("import importlib, os, sys, mine\nsys.path.append(os.getcwd())\nos.mkdir('sub')")
+    kernel.ok(
+        """
+            import importlib, os, sys, mine
+            sys.path.append(os.getcwd())
+            os.mkdir('sub')
+            """
+    )
     assert kernel.ok(cell).stdout.startswith("None 1")
     (kernel.folder / "mine.py").write_text("def version(): return 22")
     kernel.ok("os.environ['A'] = 'b'; importlib.reload(mine); os.chdir('sub')")
@@ -85,9 +107,21 @@ def test_the_spare_follows_the_kernel(kernel):
 
 def test_the_spare_follows_autoreload(kernel):
     cell, path = "%%isolate --backend fresh\nmine.version(), thing.version()", kernel.folder / "mine.py"
-    source = "def version(): return {0}\nclass Thing:\n    def version(self): return {0}\n"
+    source = dedented("""
+        def version(): return {0}
+        class Thing:
+            def version(self): return {0}
+
+        """)
     path.write_text(source.format(1))
-    kernel.ok("%load_ext autoreload\n%autoreload 2\nimport mine\nthing = mine.Thing()")
+    kernel.ok(
+        """
+            %load_ext autoreload
+            %autoreload 2
+            import mine
+            thing = mine.Thing()
+            """
+    )
     assert kernel.ok(cell).value == "(1, 1)"
     path.write_text(source.format(22))
     os.utime(path, (path.stat().st_mtime + 5,) * 2)

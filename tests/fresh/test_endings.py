@@ -7,6 +7,7 @@ import pytest
 
 from ..support.processes import CRASH, descendants, has_ended, helpers, when_printed
 from ..support.stuck import stuck_library
+from ..support.text import dedented
 
 ENDINGS = {
     CRASH: ("crashed", "SIGSEGV", None),
@@ -48,13 +49,22 @@ def test_limits(shared_kernel, backend, option, line):
 
 def test_a_slow_cell_that_works_has_not_hung(shared_kernel):
     shared_kernel.ok(
-        "%%isolate --hang 0.7\nimport time\nend = time.time() + 2\nwhile time.time() < end: pass"
+        """
+            %%isolate --hang 0.7
+            import time
+            end = time.time() + 2
+            while time.time() < end: pass
+            """
     )
 
 
 def test_an_answered_stop_commits(shared_kernel, backend):
     shared_kernel.ok(SETUP)
-    cell = f"%%isolate --backend {backend}\nitems.append(2)\nprint('ready'); time.sleep(600)"
+    cell = dedented(f"""
+        %%isolate --backend {backend}
+        items.append(2)
+        print('ready'); time.sleep(600)
+        """)
     result = shared_kernel.run(cell, on_message=when_printed("ready", lambda _: shared_kernel.interrupt()))
     assert result.error == "KeyboardInterrupt"
     assert (shared_kernel.report()["outcome"], shared_kernel.evaluate("items")) == ("interrupted", [1, 2])
@@ -62,7 +72,11 @@ def test_an_answered_stop_commits(shared_kernel, backend):
 
 def test_stop_ends_native_code_that_holds_the_gil(shared_kernel, backend, tmp_path):
     shared_kernel.ok(SETUP)
-    cell = f"%%isolate --backend {backend}\nitems.append(2)\nctypes.PyDLL({stuck_library(tmp_path)!r}).spin()"
+    cell = dedented(f"""
+        %%isolate --backend {backend}
+        items.append(2)
+        ctypes.PyDLL({stuck_library(tmp_path)!r}).spin()
+        """)
     result = shared_kernel.run(cell, on_message=when_printed("stuck", lambda _: shared_kernel.interrupt()))
     report = shared_kernel.report()
     assert (result.error, report["outcome"], report["state"]) == ("CellCrashed", "interrupted", "rolled-back")
@@ -97,7 +111,11 @@ def test_a_death_while_state_travels(shared_kernel, phase):
 
 
 def test_a_death_while_exiting_loses_nothing(shared_kernel, backend):
-    cell = "import multiprocessing.util, ctypes\nmultiprocessing.util.Finalize(None, ctypes.string_at, (8,), exitpriority=1)\nx = 1"
+    cell = dedented("""
+        import multiprocessing.util, ctypes
+        multiprocessing.util.Finalize(None, ctypes.string_at, (8,), exitpriority=1)
+        x = 1
+        """)
     shared_kernel.ok(f"%%isolate --backend {backend}\n{cell}")
     assert shared_kernel.evaluate("x") == 1
 
@@ -163,7 +181,11 @@ def test_the_cell_goes_on_without_the_monitor(kernel, backend):
         assert has_ended(monitor)
         os.kill(int(pid), signal.SIGUSR1)
 
-    wait = "import os, signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [10])\nprint('pid', os.getpid()); signal.sigwait([10])"
+    wait = dedented("""
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [10])
+        print('pid', os.getpid()); signal.sigwait([10])
+        """)
     result = kernel.run(
         f"%%isolate --backend {backend}\n{wait}\n{CRASH}", on_message=when_printed("pid", kill_monitor)
     )
@@ -184,12 +206,21 @@ def test_a_death_under_another_magic_shows_its_line(shared_kernel, backend, magi
 
 def test_a_program_that_fails_by_itself_is_no_dead_worker(shared_kernel):
     result = shared_kernel.run(
-        "%%isolate\nimport subprocess, sys\nsubprocess.run([sys.executable, '-c', '1/0'], check=True)"
+        """
+            %%isolate
+            import subprocess, sys
+            subprocess.run([sys.executable, '-c', '1/0'], check=True)
+            """
     )
     assert (result.error, result.added) == ("CalledProcessError", [])
 
 
 def test_a_fault_in_making_the_report_does_not_cost_the_cells_work(kernel):
-    kernel.ok("import ipytriage.monitor.conclusion as c\nc.sample_with_source = lambda sample: 1 / 0")
+    kernel.ok(
+        """
+            import ipytriage.monitor.conclusion as c
+            c.sample_with_source = lambda sample: 1 / 0
+            """
+    )
     assert "could not be read" in kernel.ok("%%isolate\nx = 5").added_text
     assert kernel.evaluate("x") == 5

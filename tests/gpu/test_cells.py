@@ -5,6 +5,7 @@ import os
 import pytest
 
 from ..support.standin import ASSERT, MIB
+from ..support.text import dedented
 
 CRASH = "import ctypes; ctypes.string_at(8)"
 MODEL = (
@@ -42,7 +43,11 @@ def test_a_cell_that_finishes_runs_in_place(kernel):
     kernel.ok(f"{MODEL}\n{STEP}\nrows = (n for n in range(5))")
     place = kernel.evaluate("os.getpid(), model.weight.data_ptr()")
     result = kernel.ok(
-        "%%isolate\nstep(); next(rows); ipytriage.checkpoint()\ninside = os.getpid(), model.weight.data_ptr()"
+        """
+            %%isolate
+            step(); next(rows); ipytriage.checkpoint()
+            inside = os.getpid(), model.weight.data_ptr()
+            """
     )
     assert (kernel.report()["backend"], result.added) == ("fork", [])
     assert kernel.evaluate("inside, next(rows)") == (place, 1)
@@ -56,7 +61,13 @@ def test_the_saved_copy_is_not_counted_as_the_cells_memory(kernel):
 
 def test_an_error_that_does_not_stick_is_an_ordinary_one(kernel):
     pid = kernel.evaluate("os.getpid()")
-    assert kernel.run("%%isolate\nkept = 1\ntorch.ones(1, device='cuda:99')").error not in (
+    assert kernel.run(
+        """
+            %%isolate
+            kept = 1
+            torch.ones(1, device='cuda:99')
+            """
+    ).error not in (
         None,
         "CellCrashed",
     )
@@ -67,14 +78,28 @@ def test_an_error_that_does_not_stick_is_an_ordinary_one(kernel):
 def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_run(kernel):
     kernel.ok(f"{MODEL}\n{STEP}\nstep(); step()")
     expected = kernel.evaluate(STATE)
-    kernel.ok(f"%config TriageMagics.gpu_copy_limit = '0'\n{BIG}\n{MODEL}\nstep()")
     kernel.ok(
-        "row, pinned, rows = model.bias.detach()[1:], torch.arange(4.).pin_memory(), (n for n in range(5))\n"
-        "own = torch.Generator('cuda').manual_seed(3); torch.rand(9, device='cuda', generator=own)\n"
-        "own_state = own.get_state().tolist()"
+        dedented(f"""
+            %config TriageMagics.gpu_copy_limit = '0'
+            {BIG}
+            {MODEL}
+            step()
+            """)
+    )
+    kernel.ok(
+        """
+            row, pinned, rows = model.bias.detach()[1:], torch.arange(4.).pin_memory(), (n for n in range(5))
+            own = torch.Generator('cuda').manual_seed(3); torch.rand(9, device='cuda', generator=own)
+            own_state = own.get_state().tolist()
+            """
     )
     report = dies(
-        kernel, f"%%isolate\nstep(); big[-1] = 9; pinned += 1; own.manual_seed(4); new = 1\n{ASSERT}"
+        kernel,
+        dedented(f"""
+            %%isolate
+            step(); big[-1] = 9; pinned += 1; own.manual_seed(4); new = 1
+            {ASSERT}
+            """),
     )
     assert (report["state"], report["diagnoses"][0]["family"]) == ("rolled-back", "cuda-assert")
     assert "restarted" in codes(report) and "line 3 of this cell" in kernel.evaluate(
@@ -93,12 +118,27 @@ def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_r
 def test_after_an_assert_in_an_ordinary_cell_only_current_copies_come_back(kernel):
     kernel.ok("%config TriageMagics.gpu_copy_limit = '1M'")
     kernel.ok(
-        "frozen, trained = (torch.ones(3 * 2**20, device='cuda') for _ in 'ab')\nsmall = torch.ones(2, device='cuda')"
+        """
+            frozen, trained = (torch.ones(3 * 2**20, device='cuda') for _ in 'ab')
+            small = torch.ones(2, device='cuda')
+            """
     )
     kernel.ok("%%isolate\npass")
-    kernel.ok("trained += 1; small += 1\nunsaved = {'tensor': torch.ones(2**20, device='cuda'), 'count': 7}")
+    kernel.ok(
+        """
+            trained += 1; small += 1
+            unsaved = {'tensor': torch.ones(2**20, device='cuda'), 'count': 7}
+            """
+    )
     # The cell ends without an error, since the device reports it late and the cell has swallowed it.
-    report = dies(kernel, f"small += 1\ntry: {ASSERT}\nexcept RuntimeError: pass")
+    report = dies(
+        kernel,
+        dedented(f"""
+            small += 1
+            try: {ASSERT}
+            except RuntimeError: pass
+            """),
+    )
     assert {name for notice in report["notices"] for name in notice["names"]} == {
         "trained",
         "unsaved",
@@ -116,7 +156,12 @@ def test_after_an_assert_in_an_ordinary_cell_only_current_copies_come_back(kerne
 def test_a_crash_beside_a_worker_frees_the_device_and_keeps_the_checkpoint(kernel):
     kernel.ok(BIG)
     kernel.ok(
-        "class Foreign:\n    __cuda_array_interface__ = {}\n    def __reduce__(self): os.abort()\nforeign = Foreign()"
+        """
+            class Foreign:
+                __cuda_array_interface__ = {}
+                def __reduce__(self): os.abort()
+            foreign = Foreign()
+            """
     )
     cell = f"""%%isolate
 import signal
@@ -180,8 +225,12 @@ threading.Thread(target=work).start()
 
 def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_back(kernel):
     kernel.ok(
-        "import itertools\nclass Bomb(itertools.count):\n    def __reduce__(self): os.abort()\n"
-        "bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7"
+        """
+            import itertools
+            class Bomb(itertools.count):
+                def __reduce__(self): os.abort()
+            bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7
+            """
     )
     assert "no-gpu" in codes(dies(kernel, f"x += 1; count = 8\n{ASSERT}"))
     assert kernel.evaluate("count") == 7
@@ -190,10 +239,17 @@ def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_bac
 
 
 def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
-    kernel.ok("%config TriageMagics.gpu_copy_limit = '0'\nx = torch.ones(2**22, device='cuda')")
     kernel.ok(
-        "from unittest import mock\n"
-        "full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()"
+        """
+            %config TriageMagics.gpu_copy_limit = '0'
+            x = torch.ones(2**22, device='cuda')
+            """
+    )
+    kernel.ok(
+        """
+            from unittest import mock
+            full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()
+            """
     )
     result = kernel.run("%%isolate\nprint('ran')")
     refused = kernel.run("%triage restart")
@@ -225,7 +281,11 @@ def test_a_discarded_cell_runs_in_a_fresh_interpreter(kernel, gpu):
 
 def test_restart_frees_leaked_memory_and_keeps_what_fills_most_of_the_device(kernel):
     kernel.ok(
-        f"{BIG}\nimport ctypes\nctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.ones(2**22, device='cuda')))"
+        dedented(f"""
+            {BIG}
+            import ctypes
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.ones(2**22, device='cuda')))
+            """)
     )
     pid = kernel.evaluate("os.getpid()")
     kernel.ok("%triage restart", timeout=280)
@@ -234,7 +294,12 @@ def test_restart_frees_leaked_memory_and_keeps_what_fills_most_of_the_device(ker
 
 
 def test_restart_with_a_dead_context_gives_no_stale_tensor(kernel):
-    kernel.ok("%config TriageMagics.protect = False\nx, count = torch.ones(3, device='cuda'), 7")
+    kernel.ok(
+        """
+            %config TriageMagics.protect = False
+            x, count = torch.ones(3, device='cuda'), 7
+            """
+    )
     kernel.ok("%%isolate\npass")
     assert kernel.run(f"x += 1\n{ASSERT}").error not in (None, "CellCrashed")
     refused = kernel.run("%%isolate\ncount = 8")
@@ -258,7 +323,11 @@ def test_the_first_cell_to_use_the_gpu(new_kernel, start):
 
 def test_keep_takes_gpu_tensors_from_a_timeout_and_refuses_them_after_a_fault(kernel):
     kernel.ok(f"{MODEL}\n{STEP}\nimport time\nstep(); count = 0")
-    cell = "step(); count = 1\nprint(model.weight.tolist(), flush=True)\nwhile True: time.sleep(0.01)"
+    cell = dedented("""
+        step(); count = 1
+        print(model.weight.tolist(), flush=True)
+        while True: time.sleep(0.01)
+        """)
     result = kernel.run(f"%%isolate --timeout 2\n{cell}", timeout=280)
     assert (result.error, "model" in kernel.report()["keepable"]) == ("CellCrashed", True), result.added_text
     assert f"{kernel.evaluate('model.weight.tolist()')}\n" != result.stdout
@@ -269,7 +338,14 @@ def test_keep_takes_gpu_tensors_from_a_timeout_and_refuses_them_after_a_fault(ke
         True,
     )
 
-    dies(kernel, f"%%isolate\nstep(); count = 2\n{CRASH}")
+    dies(
+        kernel,
+        dedented(f"""
+            %%isolate
+            step(); count = 2
+            {CRASH}
+            """),
+    )
     told = " ".join(kernel.ok("%triage keep model count").added_text.split())
     assert "`model` held tensors on the GPU, so it was not kept" in told
     assert (kernel.evaluate("count"), f"{kernel.evaluate('model.weight.tolist()')}\n") == (2, result.stdout)
@@ -294,7 +370,15 @@ for _ in range(200):
 
 
 def test_locate_finds_the_line_of_a_device_side_assert(kernel):
-    dies(kernel, f"%%isolate\nbefore = torch.ones(2, device='cuda')\n{ASSERT}\nafter = before * 2")
+    dies(
+        kernel,
+        dedented(f"""
+            %%isolate
+            before = torch.ones(2, device='cuda')
+            {ASSERT}
+            after = before * 2
+            """),
+    )
     kernel.ok("%triage locate --yes", timeout=280)
     cause = kernel.report()["cause"]
     assert (cause["source"], "device-side assert" in cause["detail"]) == (ASSERT, True)

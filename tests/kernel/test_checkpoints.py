@@ -3,6 +3,7 @@
 import pytest
 
 from ..support.frontend import SEGFAULT, Frontend, lost_names
+from ..support.text import dedented
 
 SETUP = """
 import ctypes, glob, os, queue, tempfile, torch, ipytriage
@@ -194,7 +195,12 @@ def test_a_retry_fences_a_database(front):
 
 @pytest.mark.parametrize(("every", "kept"), [(None, [0, 1]), (0, [0, 1]), (3600, [])])
 def test_every_spaces_the_checkpoints(front, every, kept):
-    front.crash(f"for n in ipytriage.resumable(range(4), every={every}):\n    die_once(n); seen.append(n)")
+    front.crash(
+        dedented(f"""
+            for n in ipytriage.resumable(range(4), every={every}):
+                die_once(n); seen.append(n)
+            """)
+    )
     assert front.evaluate("seen") == kept
 
 

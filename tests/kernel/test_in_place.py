@@ -6,6 +6,7 @@ from ..support.frontend import Frontend, widget_updates
 from ..support.kernel import ANSI
 from ..support.needs import program
 from ..support.processes import compile_library
+from ..support.text import dedented
 
 LIBC = """
 import ctypes
@@ -86,13 +87,23 @@ def test_a_hash_may_read_a_pointer(front):
 
 def test_a_module_is_imported_only_once(front):
     (front.folder / "only_once.py").write_text(
-        "import os\n"
-        "if os.path.exists('was-imported'):\n"
-        "    os.abort()\n"
-        "open('was-imported', 'w').close()\n"
-        "calls = []\n"
+        dedented("""
+            import os
+            if os.path.exists('was-imported'):
+                os.abort()
+            open('was-imported', 'w').close()
+            calls = []
+
+            """)
     )
-    front.ok("import importlib\nimportlib.invalidate_caches()\nimport only_once\nonly_once.calls.append(1)")
+    front.ok(
+        """
+            import importlib
+            importlib.invalidate_caches()
+            import only_once
+            only_once.calls.append(1)
+            """
+    )
     front.ok("import only_once\nonly_once.calls.append(2)")
     assert front.evaluate("only_once.calls") == [1, 2]
 
@@ -104,11 +115,25 @@ def test_a_module_is_imported_only_once(front):
 )
 def test_a_bad_del_is_reported(kernel, body, options, outcome):
     kernel.ok(
-        "%%isolate\nimport ctypes, threading\n"
-        f"class Handle:\n    def __del__(self):\n        {body}\n"
-        "handle, step = Handle(), 1"
+        dedented(f"""
+            %%isolate
+            import ctypes, threading
+            class Handle:
+                def __del__(self):
+                    {body}
+            handle, step = Handle(), 1
+            """)
     )
-    assert kernel.run(f"%%isolate {options}\nstep = 2\nhandle = None").error == "CellCrashed"
+    assert (
+        kernel.run(
+            f"""
+                %%isolate {options}
+                step = 2
+                handle = None
+                """
+        ).error
+        == "CellCrashed"
+    )
     report = kernel.report()
     assert report["outcome"] == outcome
     assert "'function': '__del__'" in repr(report)
@@ -161,7 +186,13 @@ def test_closing_an_earlier_listener_frees_its_port(front):
 
 
 def test_closing_an_earlier_h5py_file_frees_its_lock(front):
-    front.ok("import h5py\nstore = h5py.File('store.h5', 'w')\nstore['a'] = [1, 2]")
+    front.ok(
+        """
+            import h5py
+            store = h5py.File('store.h5', 'w')
+            store['a'] = [1, 2]
+            """
+    )
     result = front.ok("""
         store.close()
         with h5py.File("store.h5", "a") as again:

@@ -10,6 +10,7 @@ from ..support.confinement import SmallMachine
 from ..support.frontend import EVERY_STACK
 from ..support.kernel import ANSI
 from ..support.processes import CRASH, has_ended, post_mortem_copies
+from ..support.text import dedented
 
 TRAINING = """
 import ctypes, time, torch
@@ -111,12 +112,19 @@ def test_keep_warns_of_a_damaged_heap_and_a_half_done_step(shared_kernel):
 @pytest.mark.parametrize(
     "death",
     [
-        "for _ in range(10**7): ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(id(None)))\nctypes.string_at(8)",
+        dedented("""
+            for _ in range(10**7): ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(id(None)))
+            ctypes.string_at(8)
+            """),
         # The overrun must hit a block of the cell's own. If it hit a free one, nothing could be allocated again.
-        "libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p\n"
-        "blocks = {libc.malloc(2008) for _ in range(3000)}\n"
-        "block = next(one for one in blocks if {one - 2016, one + 2016, one + 4032} <= blocks)\n"
-        "ctypes.memset(block, 65, 2016)\nlibc.free(ctypes.c_void_p(block))\nctypes.string_at(8)",
+        dedented("""
+            libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p
+            blocks = {libc.malloc(2008) for _ in range(3000)}
+            block = next(one for one in blocks if {one - 2016, one + 2016, one + 4032} <= blocks)
+            ctypes.memset(block, 65, 2016)
+            libc.free(ctypes.c_void_p(block))
+            ctypes.string_at(8)
+            """),
     ],
     ids=["None is freed", "malloc is locked"],
 )
@@ -129,7 +137,15 @@ def test_keep_works_when_the_interpreter_itself_is_hurt(shared_kernel, death):
 @pytest.mark.parametrize("python", EVERY_STACK)
 def test_debug_opens_the_dead_frames_and_survives_a_second_crash(start_kernel, python):
     kernel = start_kernel(python=python)
-    kernel.run(f"def read(rows):\n    total = sum(rows)\n    {CRASH}\nbatch = [1, 2, 39]\nread(batch)")
+    kernel.run(
+        f"""
+            def read(rows):
+                total = sum(rows)
+                {CRASH}
+            batch = [1, 2, 39]
+            read(batch)
+            """
+    )
     lines, errors = debug(kernel, "p total", "up", "p batch.pop()", "down", "ctypes.string_at(8)")
     assert {"42", "39"} <= set(lines) and "Only the debugger has ended" in errors
     assert "[1, 2, 39]" in debug(kernel, "p rows", "q")[0]
@@ -158,7 +174,14 @@ list(torch.utils.data.DataLoader(Items(), num_workers=1))
 
 def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_nothing_older(shared_kernel):
     shared_kernel.run(f"work = [1]\n{CRASH}")
-    cell = "import numpy\nwork = [2]\ndef main():\n    weights = [3]\n    numpy.ones(2**50)\nmain()"
+    cell = dedented("""
+        import numpy
+        work = [2]
+        def main():
+            weights = [3]
+            numpy.ones(2**50)
+        main()
+        """)
     assert shared_kernel.run(f"%%isolate\n{cell}").error == "MemoryError"
     shared_kernel.ok("%triage keep work weights")
     assert (shared_kernel.evaluate("work, weights"), post_mortem_copies(shared_kernel)) == (([2], [3]), [])
@@ -166,7 +189,13 @@ def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_n
 
 def test_debug_opens_the_thread_that_crashed(shared_kernel):
     shared_kernel.run(
-        f"import threading\ndef work(part):\n    {CRASH}\nthread = threading.Thread(target=work, args=[12])\nthread.start(); thread.join()"
+        f"""
+            import threading
+            def work(part):
+                {CRASH}
+            thread = threading.Thread(target=work, args=[12])
+            thread.start(); thread.join()
+            """
     )
     assert "12" in debug(shared_kernel, "p part", "q")[0]
 
@@ -174,7 +203,12 @@ def test_debug_opens_the_thread_that_crashed(shared_kernel):
 def test_the_copy_lasts_until_the_next_death_and_no_longer_than_the_kernel(start_kernel):
     kernel = start_kernel()
     kernel.run(
-        f"import fcntl\nlock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)\nfirst = [1]\n{CRASH}"
+        f"""
+            import fcntl
+            lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
+            first = [1]
+            {CRASH}
+            """
     )
     (first,) = post_mortem_copies(kernel)
     kernel.ok("import fcntl; fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)")
@@ -216,14 +250,27 @@ def test_the_copy_gives_way_when_memory_is_short(start_kernel, tmp_path):
     assert "dropped when memory ran short" in words(kernel.run("%triage keep work"))
 
     machine.set_available(250 * 2**20)
-    kernel.run("%%isolate --memory-limit 150M\nimport time\nwork = b'x' * 2**28; time.sleep(600)")
+    kernel.run(
+        """
+            %%isolate --memory-limit 150M
+            import time
+            work = b'x' * 2**28; time.sleep(600)
+            """
+    )
     assert (kernel.report()["stopped_by"], post_mortem_copies(kernel)) == ("memory-limit", [])
     assert "memory that the next cell needs" in words(kernel.run("%triage keep work"))
 
 
 def test_pdb_on_opens_the_debugger_at_an_isolated_death_and_points_to_it_at_another(kernel):
     kernel.ok("%pdb on")
-    result = kernel.run(f"%%isolate\ncount = 41\n{CRASH}", answers=["p count + 1", "q"])
+    result = kernel.run(
+        f"""
+            %%isolate
+            count = 41
+            {CRASH}
+            """,
+        answers=["p count + 1", "q"],
+    )
     assert (result.error, "42" in result.stdout.splitlines()) == ("CellCrashed", True)
     assert "Run `%debug`" in kernel.run(f"count = 6\n{CRASH}").stderr
     assert "7" in debug(kernel, "p count + 1", "q")[0]

@@ -16,6 +16,7 @@ from ..support.frontend import EVERY_STACK, SEGFAULT, WAIT_FOR, Frontend, answer
 from ..support.kernel import Result
 from ..support.processes import has_ended
 from ..support.stuck import stuck_library
+from ..support.text import dedented
 
 PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection"
 OPENAT = ("257 ", "56 ")  # On x86-64, and on aarch64.
@@ -67,7 +68,11 @@ def shown(front, text):
 
 def test_a_death_shows_the_report_and_rolls_back(each):
     count = each.ok("x = [1]").reply["execution_count"]
-    cell = f"x.append(2); y = 3\nprint('so far')\n{SEGFAULT}"
+    cell = dedented(f"""
+        x.append(2); y = 3
+        print('so far')
+        {SEGFAULT}
+        """)
     result = each.run(cell)
     assert (result.error, result.stdout, result.reply["execution_count"]) == (
         "CellCrashed",
@@ -118,7 +123,14 @@ def test_a_death_in_a_widget_callback(each):
 
 
 def test_a_death_in_a_completion(each):
-    each.ok(f"class Bomb:\n    def __dir__(self):\n        {SEGFAULT}\nbomb, kept = Bomb(), 5")
+    each.ok(
+        dedented(f"""
+            class Bomb:
+                def __dir__(self):
+                    {SEGFAULT}
+            bomb, kept = Bomb(), 5
+            """)
+    )
     each.ok("%config Completer.use_jedi = False")
     assert each.ask("complete", {"code": "bomb.", "cursor_pos": 5})["ename"] == "CellCrashed"
     report = last(each)
@@ -175,10 +187,19 @@ def test_a_kill_from_outside_between_cells(front):
 @pytest.mark.parametrize(
     "cell",
     [
-        f"import asyncio\nawait asyncio.sleep(0)\n{SEGFAULT}",
+        dedented(f"""
+            import asyncio
+            await asyncio.sleep(0)
+            {SEGFAULT}
+            """),
         f"%%time\n{SEGFAULT}",
         f"%%capture\n{SEGFAULT}",
-        f"class Bomb:\n    def __repr__(self):\n        {SEGFAULT}\nBomb()",
+        dedented(f"""
+            class Bomb:
+                def __repr__(self):
+                    {SEGFAULT}
+            Bomb()
+            """),
         f"get_ipython().events.register('post_run_cell', lambda _: {SEGFAULT})",
         f"get_ipython().run_cell_magic('isolate', '', 'pass')\n{SEGFAULT}",
         "import os\nos.abort()",
@@ -197,7 +218,14 @@ def test_every_kind_of_cell_and_death(front, cell):
 
 def test_the_cell_that_loads_it(start_kernel):
     kernel = start_kernel(load=False)
-    result = kernel.run(f"early = 1\n%load_ext ipytriage\nlate = 2\n{SEGFAULT}")
+    result = kernel.run(
+        f"""
+            early = 1
+            %load_ext ipytriage
+            late = 2
+            {SEGFAULT}
+            """
+    )
     assert result.traceback.endswith(
         "in line 4 of this cell; your variables are as they were before line 3 of this cell"
     )
@@ -208,9 +236,21 @@ def test_the_cell_that_loads_it(start_kernel):
 
 def test_an_ordinary_cell_is_otherwise_untouched(own):
     own.ok("%config TriageMagics.timeout = 0.01\n%config TriageMagics.output_limit = 10")
-    own.ok("%config TriageMagics.stall_note = 0.01\n%config TriageMagics.memory_limit = '1M'")
+    own.ok(
+        dedented("""
+            %config TriageMagics.stall_note = 0.01
+            %config TriageMagics.memory_limit = '1M'
+            """)
+    )
     # The gauge of an isolated cell would have come after three seconds.
-    result = own.ok("import time\nheld = bytearray(b'x' * 2**26)\nprint('a' * 10**5)\ntime.sleep(3.6)")
+    result = own.ok(
+        dedented("""
+            import time
+            held = bytearray(b'x' * 2**26)
+            print('a' * 10**5)
+            time.sleep(3.6)
+            """)
+    )
     assert (len(result.stdout), result.added_with_gauge) == (10**5 + 1, [])
     assert "ipytriage" not in own.run("import os\nos.kill(2**22 + 1, 0)").traceback
     assert own.evaluate("__import__('ipytriage').last()") is None
@@ -231,7 +271,12 @@ def test_one_stop_only_interrupts(front):
 def test_a_second_stop_ends_native_code_that_does_not_answer(front, tmp_path):
     front.ok("x = 'kept'")
     # A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
-    cell = f"import ctypes\nlibrary = ctypes.PyDLL({stuck_library(tmp_path)!r})\nx = 'changed'\nlibrary.deadlock()"
+    cell = dedented(f"""
+        import ctypes
+        library = ctypes.PyDLL({stuck_library(tmp_path)!r})
+        x = 'changed'
+        library.deadlock()
+        """)
     pid, request = front.pid(), front.submit(cell)
     front.printed("stuck")
     front.kernel.interrupt()
@@ -267,7 +312,14 @@ def test_native_code_that_ends_after_one_stop_keeps_its_work(front):
         ("exit()", 0),
         ("get_ipython().kernel.do_shutdown(True)", 0),
         ("import os\nos._exit(3)", 3),
-        ("from os import kill, getpid\ndef restart(): kill(getpid(), 9)\nrestart()", -9),
+        (
+            dedented("""
+                from os import kill, getpid
+                def restart(): kill(getpid(), 9)
+                restart()
+                """),
+            -9,
+        ),
     ],
 )
 def test_a_deliberate_end_is_an_end(own, cell, status):
@@ -308,7 +360,12 @@ def test_the_programs_of_an_ordinary_cell_are_not_traced(front):
 def test_dear_standbys_are_taken_less_often(own):
     own.ok("n = 0")
     own.ok(
-        f"pace = {PROTECTION}.pace\nfor _ in range(3): pace.spend(0, 1000)\npace.spend = lambda *_: None\npace.wait = lambda _: 1000"
+        dedented(f"""
+            pace = {PROTECTION}.pace
+            for _ in range(3): pace.spend(0, 1000)
+            pace.spend = lambda *_: None
+            pace.wait = lambda _: 1000
+            """)
     )
     # The queue is full from the start, so that no idle time comes between them.
     own.ok(WAIT_FOR)
@@ -326,7 +383,13 @@ def test_dear_standbys_are_taken_less_often(own):
 
 def test_its_workarounds_can_be_verified(front):
     front.ok("address = 8")
-    front.run("import ctypes\nunused = 1\nctypes.string_at(address)")
+    front.run(
+        """
+            import ctypes
+            unused = 1
+            ctypes.string_at(address)
+            """
+    )
     front.ok("%triage minimize --yes")
     assert "unused" not in last(front)["minimal_cell"]
     assert front.run(SEGFAULT).error == "CellCrashed"
@@ -368,7 +431,16 @@ def test_without_ptrace(start_kernel, tmp_path):
     front = Frontend(start_kernel(load=False, python=python_without_ptrace(tmp_path)), "loaded")
     front.ok("x = 'kept'")
     assert front.run(f"x = 'changed'\n{SEGFAULT}").error == "CellCrashed"
-    assert front.run(f"%%isolate\nx = 'changed'\n{SEGFAULT}").error == "CellCrashed"
+    assert (
+        front.run(
+            f"""
+                %%isolate
+                x = 'changed'
+                {SEGFAULT}
+                """
+        ).error
+        == "CellCrashed"
+    )
     os.kill(pid := front.pid(), signal.SIGKILL)
     shown(front, "Killed between cells")
     assert (front.evaluate("x"), has_ended(pid)) == ("kept", True)

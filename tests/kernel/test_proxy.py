@@ -23,6 +23,7 @@ from ..support.frontend import (
 )
 from ..support.kernel import ANSI, Result
 from ..support.processes import descendants, has_ended, run_program
+from ..support.text import dedented
 
 MODES = ["plain", "loaded", "crashed"]
 
@@ -397,7 +398,12 @@ class Debugger:
         return {each["name"]: each["value"] for each in self.ask(command, **arguments)["variables"]}
 
     def stop_in_a_cell(self, number):
-        cell = f"def double(n):\n    twice = 2 * n\n    return twice\ndouble({number})"
+        cell = dedented(f"""
+            def double(n):
+                twice = 2 * n
+                return twice
+            double({number})
+            """)
         path = self.ask("dumpCell", code=cell)["sourcePath"]
         self.ask("setBreakpoints", source={"path": path}, breakpoints=[{"line": 3}], sourceModified=False)
         self.front.received.clear()
@@ -487,7 +493,13 @@ def test_nothing_outlives_the_proxy(start_kernel, number, busy):
     front.crash()
     child = front.pid()
     if busy:
-        front.submit("import ctypes\nprint('started', flush=True)\nctypes.CDLL(None).sleep(600)")
+        front.submit(
+            """
+                import ctypes
+                print('started', flush=True)
+                ctypes.CDLL(None).sleep(600)
+                """
+        )
         front.printed("started")
     family = descendants(front.kernel.pid)
     assert child in family
@@ -521,7 +533,16 @@ def test_papermill(python, tmp_path, mode):
     cells = [
         cell("rate = 1", metadata={"tags": ["parameters"]}),
         cell("print('first')" if mode == "plain" else "%load_ext ipytriage\nprint('first')"),
-        *[cell(f"%%isolate\nrate = 0\n{SEGFAULT}", metadata={"tags": ["raises-exception"]})]
+        *[
+            cell(
+                dedented(f"""
+                    %%isolate
+                    rate = 0
+                    {SEGFAULT}
+                    """),
+                metadata={"tags": ["raises-exception"]},
+            )
+        ]
         * (mode == "crashed"),
         cell("print('last')\nrate * 2"),
     ]
@@ -561,8 +582,11 @@ def handover(request, start_kernel, python):
 def test_loading_from_the_configuration(handover):
     front = handover.front
     (front.folder / "ipython/profile_default/ipython_config.py").write_text(
-        f"c.InteractiveShellApp.extensions = {['ipytriage'] * handover.loads}\n"
-        "c.InteractiveShellApp.exec_lines = ['configured = 1']\n"
+        dedented(f"""
+            c.InteractiveShellApp.extensions = {["ipytriage"] * handover.loads}
+            c.InteractiveShellApp.exec_lines = ['configured = 1']
+
+            """)
     )
     front.restart()
     first = front.ok("print('hello')\nconfigured")

@@ -17,7 +17,16 @@ count = multiprocessing.Value("i", 1)
 def test_logs_and_shared_memory_need_none_of_it(start_kernel, python):
     kernel = start_kernel(python=python)
     kernel.ok(SETUP)
-    assert kernel.run(f"%%isolate\nprint('one', file=log, flush=True)\n{SEGFAULT}").error == "CellCrashed"
+    assert (
+        kernel.run(
+            f"""
+                %%isolate
+                print('one', file=log, flush=True)
+                {SEGFAULT}
+                """
+        ).error
+        == "CellCrashed"
+    )
     kernel.ok("%%isolate --discard\ncount.value = 2")
     kernel.ok("print('two', file=log, flush=True)")
     assert (kernel.evaluate("count.value"), (kernel.folder / "log.txt").read_text()) == (1, "one\ntwo\n")

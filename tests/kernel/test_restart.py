@@ -9,6 +9,7 @@ import pytest
 from ..support.frontend import EVERY_STACK, SEGFAULT, WAIT_FOR, Frontend, widget_updates
 from ..support.processes import descendants, has_ended, run_program
 from ..support.standin import MIB, Device
+from ..support.text import dedented
 from .test_terminal import Terminal
 
 RESTART = "%triage restart"
@@ -57,8 +58,11 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
     front = Frontend(start_kernel(load=False, python=python), "loaded")
     (front.folder / "sub").mkdir()
     (front.folder / "extra.py").write_text(
-        "def load_ipython_extension(shell):\n"
-        "    shell.register_magic_function(lambda line: line.upper(), magic_name='shout')\n"
+        dedented("""
+            def load_ipython_extension(shell):
+                shell.register_magic_function(lambda line: line.upper(), magic_name='shout')
+
+            """)
     )
     front.ok("""
         import os, sys, json, xml.dom.minidom, ipywidgets
@@ -91,7 +95,14 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
     old, helpers = front.pid(), descendants(front.kernel.pid)
     count = front.ok("items").reply["execution_count"]
 
-    result = front.ok(f"before = os.getpid()\n{RESTART}\nprint(before != os.getpid(), _ is items)\n'done'")
+    result = front.ok(
+        f"""
+            before = os.getpid()
+            {RESTART}
+            print(before != os.getpid(), _ is items)
+            'done'
+            """
+    )
 
     assert (result.stdout, result.stderr, result.value) == ("True True\n", "", "'done'")
     assert "own state started afresh" in notices(result) and "could not" not in notices(result)
@@ -152,10 +163,22 @@ def test_run_all_goes_on_from_the_first_cell_and_aborts_after_an_error(start_ker
     front = Frontend(start_kernel(load=False, python=python), "plain")
     # While the first cell awaits, ipykernel takes the others, so they never pass through the proxy.
     cells = [
-        "import asyncio, os\nwhile not os.path.exists('sent'): await asyncio.sleep(0.01)\nawait asyncio.sleep(0.1)",
-        f"%load_ext ipytriage\nseen = [os.getpid()]\n{RESTART}",
+        dedented("""
+            import asyncio, os
+            while not os.path.exists('sent'): await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1)
+            """),
+        dedented(f"""
+            %load_ext ipytriage
+            seen = [os.getpid()]
+            {RESTART}
+            """),
         "seen.append(os.getpid())",
-        f"{RESTART}\nseen.append(os.getpid())\n1 / 0",
+        dedented(f"""
+            {RESTART}
+            seen.append(os.getpid())
+            1 / 0
+            """),
         "seen.clear()",
     ]
     requests = [front.submit(cell, stop_on_error=True) for cell in cells]
@@ -167,9 +190,19 @@ def test_run_all_goes_on_from_the_first_cell_and_aborts_after_an_error(start_ker
 
 
 def test_what_cannot_come_is_named_with_its_cells(front):
-    made = front.ok("import socket, subprocess\nnumbers = (n for n in range(3))\nholder = {'kept': 1}")
+    made = front.ok(
+        """
+            import socket, subprocess
+            numbers = (n for n in range(3))
+            holder = {'kept': 1}
+            """
+    )
     filled = front.ok(
-        "%%isolate\nholder['line'] = socket.socket()\nprogram = subprocess.Popen(['sleep', '600'])"
+        """
+            %%isolate
+            holder['line'] = socket.socket()
+            program = subprocess.Popen(['sleep', '600'])
+            """
     )
     first, second = made.reply["execution_count"], filled.reply["execution_count"]
     front.ok("log = open('log.txt', 'w')\nlog.write('one ')")
@@ -233,7 +266,10 @@ def command_of(pid):
 
 def test_it_is_refused_without_room_for_a_second_copy(front):
     front.ok(
-        "from ipytriage.monitor import Ceiling\nroom, data = Ceiling.room, __import__('numpy').ones(2**20)"
+        """
+            from ipytriage.monitor import Ceiling
+            room, data = Ceiling.room, __import__('numpy').ones(2**20)
+            """
     )
     old = front.pid()
     result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")
@@ -258,7 +294,11 @@ def test_stop_ends_the_new_process(front):
     "cell",
     [
         f"if True:\n    {RESTART}",
-        f"def f():\n    {RESTART}\nf()",
+        dedented(f"""
+            def f():
+                {RESTART}
+            f()
+            """),
         f"%%isolate\n{RESTART}",
         f"%%time\n{RESTART}",
     ],
@@ -289,7 +329,12 @@ def test_a_continuation_ends_the_cell_or_runs_between_cells(front):
 
 def test_without_a_child_kernel_it_says_so(start_kernel):
     kernel = start_kernel(load=False)
-    kernel.ok("import subprocess; program = subprocess.Popen(['sleep', '600'])\n%load_ext ipytriage")
+    kernel.ok(
+        """
+            import subprocess; program = subprocess.Popen(['sleep', '600'])
+            %load_ext ipytriage
+            """
+    )
     result = kernel.run(RESTART)
     assert result.error == "UsageError" and "needs a child kernel" in result.stderr
 
@@ -299,7 +344,13 @@ def test_in_a_terminal(tmp_path, python):
     try:
         terminal.run("items = [1]")
         old = terminal.pid()
-        shown = terminal.run(f"items\n{RESTART}\nitems + [2]")
+        shown = terminal.run(
+            dedented(f"""
+                items
+                {RESTART}
+                items + [2]
+                """)
+        )
         assert "started afresh" in " ".join(shown.split()) and re.search(r"Out\[4\]: .*\[1, 2\]", shown)
         assert terminal.pid() != old and has_ended(old, 0)
         assert terminal.show("(len(In), _)") == "(7, [1, 2])"
@@ -317,7 +368,13 @@ def test_in_a_terminal(tmp_path, python):
 
 
 def test_cells_that_were_piped_to_ipython_go_on(tmp_path):
-    cells = f"%load_ext ipytriage\nx = 6\n{RESTART}\nprint('answer', x * 7)\n"
+    cells = dedented(f"""
+        %load_ext ipytriage
+        x = 6
+        {RESTART}
+        print('answer', x * 7)
+
+        """)
     done = run_program(sys.executable, "-m", "IPython", "--no-confirm-exit", stdin=cells, IPYTHONDIR=tmp_path)
     assert done.returncode == 0 and "started afresh" in " ".join(done.stdout.split())
     assert "answer 42" in done.stdout
@@ -327,9 +384,11 @@ def test_a_full_device_keeps_its_tensors_and_loses_its_leak(start_kernel, tmp_pa
     device = Device(tmp_path, capacity=104 * MIB)
     kernel = start_kernel(**device.environment)
     kernel.ok(
-        "import ctypes, torch\n"
-        f"weights = torch.full(({15 * MIB},), 3.0, device='cuda')\n"
-        f"ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({9 * MIB}, device='cuda')));"
+        f"""
+            import ctypes, torch
+            weights = torch.full(({15 * MIB},), 3.0, device='cuda')
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({9 * MIB}, device='cuda')));
+            """
     )
     assert device.used() >= 100 * MIB
     result = kernel.ok(RESTART)
@@ -339,10 +398,13 @@ def test_a_full_device_keeps_its_tensors_and_loses_its_leak(start_kernel, tmp_pa
 
     # This module stands for another program, which takes the memory that the old process has freed.
     (kernel.folder / "rival.py").write_text(
-        "import contextlib, ctypes, torch, ipytriage.state.cuda\n"
-        "ipytriage.state.cuda.PATIENCE = 0\n"
-        "with contextlib.suppress(RuntimeError, AssertionError):\n"
-        f"    ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({15 * MIB}, device='cuda')))\n"
+        dedented(f"""
+            import contextlib, ctypes, torch, ipytriage.state.cuda
+            ipytriage.state.cuda.PATIENCE = 0
+            with contextlib.suppress(RuntimeError, AssertionError):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({15 * MIB}, device='cuda')))
+
+            """)
     )
     result = kernel.ok(f"import rival\n{RESTART}")
     assert "on the CPU now" in notices(result)

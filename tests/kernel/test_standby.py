@@ -8,6 +8,7 @@ import pytest
 from ..support.confinement import FORBID, SmallMachine, python_without_ptrace
 from ..support.frontend import DEATHS, SEGFAULT, WAIT_FOR, Frontend, lost_names
 from ..support.processes import compile_library, descendants, has_ended, helpers, standbys
+from ..support.text import dedented
 from .test_takeover import STORES, read_elsewhere
 
 
@@ -77,7 +78,12 @@ int join(void) { return pthread_join(thread, 0); }
 def test_a_revived_thread_has_all_its_settings(front):
     library = compile_library(front.folder, "settings", SETTINGS, "-w", "-Wl,--no-as-needed", "-lm")
     front.ok(
-        f"import ctypes\nlib = ctypes.CDLL({str(library)!r})\nlib.ask.restype = ctypes.c_char_p\nlib.start()"
+        f"""
+            import ctypes
+            lib = ctypes.CDLL({str(library)!r})
+            lib.ask.restype = ctypes.c_char_p
+            lib.start()
+            """
     )
     before = front.evaluate("lib.ask()")
     assert before.startswith(b"settled 42 1 2048 0x")
@@ -87,7 +93,11 @@ def test_a_revived_thread_has_all_its_settings(front):
 
 def test_a_pools_thread_that_crashed_on_the_cells_work_is_revived(front):
     front.ok(
-        "import concurrent.futures, ctypes\npool = concurrent.futures.ThreadPoolExecutor(1)\npool.submit(int)"
+        """
+            import concurrent.futures, ctypes
+            pool = concurrent.futures.ThreadPoolExecutor(1)
+            pool.submit(int)
+            """
     )
     assert front.crash("pool.submit(ctypes.string_at, 8).result()") == []
     assert front.evaluate("pool.submit(int, '5').result(30)") == 5
@@ -150,7 +160,13 @@ def test_what_the_dead_cell_left_in_a_pipe_of_the_kernels_own_is_taken_back(fron
 
 
 def test_stdout_comes_back_if_the_dead_cell_had_moved_it(front):
-    front.crash(f"import os\nos.dup2(os.open(os.devnull, os.O_WRONLY), 1)\n{SEGFAULT}")
+    front.crash(
+        dedented(f"""
+            import os
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            {SEGFAULT}
+            """)
+    )
     front.ok("import os\nos.write(1, b'<back>')")
     front.printed("<back>")
 
@@ -170,7 +186,13 @@ def test_no_trace_leaves_ptrace_free_and_the_cell_protected(front):
     assert front.ok(f"%%isolate --no-trace\n{tracer}").value == "0"
     front.ok("%config TriageMagics.protect = False")
     assert front.evaluate(tracer) == 0
-    result = front.run(f"%%isolate --no-trace\nx = 1\n{SEGFAULT}")
+    result = front.run(
+        f"""
+            %%isolate --no-trace
+            x = 1
+            {SEGFAULT}
+            """
+    )
     assert "line 3 of this cell" in result.traceback
     assert (codes(front.kernel.report()["notices"]), front.evaluate("'x' in dir()")) == (["no-trace"], False)
 
@@ -184,7 +206,12 @@ def test_without_ptrace_a_plain_fork_takes_over(untraced):
     """)
     # The standby has let go of the port, so the cell can have it again.
     untraced.ok(
-        "%%isolate\naddress = listener.getsockname()\nlistener.close()\nsocket.create_server(address).close()"
+        dedented("""
+            %%isolate
+            address = listener.getsockname()
+            listener.close()
+            socket.create_server(address).close()
+            """)
     )
     notices = untraced.crash(f"items.append(2)\n{SEGFAULT}")
     assert codes(notices) == ["no-trace", "threads-lost"] and "`waiter`" in notices[1]["text"]
@@ -194,7 +221,16 @@ def test_without_ptrace_a_plain_fork_takes_over(untraced):
     assert (
         untraced.ok("await asyncio.sleep(0.01, (items, random.getstate() == state))").value == "([1], True)"
     )
-    assert untraced.ok("%%isolate --discard\nitems.append(3)\nitems").value == "[1, 3]"
+    assert (
+        untraced.ok(
+            dedented("""
+                %%isolate --discard
+                items.append(3)
+                items
+                """)
+        ).value
+        == "[1, 3]"
+    )
     untraced.run("%%isolate --timeout 0.2\nthreading.Event().wait()")
     assert untraced.kernel.report()["outcome"] == "hung"
     assert untraced.shut_down() == 0
@@ -211,7 +247,13 @@ def test_without_ptrace_a_retry_goes_on_from_its_checkpoint(untraced):
                     os.mkdir("died")
                     {SEGFAULT}
     """)
-    assert (untraced.folder / "out").read_text() == "0\n1\n2\n3\n"
+    assert (untraced.folder / "out").read_text() == dedented("""
+        0
+        1
+        2
+        3
+
+        """)
     lasting = {untraced.pid(), helpers(untraced.kernel)[0]}
     assert len(standbys(untraced.kernel, lasting)) == 1
 
@@ -229,7 +271,10 @@ def test_without_ptrace_a_database_is_fenced_too(untraced):
     [
         ("import subprocess\nprogram = subprocess.Popen(['sleep', '600'])", "`sleep 600`"),
         (
-            "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
+            dedented("""
+                import threading
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+                """),
             "without ptrace",
         ),
     ],
@@ -341,7 +386,13 @@ class Log(io.BufferedWriter):
             os.kill(os.getpid(), 9)
 log, items = Log(io.FileIO("log", "w")), [1]
 """
-GROWS_THE_LOG = f"%%isolate\nitems.append(2)\nlog.raw.write(b'x')\nos.mkdir('dying')\n{SEGFAULT}"
+GROWS_THE_LOG = dedented(f"""
+    %%isolate
+    items.append(2)
+    log.raw.write(b'x')
+    os.mkdir('dying')
+    {SEGFAULT}
+    """)
 
 
 def test_a_death_during_a_takeover_is_survived(front):
@@ -360,7 +411,14 @@ def test_a_takeover_that_keeps_dying_ends_the_kernel(front):
 def test_with_its_standby_killed_a_crash_ends_the_kernel_and_the_black_box_tells(front):
     front.ok(f"%%isolate{WAIT_FOR}")
     others = {front.pid(), helpers(front.kernel)[0]}
-    front.submit(f"%%isolate\nprint('ready', flush=True)\nwait_for('go')\n{SEGFAULT}")
+    front.submit(
+        f"""
+            %%isolate
+            print('ready', flush=True)
+            wait_for('go')
+            {SEGFAULT}
+            """
+    )
     front.printed("ready")
     for standby in descendants(front.kernel.pid) - others:
         os.kill(standby, signal.SIGKILL)

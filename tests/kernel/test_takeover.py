@@ -17,6 +17,7 @@ import pytest
 
 from ..support.frontend import DEATHS, SEGFAULT, WAIT_FOR, Frontend, lost_names
 from ..support.processes import run_program
+from ..support.text import dedented
 
 
 @pytest.fixture(params=["plain", "loaded"])
@@ -98,22 +99,35 @@ STORES = {
     "sqlite-wal-commit": sqlite_store("wal", "", "insert(500, 2)\ncon.commit()", (1500, 2000)),
     "duckdb-checkpoint": duckdb_store(
         "",
-        "for _ in range(2):\n"
-        "    con.execute('update t set n = n + 1, noise = hash(noise)')\n"
-        "    con.execute('checkpoint')",
+        dedented("""
+            for _ in range(2):
+                con.execute('update t set n = n + 1, noise = hash(noise)')
+                con.execute('checkpoint')
+            """),
         (200_000, 600_000),
     ),
     "duckdb-wal-commit": duckdb_store(
         "con.execute('insert into t values (10, 0)')",
-        "con.execute('insert into t values (100, 0)')\nassert __import__('os').path.getsize('data.db.wal')",
+        dedented("""
+            con.execute('insert into t values (100, 0)')
+            assert __import__('os').path.getsize('data.db.wal')
+            """),
         (200_002, 200_110),
     ),
     "h5py-flush": Store(
         connect="import h5py\ncon = h5py.File('data.db', 'a')",
         summary="(sum(len(d) for d in con.values()), sum(int(d[:].sum()) for d in con.values()))",
         add_seven="con['seven'] = [7]\ncon.flush()",
-        earlier_cell="con.create_dataset('a', data=[1] * 1000, maxshape=(None,), chunks=(100,))\ncon.flush()",
-        dead_cell="con['a'].resize((5000,))\ncon['a'][1000:] = 2\ncon['b'] = [3] * 1000\ncon.flush()",
+        earlier_cell=dedented("""
+            con.create_dataset('a', data=[1] * 1000, maxshape=(None,), chunks=(100,))
+            con.flush()
+            """),
+        dead_cell=dedented("""
+            con['a'].resize((5000,))
+            con['a'][1000:] = 2
+            con['b'] = [3] * 1000
+            con.flush()
+            """),
         after_crash=(6000, 12_000),
     ),
 }
@@ -158,7 +172,13 @@ def test_a_file_holds_what_was_committed(start_kernel, tmp_path, name, mode, the
     elif then == "close":
         # Closing may raise, since the connection is lost, but it must not write.
         assert front.run("con.close()").error != "CellCrashed"
-        front.ok("import gc\ndel con\ngc.collect()")
+        front.ok(
+            """
+                import gc
+                del con
+                gc.collect()
+                """
+        )
         assert read_elsewhere(store, front.folder) == expected
 
     assert front.shut_down() == 0
@@ -332,7 +352,13 @@ def test_a_log_goes_on_at_its_end(front, mode):
     if front.plain:
         front.ok("log = open('run.log', 'a')")
     front.ok("print('after', file=log)\nlog.close()")
-    assert (front.folder / "run.log").read_text() == "flushed\nbuffered\nfrom the dead cell\nafter\n"
+    assert (front.folder / "run.log").read_text() == dedented("""
+        flushed
+        buffered
+        from the dead cell
+        after
+
+        """)
 
 
 def test_a_thread_that_crashed_is_not_revived(start_kernel):
@@ -352,7 +378,13 @@ def test_a_thread_that_crashed_is_not_revived(start_kernel):
         step = bystanders.submit(int, "1").result()
     """)
     # The file outlasts the rollback, so a revived thread would crash again at once.
-    notices = front.crash("step = 2\nopen('go', 'w').close()\nthreading.Event().wait()")
+    notices = front.crash(
+        dedented("""
+            step = 2
+            open('go', 'w').close()
+            threading.Event().wait()
+            """)
+    )
     (ended,) = [notice["text"] for notice in notices if notice["code"] == "thread-ended"]
     assert "prefetcher" in ended
     assert front.evaluate("culprit.join(30) or culprit.is_alive()") is False
@@ -377,7 +409,11 @@ THREADS = {
         ([0, 1, 2, 3], [0, 1, 2, 3]),
     ),
     "openmp": (
-        "import torch\ntorch.set_num_threads(4)\nones = torch.ones(600, 600)",
+        dedented("""
+            import torch
+            torch.set_num_threads(4)
+            ones = torch.ones(600, 600)
+            """),
         "(ones @ ones + ones).double().sum().item(), torch.get_num_threads()",
         (601.0 * 600 * 600, 4),
     ),

@@ -17,6 +17,7 @@ from ..support.limits import cap_resources, user_environment
 from ..support.needs import program
 from ..support.processes import descendants, has_ended
 from ..support.stuck import stuck_library
+from ..support.text import dedented
 
 # prompt_toolkit switches bracketed paste on when it starts to read a cell, and off when it has one.
 READING, READ = "\x1b[?2004h", "\x1b[?2004l"
@@ -107,7 +108,13 @@ def open_terminal(tmp_path):
 @pytest.mark.parametrize("python", EVERY_STACK)
 def test_a_session(open_terminal, python, mode):
     terminal = open_terminal(python, mode)
-    terminal.run("import atexit, os, time\nkept = 1\natexit.register(print, 'fare' + 'well')")
+    terminal.run(
+        dedented("""
+            import atexit, os, time
+            kept = 1
+            atexit.register(print, 'fare' + 'well')
+            """)
+    )
     terminal.maybe_crash(f"kept = 2\n{SEGFAULT}")
     assert terminal.show("kept") == "1"
     pid = terminal.pid()
@@ -119,7 +126,13 @@ def test_a_session(open_terminal, python, mode):
     assert terminal.show("name") == "Ada"
 
     # Ctrl-C ends a cell that answers it, and the cell's changes stay.
-    terminal.type("kept = 3\nprint('started')\nwhile True: time.sleep(0.01)")
+    terminal.type(
+        dedented("""
+            kept = 3
+            print('started')
+            while True: time.sleep(0.01)
+            """)
+    )
     terminal.wait_for("started")
     terminal.screen.sendintr()
     shown = terminal.wait_for(READING)
@@ -141,7 +154,12 @@ def test_ctrl_z_and_fg(open_terminal, python, mode):
     pid = terminal.pid()
 
     terminal.type(
-        "import os, time\nprint('started')\nwhile not os.path.exists('go'): time.sleep(0.01)\ndone = 1"
+        dedented("""
+            import os, time
+            print('started')
+            while not os.path.exists('go'): time.sleep(0.01)
+            done = 1
+            """)
     )
     terminal.wait_for("started")
     terminal.screen.sendcontrol("z")
@@ -211,7 +229,14 @@ def test_ordinary_cells_and_the_prompt_are_protected(open_terminal, python):
 
 def test_debug_locate_and_keep(open_terminal):
     terminal = open_terminal(sys.executable, "loaded")
-    terminal.run("import ctypes\ndone = []\nfor name in (b'a', 16):\n    done.append(ctypes.string_at(name))")
+    terminal.run(
+        dedented("""
+            import ctypes
+            done = []
+            for name in (b'a', 16):
+                done.append(ctypes.string_at(name))
+            """)
+    )
     terminal.type("%debug")
     terminal.wait_for("ipdb> ")
     terminal.screen.sendline("p name * 101")

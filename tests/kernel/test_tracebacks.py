@@ -6,6 +6,7 @@ import pytest
 
 from ..support.kernel import ANSI
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 HEADERS = {
     "magic": ("off", "%%isolate --backend {}\n"),
@@ -80,15 +81,37 @@ def test_the_report_a_warning_and_the_traceback_agree_with_the_editor(shared_ker
         assert body[frame["context_start"] - 1 :][: len(frame["context"])] == frame["context"]
 
 
-@pytest.mark.parametrize("body", ["x = 1\ny = = 2", "if x:\n        x = 1\n    y = 2"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = 1\ny = = 2",
+        dedented("""
+            if x:
+                    x = 1
+                y = 2
+            """),
+    ],
+)
 def test_a_syntax_error_has_the_editors_line(shared_kernel, backend, body):
     cell = f"%%isolate --backend {backend}\n\n{body}"
     assert re.search(rf"(line |>:){number_of(cell, 'y =')}\b", shared_kernel.run(cell).traceback)
 
 
 def test_a_function_keeps_its_lines_in_later_cells_and_in_the_debugger(shared_kernel, backend):
-    shared_kernel.ok(f"%%isolate --backend {backend}\ndef read():\n    {CRASH}")
-    died = shared_kernel.run(f"%%isolate --backend {backend}\nx = 1\nread()")
+    shared_kernel.ok(
+        f"""
+            %%isolate --backend {backend}
+            def read():
+                {CRASH}
+            """
+    )
+    died = shared_kernel.run(
+        f"""
+            %%isolate --backend {backend}
+            x = 1
+            read()
+            """
+    )
     assert "line 3 of another cell, reached from line 3 of this cell" in " ".join(died.added_text.split())
     debugged = ANSI.sub("", shared_kernel.ok("%debug", answers=["up", "quit"]).stdout)
     assert "(3)read()" in debugged and "(3)<module>()" in debugged
@@ -117,11 +140,28 @@ def test_a_magic_above_counts_too(shared_kernel, magic):
 
 def test_a_restart_finds_its_statement_below_blank_lines(kernel):
     kernel.ok("%isolate on")
-    assert kernel.ok("\n\nx = 1\n%triage restart\nprint(x + 1)").stdout == "2\n"
+    assert (
+        kernel.ok(
+            dedented("""
+
+
+                x = 1
+                %triage restart
+                print(x + 1)
+                """)
+        ).stdout
+        == "2\n"
+    )
 
 
 def test_a_cell_that_has_run_without_isolation_shows_the_right_source(shared_kernel):
-    cell = f"\n\nx = 1\nif doomed:\n    {CRASH}"
+    cell = dedented(f"""
+
+
+        x = 1
+        if doomed:
+            {CRASH}
+        """)
     shared_kernel.ok("doomed = False")
     shared_kernel.ok(cell)
     shared_kernel.ok("doomed = True")
@@ -146,12 +186,23 @@ def test_the_report_comes_first_after_an_answered_stop(shared_kernel, backend):
 
 
 def test_figures_still_follow_the_traceback(shared_kernel, backend):
-    start = f"%%isolate --backend {backend}\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\n"
+    start = dedented(f"""
+        %%isolate --backend {backend}
+        import matplotlib.pyplot as plt
+        plt.plot([1, 2])
+
+        """)
     assert kinds(shared_kernel.run(f"{start}1 / 0")) == ["error", "figure"]
     assert kinds(shared_kernel.run(start + WORKER_DIES)) == ["report", "error", "figure"]
 
 
 def test_a_traceback_in_mid_cell_is_not_held_back(shared_kernel, backend):
-    result = shared_kernel.ok(f"%%isolate --backend {backend}\nget_ipython().run_cell('1 / 0')\nprint('on')")
+    result = shared_kernel.ok(
+        f"""
+            %%isolate --backend {backend}
+            get_ipython().run_cell('1 / 0')
+            print('on')
+            """
+    )
     order = [message["msg_type"] for message in result.messages]
     assert order.index("error") < order.index("stream")

@@ -17,6 +17,7 @@ from ..support.limits import ROOT, cap_resources, user_environment
 from ..support.needs import PYTHONS
 from ..support.processes import compile_library, ipytriage
 from ..support.scripts import names, watch
+from ..support.text import dedented
 
 NATIVE = """
 #include <setjmp.h>
@@ -56,7 +57,11 @@ def python(request):
 
 
 def test_frames_are_merged_in_call_order_with_locals(tmp_path, library, python):
-    source = "def größe(step, items):\n    ctypes.string_at(8)\nlib.call_back(ctypes.CFUNCTYPE(ctypes.c_int)(lambda: größe(3, [1, 'a'])))"
+    source = dedented("""
+        def größe(step, items):
+            ctypes.string_at(8)
+        lib.call_back(ctypes.CFUNCTYPE(ctypes.c_int)(lambda: größe(3, [1, 'a'])))
+        """)
     done, report = watch(tmp_path, library + source, python=python)
     assert done.returncode == -signal.SIGSEGV
     order = [frame.function for frame in report.culprit.frames if frame.user or frame.function == "call_back"]
@@ -68,7 +73,11 @@ def test_frames_are_merged_in_call_order_with_locals(tmp_path, library, python):
 
 
 def test_a_stack_overflow_in_a_thread(tmp_path, library, python):
-    source = "def work():\n    lib.descend(0)\nt = threading.Thread(target=work); t.start(); t.join()"
+    source = dedented("""
+        def work():
+            lib.descend(0)
+        t = threading.Thread(target=work); t.start(); t.join()
+        """)
     _, report = watch(tmp_path, library + source, python=python)
     assert (report.fault.kind, report.user_frame.source) == ("guard-page", "lib.descend(0)")
     assert max(frame.repeats for frame in report.culprit.frames) > 1000
@@ -150,7 +159,11 @@ def test_without_sigcgt_a_fatal_fault_has_its_whole_report(tmp_path, library, li
 
 
 def test_without_sigcgt_a_waiting_thread_still_tells_its_locals(tmp_path, library, like_gvisor):
-    source = "def work(step):\n    threading.Event().wait()\nwork(3)"
+    source = dedented("""
+        def work(step):
+            threading.Event().wait()
+        work(3)
+        """)
     _, report = watch(tmp_path, library + source, "--hang", "0.5", **like_gvisor)
     assert (report.outcome, report.user_frame.locals) == ("hung", {"step": "3"})
 
@@ -199,7 +212,10 @@ def test_the_first_thread_to_fault_is_the_culprit(tmp_path, library):
 def test_threads_that_fault_at_once(kernel, library):
     """One takes faulthandler's handler away while the other's fault is on its way to it."""
     kernel.ok(library)
-    cell = "for _ in 'ab': threading.Thread(target=lib.fault_together).start()\nthreading.Event().wait()"
+    cell = dedented("""
+        for _ in 'ab': threading.Thread(target=lib.fault_together).start()
+        threading.Event().wait()
+        """)
     for _ in range(40):
         kernel.run(f"%%isolate\n{cell}")
         report = Report.from_dict(kernel.report())
@@ -215,16 +231,22 @@ def test_a_deleted_library_is_still_unwound(tmp_path):
     path = compile_library(tmp_path, "gone", "int inner(int *p) { return *p; }")
     _, report = watch(
         tmp_path,
-        f"import ctypes, os\nlib = ctypes.CDLL({str(path)!r}); os.remove({str(path)!r})\nlib.inner(None)",
+        dedented(f"""
+            import ctypes, os
+            lib = ctypes.CDLL({str(path)!r}); os.remove({str(path)!r})
+            lib.inner(None)
+            """),
     )
     assert report.culprit.frames[0].library == str(path)
     assert "ffi_call" in names(report.culprit, "native")
 
 
 def test_an_uncaught_cpp_exception(tmp_path):
-    code = (
-        '#include <stdexcept>\nnamespace shop { void pay(int) { throw std::domain_error("no <money>"); } }\n'
-    )
+    code = dedented("""
+        #include <stdexcept>
+        namespace shop { void pay(int) { throw std::domain_error("no <money>"); } }
+
+        """)
     path = compile_library(tmp_path, "shop", code + 'extern "C" void go() { shop::pay(1); }', suffix="cpp")
     _, report = watch(tmp_path, f"import ctypes\nctypes.CDLL({str(path)!r}).go()")
     assert (report.native_exception.type, report.native_exception.message) == (
@@ -273,7 +295,14 @@ def test_as_a_user_who_is_not_root():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         shutil.copytree(ROOT / "ipytriage", Path(folder, "ipytriage"))
-        Path(folder, "s.py").write_text("import ctypes\ndef f(n):\n    ctypes.string_at(8)\nf(4)")
+        Path(folder, "s.py").write_text(
+            dedented("""
+                import ctypes
+                def f(n):
+                    ctypes.string_at(8)
+                f(4)
+                """)
+        )
         command = ["/usr/bin/python3", "-m", "ipytriage", "run", "s.py"]
         options = {
             "env": {},

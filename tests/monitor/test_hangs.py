@@ -13,6 +13,7 @@ from ipytriage.report import Frame, Report, Thread, Wait
 from ..support.needs import PYTHONS
 from ..support.processes import ipytriage, run_program, when_printed
 from ..support.scripts import watch
+from ..support.text import dedented
 from ..test_zoo import fail_in_zoo
 
 CYCLE = """
@@ -59,11 +60,13 @@ def test_a_stalled_cell_gets_a_note_and_goes_on(kernel):
 
 
 def test_stop_shows_the_workers_too(kernel):
-    cell = (
-        "import multiprocessing, signal\ndef wait():\n    print('ready'); signal.pause()\n"
-        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGURG])\n"
-        "worker = multiprocessing.get_context('fork').Process(target=wait); worker.start(); worker.join()"
-    )
+    cell = dedented("""
+        import multiprocessing, signal
+        def wait():
+            print('ready'); signal.pause()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGURG])
+        worker = multiprocessing.get_context('fork').Process(target=wait); worker.start(); worker.join()
+        """)
     kernel.run(f"%%isolate\n{cell}", on_message=when_printed("ready", lambda _: kernel.interrupt()))
     assert {thread["role"] for thread in kernel.report()["threads"]} == {"child", "worker"}
 

@@ -10,6 +10,7 @@ from ipytriage.monitor import Ceiling, Limits, Monitor, Timeline, parse_size
 from ipytriage.report import Sample
 
 from ..support.scripts import watch
+from ..support.text import dedented
 
 MIB = 2**20
 
@@ -17,7 +18,12 @@ MIB = 2**20
 def test_a_short_spike_shows_with_its_line(tmp_path):
     _, report = watch(
         tmp_path,
-        "import time\ntime.sleep(2.3)\nblock = b'x' * (300 * 2**20); time.sleep(0.2); del block\ntime.sleep(0.3)",
+        dedented("""
+            import time
+            time.sleep(2.3)
+            block = b'x' * (300 * 2**20); time.sleep(0.2); del block
+            time.sleep(0.3)
+            """),
     )
     peak = max(report.memory.samples, key=lambda sample: sample.host)
     assert peak.host - report.memory.samples[-1].host == pytest.approx(300 * MIB, rel=0.1)
@@ -41,7 +47,13 @@ def test_a_sample_has_its_line_before_the_monitor_hears_of_the_start(tmp_path):
 
 
 def test_pages_shared_with_workers_count_once(tmp_path):
-    source = "import os, time\nblock = b'x' * (300 * 2**20)\nfor _ in range(3):\n    os.fork() or (time.sleep(1.5), os._exit(0))\nos.wait()"
+    source = dedented("""
+        import os, time
+        block = b'x' * (300 * 2**20)
+        for _ in range(3):
+            os.fork() or (time.sleep(1.5), os._exit(0))
+        os.wait()
+        """)
     _, report = watch(tmp_path, source)
     assert max(len(sample.workers) for sample in report.memory.samples) == 3
     assert 280 * MIB < max(sample.host for sample in report.memory.samples) < 380 * MIB
@@ -50,7 +62,13 @@ def test_pages_shared_with_workers_count_once(tmp_path):
 def test_the_limit_stops_a_cell_and_shows_where(kernel, backend):
     grow = "kept.append(b'x' * 2**22); time.sleep(0.005)"
     kernel.run(
-        f"%%isolate --backend {backend} --memory-limit 200M\nimport time\nkept = []\nfor _ in range(400):\n    {grow}"
+        dedented(f"""
+            %%isolate --backend {backend} --memory-limit 200M
+            import time
+            kept = []
+            for _ in range(400):
+                {grow}
+            """)
     )
     report = kernel.report()
     assert (report["outcome"], report["stopped_by"], report["memory"]["limit"]) == (

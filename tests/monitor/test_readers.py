@@ -23,8 +23,12 @@ from ipytriage.monitor.native.unwind import unwind
 from ipytriage.monitor.stacks.python_reader import Interpreter, PythonThread
 
 from ..support.processes import compile_library
+from ..support.text import dedented
 
-SOURCE = "static __attribute__((noinline)) int hidden(int *p) { return *p; }\nint shown(int *p) { return hidden(p) + 1; }"
+SOURCE = dedented("""
+    static __attribute__((noinline)) int hidden(int *p) { return *p; }
+    int shown(int *p) { return hidden(p) + 1; }
+    """)
 QUICK = settings(derandomize=True, max_examples=300, deadline=None)
 
 

@@ -4,16 +4,20 @@ import pytest
 
 from ipytriage import explain
 
+from ..support.text import dedented
 from .pastes import SAMPLES, places
 
 
 def test_windbg():
     report = explain(
-        "Child-SP          RetAddr           Call Site\n"
-        "000000a1`0010e100 00007ffa`10002000 ucrtbase!abort+0x4e\n"
-        "000000a1`0010e130 00007ffa`10003000 ucrtbase!terminate+0x1f\n"
-        "000000a1`0010e160 00007ffa`10004000 tiles!tiles::Cache::load+0x119\n"
-        "000000a1`0010e190 00007ffa`10005000 tiles+0x1599\n"
+        dedented("""
+            Child-SP          RetAddr           Call Site
+            000000a1`0010e100 00007ffa`10002000 ucrtbase!abort+0x4e
+            000000a1`0010e130 00007ffa`10003000 ucrtbase!terminate+0x1f
+            000000a1`0010e160 00007ffa`10004000 tiles!tiles::Cache::load+0x119
+            000000a1`0010e190 00007ffa`10005000 tiles+0x1599
+
+            """)
     )
     assert places(report.culprit) == ["abort", "terminate", "tiles::Cache::load", None]
     assert (report.culprit.frames[3].library, report.culprit.frames[3].offset) == ("tiles", 0x1599)
@@ -25,11 +29,12 @@ def test_visual_studio_with_inlined_frames():
     assert places(report.culprit) == ["draw", "paint"]
 
 
-THREADS = (
-    "(gdb) info threads\n"
-    '* 1    Thread 0x7f10aa5fe740 (LWP 50) "python" 0x00007f10aa101000 in sem_wait () from /lib/libc.so.6\n'
-    '  2    LWP 51 "loader" 0x00007f10aa102000 in epoll_wait () from /lib/libc.so.6\n'
-)
+THREADS = dedented("""
+    (gdb) info threads
+    * 1    Thread 0x7f10aa5fe740 (LWP 50) "python" 0x00007f10aa101000 in sem_wait () from /lib/libc.so.6
+      2    LWP 51 "loader" 0x00007f10aa102000 in epoll_wait () from /lib/libc.so.6
+
+    """)
 
 
 def test_gdb_list_of_threads():
@@ -43,7 +48,12 @@ def test_gdb_list_of_threads():
 
 def test_a_backtrace_replaces_the_list_of_threads():
     report = explain(
-        f"{THREADS}(gdb) bt\n#0  0x00007f10aa101000 in sem_wait ()\n#1  0x00007f10aa103000 in take ()\n"
+        dedented(f"""
+            {THREADS}(gdb) bt
+            #0  0x00007f10aa101000 in sem_wait ()
+            #1  0x00007f10aa103000 in take ()
+
+            """)
     )
     assert list(map(places, report.threads)) == [["sem_wait", "take"]]
 

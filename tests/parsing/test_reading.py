@@ -10,6 +10,8 @@ from ipytriage.parsing.text import decoding
 from ipytriage.reading import DamagedArchive
 from ipytriage.report import ReportFormatError
 
+from ..support.text import dedented
+
 SAVED = Report(outcome="crashed", signal="SIGBUS", message="``` is no fence here")
 
 
@@ -17,9 +19,22 @@ SAVED = Report(outcome="crashed", signal="SIGBUS", message="``` is no fence here
     "post",
     [
         "\ufeff{}",
-        "```json\n{}\n```",
+        dedented("""
+            ```json
+            {}
+            ```
+            """),
         "It died:\r\n\r\n~~~\r\n{}\r\n~~~\r\nAny idea?",
-        "I ran\n```python\nf()\n```\nand got\n  ````json\n{}\n",
+        dedented("""
+            I ran
+            ```python
+            f()
+            ```
+            and got
+              ````json
+            {}
+
+            """),
     ],
 )
 def test_a_saved_report_in_a_post(post):
@@ -40,7 +55,18 @@ def test_another_programs_json_is_plain_text(text):
     assert explain(text).signal == explain(f"```\n{text}\n```").signal == "SIGSEGV"
 
 
-@pytest.mark.parametrize("post", ["{}", "See:\n```\n{}\n```"])
+@pytest.mark.parametrize(
+    "post",
+    [
+        "{}",
+        dedented("""
+            See:
+            ```
+            {}
+            ```
+            """),
+    ],
+)
 def test_a_later_or_damaged_report_says_what_to_do(post):
     later = {**SAVED.to_dict(), "version": 2, "outcome": "vanished", "new": 1}
     with pytest.raises(ReportFormatError, match="Upgrade"):

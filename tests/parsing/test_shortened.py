@@ -5,6 +5,7 @@ import pytest
 from ipytriage import explain
 from ipytriage.parsing import read
 
+from ..support.text import dedented
 from .pastes import SAMPLES, places
 
 
@@ -73,21 +74,105 @@ def test_native_frames(form):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("#0 raise\n#1 abort\n#2-#6 ...\n#7 free_block\n#8 main", "raise abort free_block main"),
-        ("(gdb) bt\n#3 gather_rows\n#4 step", "gather_rows step"),
-        ("#0 0x00007f10aa101000 in a () from /lib/c.so\n#1 b\n#2 0x00007f10aa102000 in c ()", "a b c"),
-        ("#2 outer in liba.so\n#1 middle in liba.so\n#0 inner in liba.so", "inner middle outer"),
-        ("Native stack:\nat::native::mm\nat::matmul", "at::native::mm at::matmul"),
-        ("Fatal Python error: Aborted\n...\na.py:1 in inner\ntorch/b.py:2 in outer", "inner@1 outer@2"),
-        ("Stack (outermost first):\nouter (a.py:1)\ninner (b.py:2)", "inner@2 outer@1"),
-        ('File "a.py", line 1 in a\n...\nb.py:2 b\nFile "c.py", line 3 in c', "a@1 b@2 c@3"),
+        (
+            dedented("""
+                #0 raise
+                #1 abort
+                #2-#6 ...
+                #7 free_block
+                #8 main
+                """),
+            "raise abort free_block main",
+        ),
+        (
+            dedented("""
+                (gdb) bt
+                #3 gather_rows
+                #4 step
+                """),
+            "gather_rows step",
+        ),
+        (
+            dedented("""
+                #0 0x00007f10aa101000 in a () from /lib/c.so
+                #1 b
+                #2 0x00007f10aa102000 in c ()
+                """),
+            "a b c",
+        ),
+        (
+            dedented("""
+                #2 outer in liba.so
+                #1 middle in liba.so
+                #0 inner in liba.so
+                """),
+            "inner middle outer",
+        ),
+        (
+            dedented("""
+                Native stack:
+                at::native::mm
+                at::matmul
+                """),
+            "at::native::mm at::matmul",
+        ),
+        (
+            dedented("""
+                Fatal Python error: Aborted
+                ...
+                a.py:1 in inner
+                torch/b.py:2 in outer
+                """),
+            "inner@1 outer@2",
+        ),
+        (
+            dedented("""
+                Stack (outermost first):
+                outer (a.py:1)
+                inner (b.py:2)
+                """),
+            "inner@2 outer@1",
+        ),
+        (
+            dedented("""
+                File "a.py", line 1 in a
+                ...
+                b.py:2 b
+                File "c.py", line 3 in c
+                """),
+            "a@1 b@2 c@3",
+        ),
         ("outer (a.py:1)\n-> inner (b.py:2)", "inner@2 outer@1"),
         ("inner (a.py:1)\n<- outer (b.py:2)", "inner@1 outer@2"),
         ("lab.py:1 step\npandas/core/x.py:2 take", "take@2 step@1"),
         ("forward (net.py:1)\n_call_impl (torch/nn/modules/module.py:2)", "forward@1 _call_impl@2"),
-        ('Thread 7 (idle): "MainThread"\n a (a.py:1)\n [3 frames omitted]\n b (b.py:2)', "a@1 b@2"),
-        ("Current thread 0x00007f10 (most recent call first):\n a.py:1 a\n b.py:2 b", "a@1 b@2"),
-        ("Traceback (most recent call last):\n a.py:1 a\n  b(x)\n b.py:2 b\nKeyError: 1", "b@2 a@1"),
+        (
+            dedented("""
+                Thread 7 (idle): "MainThread"
+                 a (a.py:1)
+                 [3 frames omitted]
+                 b (b.py:2)
+                """),
+            "a@1 b@2",
+        ),
+        (
+            dedented("""
+                Current thread 0x00007f10 (most recent call first):
+                 a.py:1 a
+                 b.py:2 b
+                """),
+            "a@1 b@2",
+        ),
+        (
+            dedented("""
+                Traceback (most recent call last):
+                 a.py:1 a
+                  b(x)
+                 b.py:2 b
+                KeyError: 1
+                """),
+            "b@2 a@1",
+        ),
     ],
 )
 def test_order_and_company(text, expected):
@@ -99,19 +184,46 @@ def test_order_and_company(text, expected):
     [
         "#123 fixed it",
         "#123 load_model\n#456 save_model",
-        "Related to this stack trace:\n#4123 DataLoader\n#4127 use_cache",
-        "#1 Install\n#2 Run\n#3 Crash",
+        dedented("""
+            Related to this stack trace:
+            #4123 DataLoader
+            #4127 use_cache
+            """),
+        dedented("""
+            #1 Install
+            #2 Run
+            #3 Crash
+            """),
         "#0 setup\n#1 train",
-        "1. Open train.py\n2. Run main.py\n3. See libfoo.so",
+        dedented("""
+            1. Open train.py
+            2. Run main.py
+            3. See libfoo.so
+            """),
         "The bug is in model.py:12 in the loop.\nSee train.py:40",
         "Fixed (model.py:12)",
-        "Changed files:\n- model.py\n- train.py",
+        dedented("""
+            Changed files:
+            - model.py
+            - train.py
+            """),
         "model.py:12: error\ntrain.py:3:1: E501",
         "python train.py\npython eval.py",
-        "import os\nx = f (a.py)\nstd::abort();\nprint(self.c)\nlib = CDLL(libm.so)",
+        dedented("""
+            import os
+            x = f (a.py)
+            std::abort();
+            print(self.c)
+            lib = CDLL(libm.so)
+            """),
         "libm.so.6 => /lib/libm.so.6 (0x00007f10aa101000)\nlibc.so.6",
         "Help!Anyone\nCrash in libfoo.so",
-        "Rank 0:\nloss went up\nRank 1:\nloss went down",
+        dedented("""
+            Rank 0:
+            loss went up
+            Rank 1:
+            loss went down
+            """),
         "0: done\n1: done",
     ],
 )
@@ -148,7 +260,13 @@ def test_headings_part_the_processes(heading):
 
 def test_a_heading_ends_at_the_next_one():
     report = read(
-        "Rank 0: wait (a.py:1)\n### Worker 2\nget (b.py:2)\nAnd this is the launcher:\npoll (c.py:3)"
+        dedented("""
+            Rank 0: wait (a.py:1)
+            ### Worker 2
+            get (b.py:2)
+            And this is the launcher:
+            poll (c.py:3)
+            """)
     )
     assert [(t.rank, t.name, places(t)) for t in sorted(report.threads, key=lambda t: t.frames[0].line)] == [
         (0, None, ["wait@1"]),
@@ -159,25 +277,37 @@ def test_a_heading_ends_at_the_next_one():
 
 @pytest.mark.parametrize("source", ["if rank==0:", "gpu=0,", "with on(rank=0):"])
 def test_source_code_is_no_heading(source):
-    frames = f'File "a.py", line 1, in a\n  {source}\nFile "b.py", line 2, in b\n  f()'
+    frames = dedented(f"""
+        File "a.py", line 1, in a
+          {source}
+        File "b.py", line 2, in b
+          f()
+        """)
     assert list(map(places, read(f"{frames}\nKeyError: 1").threads)) == [["b@2", "a@1"]]
 
 
 def test_frames_of_one_length_are_not_taken_for_wrapped_prose():
-    text = (
-        "The job stops in the second epoch, and I saw this\n"
-        "all_gather (torch/distributed/c10d_logger.py:3728)\n"
-        "gather_metrics (project/evaluation/metrics.py:88)\n"
-        "validate_epoch (project/evaluation/loops.py:1311)\n"
-        "which stays the same however long I wait for it."
-    )
+    text = dedented("""
+        The job stops in the second epoch, and I saw this
+        all_gather (torch/distributed/c10d_logger.py:3728)
+        gather_metrics (project/evaluation/metrics.py:88)
+        validate_epoch (project/evaluation/loops.py:1311)
+        which stays the same however long I wait for it.
+        """)
     assert places(read(text).culprit) == ["all_gather@3728", "gather_metrics@88", "validate_epoch@1311"]
 
 
 def test_ranks_in_different_collectives():
     report = explain(
-        "-- pid 5120 (rank 0) --\n    all_gather (torch/distributed/distributed_c10d.py:3728)\n    test (run.py:88)\n\n"
-        "-- pid 5121 (rank 1) --\n    barrier (torch/distributed/distributed_c10d.py:4551)\n    save (run.py:131)"
+        dedented("""
+            -- pid 5120 (rank 0) --
+                all_gather (torch/distributed/distributed_c10d.py:3728)
+                test (run.py:88)
+
+            -- pid 5121 (rank 1) --
+                barrier (torch/distributed/distributed_c10d.py:4551)
+                save (run.py:131)
+            """)
     )
     assert report.diagnoses[0].family == "collective-hang"
 

@@ -18,6 +18,7 @@ import pytest
 from ..support.confinement import python_without_ptrace
 from ..support.limits import cap_resources, user_environment
 from ..support.processes import CRASH, descendants, has_ended, run_program
+from ..support.text import dedented
 
 RUN = [sys.executable, "-m", "ipytriage", "run"]
 # The watcher stands beside a script that it traces, and is the parent of any other.
@@ -50,7 +51,11 @@ print("ready", flush=True)
 while True:
     time.sleep(0.01)
 """
-SLEEP = "print('ready', flush=True)\nwhile True:\n    time.sleep(0.01)"
+SLEEP = dedented("""
+    print('ready', flush=True)
+    while True:
+        time.sleep(0.01)
+    """)
 DESCRIBE = """
 print(sys.argv, sys.orig_argv[1:], sys.path, sys.flags, sorted(globals()), __name__, __file__, __package__)
 print(type(__loader__).__name__, __spec__ and __spec__.name, sys.modules["__main__"].__dict__ is globals())
@@ -188,7 +193,13 @@ def jobs_outlive_the_script(job):
     return status, job.process.stderr.readline(), job.finish(b"\n")
 
 
-@driven("os.close(1)\nos.close(0)\nopen('gate').read()")
+@driven(
+    dedented("""
+        os.close(1)
+        os.close(0)
+        open('gate').read()
+        """)
+)
 def a_closed_stream_ends_at_once(job):
     os.mkfifo(job.folder / "gate")
     ended = job.output.read()
@@ -277,7 +288,10 @@ SCENARIOS = {
     ),
     "order of 2>&1": shell(INTERLEAVED, "$PY s.py 2>&1 | cat; $PY s.py >log 2>&1; cat log"),
     "inherited descriptors": shell(
-        "print(open(sys.argv[1]).read(), os.read(3, 9), os.read(0, 2))\nos.write(9, b'nine')",
+        dedented("""
+            print(open(sys.argv[1]).read(), os.read(3, 9), os.read(0, 2))
+            os.write(9, b'nine')
+            """),
         "printf abcd | { $PY s.py <(echo piped) 3<<<three 9>log; cat - log; }",
     ),
     "closed streams": shell(
@@ -300,7 +314,13 @@ SCENARIOS = {
         """,
         "PYTHONWARNINGS=default $PY s.py; echo $?; cat log",
     ),
-    "traceback": shell("def f():\n    raise ValueError('no') from KeyError(1)\nf()"),
+    "traceback": shell(
+        dedented("""
+            def f():
+                raise ValueError('no') from KeyError(1)
+            f()
+            """)
+    ),
     "syntax error": shell("print(1"),
     "exec": shell("os.execvp('sh', ['sh', '-c', 'echo replaced >&2; exit 3'])", "$PY s.py 2>&1"),
     "closed descriptors": shell("os.closerange(3, 2048)\nprint('done')", "$PY s.py 2>&1"),

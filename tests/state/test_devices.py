@@ -8,6 +8,7 @@ import pytest
 from ..support.limits import user_environment
 from ..support.processes import CRASH
 from ..support.standin import ASSERT, MIB, Device
+from ..support.text import dedented
 
 FRESH = "%%isolate --backend fresh"
 HELPERS = """
@@ -116,20 +117,40 @@ def test_training_on_a_crowded_device_equals_the_plain_run_through_a_retry(kerne
     expected = kernel.evaluate(state)
     kernel.ok(f"del model, opt, p; gc.collect()\n{setup}\n{step}")
     die = f"if turn == 1 and not os.path.exists('died'): open('died', 'x').close(); {ASSERT}"
-    kernel.ok(f"{FRESH} --retry 1\nfor turn in ipytriage.resumable(range(3)):\n    {die}\n    {step}")
+    kernel.ok(
+        dedented(f"""
+            {FRESH} --retry 1
+            for turn in ipytriage.resumable(range(3)):
+                {die}
+                {step}
+            """)
+    )
     assert (len(kernel.report()["attempts"]), kernel.evaluate(state)) == (1, expected)
 
 
 def test_a_cells_own_out_of_memory_error_is_an_ordinary_exception(kernel):
     kernel.ok("small = filled(1)")
-    assert kernel.run(f"{FRESH}\nsmall = small + 1\nfilled(500)").error == "OutOfMemoryError"
+    assert (
+        kernel.run(
+            f"""
+                {FRESH}
+                small = small + 1
+                filled(500)
+                """
+        ).error
+        == "OutOfMemoryError"
+    )
     assert kernel.evaluate("small[0].item()") == 2
 
 
 @pytest.mark.parametrize("grow", ["new = filled(30)", "old.resize_(30 * 2**18)"])
 def test_changes_that_do_not_fit_in_the_kernel_are_not_applied_at_all(kernel, leave_free, grow):
     kernel.ok("old = filled(1); log = []")
-    cell = f"{FRESH}\nold += 1; log.append(1); {grow}\nlast = torch.ones(1, device='cuda')"
+    cell = dedented(f"""
+        {FRESH}
+        old += 1; log.append(1); {grow}
+        last = torch.ones(1, device='cuda')
+        """)
     leave_free(50)
     kernel.ok("_real = _parking.Parking.restore")
     # The rival would have to win a race with the kernel, so the kernel itself takes what the child has left.
@@ -170,7 +191,11 @@ def test_a_restore_waits_for_the_memory_of_processes_that_are_ending(kernel, lea
         elif "Waiting for memory on cuda:0" in str(sent["content"]):
             leave_free(100)
 
-    cell = f"{FRESH} --discard\ndel big; torch.cuda.empty_cache(); input()\n{CRASH}"
+    cell = dedented(f"""
+        {FRESH} --discard
+        del big; torch.cuda.empty_cache(); input()
+        {CRASH}
+        """)
     assert kernel.run(cell, answers=[""], on_message=act).error == "CellCrashed"
     assert kernel.evaluate("summary([big])") == {("cuda", "torch.float32", 60, 1)}
 
@@ -192,7 +217,12 @@ def test_tensors_that_cannot_go_back_keep_their_values_on_the_cpu(kernel, leave_
     [(50, "big += 1", False), (80, "big[0] = 2", True), (1, "new = filled(8, device='cpu')", False)],
 )
 def test_the_host_is_asked_for_room_and_holds_one_copy(kernel, room, cell, fits):
-    kernel.ok("from ipytriage.state import memory as _memory\nbig = filled(60); _real = _memory.Host.room")
+    kernel.ok(
+        """
+            from ipytriage.state import memory as _memory
+            big = filled(60); _real = _memory.Host.room
+            """
+    )
     kernel.ok(f"_rooms = iter([{room * MIB}]); _memory.Host.room = lambda: next(_rooms, 20 * 2**20)")
     result = kernel.run(f"{FRESH}\n{cell}")
     kernel.ok("_memory.Host.room = _real")
@@ -203,7 +233,17 @@ def test_the_host_is_asked_for_room_and_holds_one_copy(kernel, room, cell, fits)
 def test_only_a_context_that_fails_again_is_dead(kernel):
     kernel.ok("x = filled(1)")
     assert kernel.run(f"{FRESH}\nx += 1; filled(1, device='cuda:5')").error == "AcceleratorError"
-    assert kernel.run(f"{FRESH}\nx += 1\ntry: {ASSERT}\nexcept RuntimeError: pass").error == "CellCrashed"
+    assert (
+        kernel.run(
+            f"""
+                {FRESH}
+                x += 1
+                try: {ASSERT}
+                except RuntimeError: pass
+                """
+        ).error
+        == "CellCrashed"
+    )
     assert kernel.report()["diagnoses"][0]["family"] == "cuda-assert"
     assert kernel.evaluate("x[0].item()") == 2
 
@@ -230,7 +270,12 @@ def test_switches_travel_both_ways(kernel):
 
 def test_the_older_precision_switches_stay_consistent_with_the_newer(kernel):
     kernel.ok("torch.set_float32_matmul_precision('high'); matmul = torch.backends.cuda.matmul")
-    kernel.ok(f"{FRESH}\nseen = matmul.allow_tf32; torch.backends.cuda.matmul.allow_tf32 = False")
+    kernel.ok(
+        f"""
+            {FRESH}
+            seen = matmul.allow_tf32; torch.backends.cuda.matmul.allow_tf32 = False
+            """
+    )
     assert kernel.evaluate("seen, matmul.allow_tf32, matmul.fp32_precision") == (True, False, "ieee")
     kernel.ok("torch.set_float32_matmul_precision('highest')")
 

@@ -6,6 +6,7 @@ The tests that take `backend` hold on both back ends.
 import pytest
 
 from ..support.processes import CRASH
+from ..support.text import dedented
 
 FRESH = "%%isolate --backend fresh"
 NAMED = {
@@ -17,9 +18,16 @@ NAMED = {
     "known.append(i for i in 'ab')": "known",
     "shared = multiprocessing.Manager().dict()": "shared",
     "digest = hashlib.sha256(b'a')": "digest",
-    "class Fussy(itertools.repeat):\n    __reduce__ = lambda self: (int, ('no number',))\nfussy = Fussy(1)": "fussy",
+    dedented("""
+        class Fussy(itertools.repeat):
+            __reduce__ = lambda self: (int, ('no number',))
+        fussy = Fussy(1)
+        """): "fussy",
 }
-SETUP = "import ctypes, hashlib, itertools, multiprocessing, socket, types, torch\nknown = []"
+SETUP = dedented("""
+    import ctypes, hashlib, itertools, multiprocessing, socket, types, torch
+    known = []
+    """)
 
 
 @pytest.mark.parametrize("cell", NAMED)
@@ -61,9 +69,12 @@ def test_a_replaced_object_that_is_still_held_has_a_notice(shared_kernel):
 
 def test_rollback_is_real(shared_kernel, backend):
     shared_kernel.ok(
-        "import mmap, os, random, torch\nopen('r.txt', 'w').write('x' * 50_000 + 'end')\n"
-        "file, shared, anonymous = open('r.txt', 'rb', 0), torch.zeros(3).share_memory_(), mmap.mmap(-1, 10)\n"
-        "(batch,) = torch.utils.data.DataLoader(torch.zeros(2), 2, num_workers=1); state = random.getstate()"
+        """
+            import mmap, os, random, torch
+            open('r.txt', 'w').write('x' * 50_000 + 'end')
+            file, shared, anonymous = open('r.txt', 'rb', 0), torch.zeros(3).share_memory_(), mmap.mmap(-1, 10)
+            (batch,) = torch.utils.data.DataLoader(torch.zeros(2), 2, num_workers=1); state = random.getstate()
+            """
     )
     writes = (
         "file.read(); shared += 1; batch += 1; anonymous[0] = 1; random.random(); os.environ['LOST'] = '1'"
@@ -75,10 +86,17 @@ def test_rollback_is_real(shared_kernel, backend):
 
 def test_a_death_leaves_a_shared_value_and_its_lock_as_they_were(shared_kernel, backend):
     shared_kernel.ok(
-        "import multiprocessing\nvalue, raw = multiprocessing.Value('i'), multiprocessing.RawArray('b', 2)"
+        """
+            import multiprocessing
+            value, raw = multiprocessing.Value('i'), multiprocessing.RawArray('b', 2)
+            """
     )
     result = shared_kernel.run(
-        f"%%isolate --backend {backend}\nvalue.value = raw[0] = 1; value.acquire()\n{CRASH}"
+        f"""
+            %%isolate --backend {backend}
+            value.value = raw[0] = 1; value.acquire()
+            {CRASH}
+            """
     )
     assert result.error == "CellCrashed"
     assert shared_kernel.evaluate("value.acquire(False), value.get_obj().value, raw[:]") == (True, 0, [0, 0])
@@ -86,14 +104,23 @@ def test_a_death_leaves_a_shared_value_and_its_lock_as_they_were(shared_kernel, 
 
 def test_what_the_cell_deletes_is_freed(shared_kernel, backend):
     shared_kernel.ok(
-        "import gc, weakref\nclass Big: pass\nbig = Big(); watch = weakref.ref(big); gc.disable()"
+        """
+            import gc, weakref
+            class Big: pass
+            big = Big(); watch = weakref.ref(big); gc.disable()
+            """
     )
     shared_kernel.ok(f"%%isolate --backend {backend}\ndel big")
     assert shared_kernel.evaluate("watch() is None, gc.enable()") == (True, None)
 
 
 def test_a_library_whose_settings_cannot_be_read(kernel):
-    kernel.ok("import sys, types\npandas = sys.modules['pandas'] = types.ModuleType('pandas')")
+    kernel.ok(
+        """
+            import sys, types
+            pandas = sys.modules['pandas'] = types.ModuleType('pandas')
+            """
+    )
     assert kernel.ok(f"{FRESH}\nx = 1").added == []
     assert "settings of pandas do not travel" in kernel.ok(f"{FRESH}\nimport pandas").added_text
 
@@ -106,14 +133,24 @@ def test_a_replaced_object_inside_one_that_cannot_be_refilled(shared_kernel, bac
 
 
 def test_a_seed_in_a_part_of_a_library_that_the_kernel_has_not_loaded(kernel, backend):
-    kernel.ok(f"%%isolate --backend {backend}\nimport numpy as np\nnp.random.seed(4)")
+    kernel.ok(
+        f"""
+            %%isolate --backend {backend}
+            import numpy as np
+            np.random.seed(4)
+            """
+    )
     assert kernel.evaluate("np.random.rand() == np.random.RandomState(4).rand()")
 
 
 def test_edits_to_sys_modules(shared_kernel, backend):
     shared_kernel.ok("import colorsys, json, sys; sys.modules.pop('old_name', 0)")
     shared_kernel.ok(
-        f"%%isolate --backend {backend}\nsys.modules['old_name'] = json\ndel sys.modules['colorsys']"
+        f"""
+            %%isolate --backend {backend}
+            sys.modules['old_name'] = json
+            del sys.modules['colorsys']
+            """
     )
     assert shared_kernel.evaluate("sys.modules['old_name'] is json, 'colorsys' in sys.modules") == (
         True,
@@ -129,7 +166,16 @@ GROUP = (
 def test_a_process_group_stays_in_its_process(kernel):
     kernel.ok("import os, torch.distributed as dist")
     assert "`init_process_group` could not be carried" in kernel.ok(f"{FRESH}\n{GROUP}").added_text
-    assert kernel.ok(f"{FRESH}\n{GROUP}\ndist.destroy_process_group()").added == []
+    assert (
+        kernel.ok(
+            f"""
+                {FRESH}
+                {GROUP}
+                dist.destroy_process_group()
+                """
+        ).added
+        == []
+    )
     kernel.ok(GROUP)
     assert "`init_process_group` could not be carried" in kernel.run(f"{FRESH}\ndist.barrier()").added_text
     assert kernel.ok(f"{FRESH}\nx = 1").added == []

@@ -8,6 +8,8 @@ import pytest
 
 from ipytriage.state import Scope, arrive, depart
 
+from ..support.text import dedented
+
 SETUP = "import argparse, mmap, threading, numpy as np"
 MAKERS = [
     "list(np.ones((count, 2)))",
@@ -24,7 +26,14 @@ def blank_scope():
 
 def lines_to_send(maker, count):
     kernel, child, lines = blank_scope(), blank_scope(), itertools.count()
-    exec(f"{SETUP}\ncount = {count}\ndata = {maker}", kernel.namespace)
+    exec(
+        dedented(f"""
+            {SETUP}
+            count = {count}
+            data = {maker}
+            """),
+        kernel.namespace,
+    )
 
     def trace(*_):
         next(lines)

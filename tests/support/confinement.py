@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from .text import dedented
+
 # It makes one system call fail with this errno, in the calling thread and all that it starts.
 FORBID = """
 import ctypes, platform, struct
@@ -27,7 +29,11 @@ def _program(path, text):
 
 
 def python_without_ptrace(folder):
-    start = "import os, sys\nforbid('ptrace', 1)\nos.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    start = dedented("""
+        import os, sys
+        forbid('ptrace', 1)
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+        """)
     return _program(folder / "python-without-ptrace", f"#!{sys.executable}\n{FORBID}\n{start}")
 
 
@@ -47,4 +53,11 @@ class SmallMachine:
     def set_available(self, size):
         """A total of 1 GiB makes the margin 64 MiB."""
         with self._meminfo.open("r+") as file:
-            file.write(f"MemTotal: {2**20} kB\nMemAvailable: {size // 1024:12} kB\nSwapFree: 0 kB\n")
+            file.write(
+                dedented(f"""
+                    MemTotal: {2**20} kB
+                    MemAvailable: {size // 1024:12} kB
+                    SwapFree: 0 kB
+
+                    """)
+            )

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,7 +107,12 @@ class Kernel:
         self.client.wait_for_ready(timeout=120)
 
     def run(self, code, *, answers=(), on_message=None, timeout=180):
-        """Run a cell to its end. `answers` go to input(), and `on_message` sees each output as it comes."""
+        """Run a cell to its end. `answers` go to input(), and `on_message` sees each output as it comes.
+
+        A cell that is written as an indented block loses the indentation and the blank lines around it.
+        """
+        if re.fullmatch(r"\n.*\n +", code, re.DOTALL):
+            code = textwrap.dedent(code).strip("\n")
         request = self.client.execute(code, allow_stdin=True, stop_on_error=False)
         result, answers, idle, later = Result(), iter(answers), False, None
         channels = [self.client.iopub_channel, self.client.stdin_channel, self.client.shell_channel]

@@ -12,8 +12,12 @@ from pathlib import Path
 import psutil
 
 from .processes import CRASH, descendants, has_ended, helpers, standbys, when_printed
+from .text import dedented
 
-SETUP = "import ctypes, os, signal, time\ncount, log, block = 0, [], (ctypes.c_int * 400_000)()"
+SETUP = dedented("""
+    import ctypes, os, signal, time
+    count, log, block = 0, [], (ctypes.c_int * 400_000)()
+    """)
 # Stop is held off, since in place too it could land between two of these statements.
 UPDATE = (
     "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]); count += 1; log.append(count); log[:-1] = []; "

@@ -12,12 +12,17 @@ from nbconvert.filters import markdown2html
 from ipytriage import explain, views
 from ipytriage.report import Frame, Thread
 
+from ..support.text import dedented
 from .reports import cell_frame, filled_with, gpu_out_of_memory, native, segfault, verified
 
 HOSTILE = [
     '"><marquee onstart=alert(1)>x</marquee>',
     "</div></details><marquee>",
-    "```\n<marquee>\n```` [a](http://b) ![c](d)",
+    dedented("""
+        ```
+        <marquee>
+        ```` [a](http://b) ![c](d)
+        """),
     "`<marquee>` $x$ \\$ \x1b]0;title\x07\x1b[2J \ud800",
 ]
 

@@ -41,8 +41,8 @@ def notices(found: Sequence[Notice]) -> Html:
 
 
 def _banner(report: Report) -> Html:
-    consequence = wording.aftermath(report)
-    rest = tag("span", "", f"; {consequence}", style="font-weight:400") if aftermath else None
+    consequence = wording.consequence(report)
+    rest = tag("span", "", f"; {consequence}", style="font-weight:400") if consequence else None
     rerun = tag("button", "primary rerun", "Re-run isolated", type="button")
     return tag(
         "div",
