@@ -27,7 +27,7 @@ THREADS = dedented("""
     for _ in range(100): threading.Thread(target=threading.Event().wait, daemon=True).start()
     """)
 PRIVATE = "__import__('psutil').Process().memory_full_info().uss"
-MONITOR = "get_ipython().magics_manager.registry['TriageMagics'].desk.isolator.monitor.pid"
+MONITOR = "get_ipython().magics_manager.registry['TriageMagics'].controller.isolator.monitor.pid"
 
 
 def added_to(kernel: Kernel, title: str, code: str, target: float, repeats: int = 31) -> None:
@@ -69,11 +69,11 @@ def copy_on_write() -> None:
         print_ratio("Rewriting 1 GiB, isolated / plain", *medians(*timers))
         kernel.ok(
             f"""
-                %%isolate
-                before = {PRIVATE}
-                data += 1
-                added = {PRIVATE} - before
-                """
+            %%isolate
+            before = {PRIVATE}
+            data += 1
+            added = {PRIVATE} - before
+            """
         )
         print_ratio("The memory that it adds / the array", kernel.evaluate("added"), 2**30, unit="B")
         print_ratio("An empty cell afterwards / before", medians(empty, repeats=15)[0], before)

@@ -66,7 +66,7 @@ def dear_standbys() -> None:
         import ctypes, mmap, os
         held = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE); held.madvise(mmap.MADV_NOHUGEPAGE)
         ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(held)), 1, len(held))
-        get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection.pace.cheap = 0.02
+        get_ipython().magics_manager.registry['TriageMagics'].controller.runner.protection.pace.cheap = 0.02
         """)
     with notebook(setup, protect=True) as kernel:
         bare = medians(partial(kernel_seconds, kernel, BARE_FORK))[0]

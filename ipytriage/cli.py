@@ -1,7 +1,6 @@
 """The command line. All but `lab` work with the standard library alone."""
 
 import argparse
-import contextlib
 import functools
 import math
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import __version__, course, monitor, parsing, views
+from .common.logs import suppress
 from .diagnosis import diagnose
 from .reading import read_any, read_file
 from .report import Report
@@ -141,7 +141,7 @@ def _tell_of_stall(event: monitor.Event) -> None:
 
 def _tell(text: str) -> None:
     """A stderr that is closed or full does not change how the command exits."""
-    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+    with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(f"{text}\n")
 
 

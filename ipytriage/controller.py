@@ -12,6 +12,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from . import experiments, fresh, views
+from .common.logs import suppress
 from .common.threads import in_main_thread
 from .diagnosis import diagnose
 from .errors import CellCrashed
@@ -143,7 +144,7 @@ class Controller:
 
     def runs_beside_standby(self, code: str) -> bool:
         """Whether this cell is isolated in place, and so takes a standby of its own."""
-        with contextlib.suppress(UsageError):
+        with suppress(UsageError):
             if code.lstrip().startswith("%%isolate"):
                 return self.runner.is_in_place(fresh.IsolatedCell.from_text(code, self._defaults()).options)
             if (words := self.interceptor.automatic) is not None and not fresh.is_for_the_kernel(code):
@@ -151,7 +152,7 @@ class Controller:
         return False
 
     def _as_cell(self, code: str) -> fresh.IsolatedCell:
-        with contextlib.suppress(UsageError):
+        with suppress(UsageError):
             return fresh.IsolatedCell.from_text(code, self._defaults())
         return fresh.IsolatedCell(code)
 

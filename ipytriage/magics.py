@@ -10,6 +10,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from traitlets import Bool, Dict, Enum, Float, Int, TraitError, Unicode, validate
 
 from . import blackbox, explain, views
+from .common.logs import suppress
 from .controller import Controller
 from .experiments import ExperimentError
 from .fresh import IsolatedCell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
@@ -106,7 +107,7 @@ class TriageMagics(Magics):
         for table in self.shell.magics_manager.magics.values():
             for name in ("isolate", "triage"):
                 table.pop(name, None)
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             self.shell.configurables.remove(self)
 
     @no_var_expand

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import resource
@@ -12,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from .common.logs import suppress
 from .fresh.launch import openmp
 from .monitor.agent.summaries import summarize
 
@@ -58,7 +58,7 @@ def _wait(pid: int) -> int:
     try:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     except KeyboardInterrupt:
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+        with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         raise

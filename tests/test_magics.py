@@ -39,10 +39,10 @@ def test_discard(shared_kernel, backend):
     assert (
         shared_kernel.ok(
             f"""
-                %%isolate --discard --backend {backend}
-                x = 1
-                x
-                """
+            %%isolate --discard --backend {backend}
+            x = 1
+            x
+            """
         ).value
         == "1"
     )
@@ -53,11 +53,11 @@ def test_nested_isolate_just_runs(shared_kernel, backend):
     assert (
         shared_kernel.ok(
             f"""
-                %%isolate --backend {backend}
-                %%isolate
-                x = 4
-                x
-                """
+            %%isolate --backend {backend}
+            %%isolate
+            x = 4
+            x
+            """
         ).value
         == "4"
     )
@@ -69,10 +69,10 @@ def test_isolate_on_and_off(shared_kernel):
     assert (
         shared_kernel.ok(
             """
-                import asyncio
-                x = await asyncio.sleep(0, 5)
-                x
-                """
+            import asyncio
+            x = await asyncio.sleep(0, 5)
+            x
+            """
         ).value
         == "5"
     )
@@ -201,11 +201,11 @@ def test_a_report_that_loses_its_controls_says_why(kernel):
         notes(
             kernel.ok(
                 """
-                    import ipytriage
-                    for _ in range(9):
-                        ipytriage.explain('Killed')
-                        %triage
-                    """
+                import ipytriage
+                for _ in range(9):
+                    ipytriage.explain('Killed')
+                    %triage
+                """
             )
         )
         == []
@@ -252,10 +252,10 @@ def test_magics_that_set_up_the_shell_reach_the_kernel(kernel, backend):
     assert "native" in kernel.ok(f"%%isolate --backend {backend}\n{cell}").added_text.lower()
     result = kernel.ok(
         """
-            %autoreload 2
-            %say hello
-            3.14159
-            """
+        %autoreload 2
+        %say hello
+        3.14159
+        """
     )
     assert (result.stdout.strip(), result.value) == ("hello", "3.14")
     assert kernel.ok("%config TriageMagics.timeout").value == "50.00"
@@ -265,10 +265,10 @@ def test_pdb_on_enters_the_cells_frames(kernel, backend):
     kernel.ok("%pdb on")
     result = kernel.run(
         f"""
-            %%isolate --backend {backend}
-            def f(x): 1 / 0
-            f(21)
-            """,
+        %%isolate --backend {backend}
+        def f(x): 1 / 0
+        f(21)
+        """,
         answers=["p x * 2", "q"],
         timeout=60,
     )

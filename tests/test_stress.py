@@ -119,10 +119,10 @@ def test_other_stacks(start_kernel, python, backend):
     )
     result = kernel.run(
         f"""
-            %%isolate --backend {backend}
-            x = 1
-            {CRASH}
-            """
+        %%isolate --backend {backend}
+        x = 1
+        {CRASH}
+        """
     )
     assert "line 3 of this cell" in result.traceback
     assert kernel.report()["threads"][0]["frames"][0]["kind"] == "native"

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..common.logs import suppress
 from ..diagnosis import diagnose
 from ..monitor import Timeline, report_from_dump
 from ..monitor.stacks.cell_lines import as_comments, counted_in_body, header_of
@@ -50,7 +51,7 @@ class Record:
 
     def lines(self, name: str) -> Iterator[Any]:
         for line in self.text(name).splitlines():
-            with contextlib.suppress(ValueError):  # The kernel may have died in the middle of one.
+            with suppress(ValueError):  # The kernel may have died in the middle of one.
                 yield json.loads(line)
 
     @property
@@ -102,7 +103,7 @@ def folder_and_name(connection_file: str) -> tuple[Path, str]:
 def dead_records(folder: Path, kernel: str) -> list[Record]:
     """This kernel's, oldest first. Those of any kernel that nobody came for are removed."""
     found = []
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for path in sorted(folder.iterdir(), key=os.path.getmtime):
             record = Record(path)
             if not re.fullmatch(r"\.\d+", path.suffix) or path.is_symlink() or not record.is_dead():

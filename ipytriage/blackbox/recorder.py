@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..common.logs import suppress
 from ..compat.applications import application_of
 from ..compat.cpython import start_hidden_thread
 from ..monitor import Ceiling, Timeline, is_user_file, process_table
@@ -121,7 +122,7 @@ class _Recorder:
         self._write(record.SOURCES, [name, text], replace=False)
 
     def _write(self, name: str, *values: Any, replace: bool = True) -> None:
-        with contextlib.suppress(OSError, KeyError):  # A full disk must not fail the user's cell.
+        with suppress(OSError, KeyError):  # A full disk must not fail the user's cell.
             if replace and os.fstat(self._files[name]).st_size:
                 os.ftruncate(self._files[name], 0)
             if values:

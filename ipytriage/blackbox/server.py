@@ -1,7 +1,6 @@
 """A Jupyter Server extension: it adds a dead kernel's exit status to its record, and serves the report."""
 
 import asyncio
-import contextlib
 import json
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from .. import views
+from ..common.logs import suppress
 from ..monitor import Ceiling
 from ..report import Notice
 from .record import AUTOLOADS, DUMP, EXIT, SHOWN, Record, dead_records, folder_and_name
@@ -60,7 +60,7 @@ class _Witness:
         counted = returncode == -_SIGKILL and before is not None and self._oom_kills is not None
         status = {"returncode": returncode, "oom_killed": self._oom_kills != before if counted else None}
         for record in dead_records(*folder_and_name(manager.connection_file)):
-            with contextlib.suppress(OSError), open(record.path / EXIT, "x", encoding="utf-8") as file:
+            with suppress(OSError), open(record.path / EXIT, "x", encoding="utf-8") as file:
                 json.dump(status, file)
 
 
@@ -84,7 +84,7 @@ class BlackBoxHandler(APIHandler):
         """The record is not served again. It stays for `%triage` until the kernel loads ipytriage or ends."""
         for record in self._witness.records(kernel_id):
             if str(record.pid) == pid:
-                with contextlib.suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
                     record.mark(SHOWN)
         self.set_status(204)
         self.finish()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import secrets
@@ -10,6 +9,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from ..common.logs import suppress
 
 # The connection, the banner and the start-up code belong to the first process. The caller loads the extensions.
 _SKIPPED = (
@@ -127,7 +128,7 @@ def _importable(kind: type) -> type:
 def _pickled(section: dict[str, Any]) -> dict[str, bytes]:
     found = {}
     for name, value in section.items():
-        with contextlib.suppress(Exception):  # A configuration file can set anything.
+        with suppress(Exception):  # A configuration file can set anything.
             found[name] = pickle.dumps(value)
     return found
 
@@ -135,6 +136,6 @@ def _pickled(section: dict[str, Any]) -> dict[str, bytes]:
 def _unpickled(section: dict[str, bytes]) -> dict[str, Any]:
     found = {}
     for name, value in section.items():
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             found[name] = pickle.loads(value)
     return found

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.syscalls import OwnSyscalls, memory_file
 from ..fencing.descriptors import COMPANIONS, main_file
 
@@ -55,7 +56,7 @@ def _errors() -> tuple[type[Exception], ...]:
 
 def _files_of(found: Any) -> list[str]:
     """These questions are answered from memory."""
-    with contextlib.suppress(*_errors()):
+    with suppress(*_errors()):
         if _is(found, "h5py", "HLObject"):
             return [found.file.filename]
         if _is(found, "duckdb", "DuckDBPyConnection"):
@@ -77,7 +78,7 @@ def _close(owners: list[Any], numbers: Collection[int]) -> None:
     for owner in sorted(owners, key=lambda owner: not _is(owner, "sqlite3", "Cursor")):
         if _is(owner, "h5py", "HLObject"):
             # HDF5 stays half open if its last writes fail, so they go to an empty file in memory.
-            with contextlib.suppress(*_errors()), open(memory_file(OwnSyscalls()), "r+b") as sink:
+            with suppress(*_errors()), open(memory_file(OwnSyscalls()), "r+b") as sink:
                 file = owner.file
                 for number in numbers:
                     os.dup2(sink.fileno(), number, inheritable=False)
@@ -85,9 +86,9 @@ def _close(owners: list[Any], numbers: Collection[int]) -> None:
                 file.close()
             continue
         if _is(owner, "duckdb", "DuckDBPyConnection"):
-            with contextlib.suppress(*_errors()), owner.cursor() as cursor:
+            with suppress(*_errors()), owner.cursor() as cursor:
                 cursor.execute("PRAGMA disable_checkpoint_on_shutdown")
-        with contextlib.suppress(*_errors()):
+        with suppress(*_errors()):
             owner.close()
 
 

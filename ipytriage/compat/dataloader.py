@@ -8,13 +8,14 @@ that were already handed out are skipped.
 from __future__ import annotations
 
 import array
-import contextlib
 import functools
 import itertools
 import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from ..common.logs import suppress
 
 _MODULE = "torch.utils.data.dataloader"
 _ITERATORS: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -40,7 +41,7 @@ class _Order:
     def __next__(self) -> Any:
         index = kept = next(self.rest)
         if type(index) is list and index and type(index[0]) is int:
-            with contextlib.suppress(TypeError, OverflowError):
+            with suppress(TypeError, OverflowError):
                 kept = array.array("q", index)
         elif type(index) is list and self.settings["_dataset_kind"] and self.given:
             kept = self.given[-1] if len(self.given[-1]) == len(index) else index  # It holds only None.

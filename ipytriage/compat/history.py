@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import queue
@@ -10,6 +9,7 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.protocol import HistoryRows
 from .cpython import start_hidden_thread
 
@@ -70,7 +70,7 @@ class HistoryFile:
         while True:
             rows, then = self._rows.get()
             # As in IPython itself, a history file that cannot be written does not stop the notebook.
-            with contextlib.suppress(sqlite3.Error):
+            with suppress(sqlite3.Error):
                 connection = connection or sqlite3.connect(self.path, **self._manager.connection_options)
                 with connection:
                     for table, found in (("history", rows.inputs), ("output_history", rows.outputs)):

@@ -22,6 +22,7 @@ from typing import Any
 
 import zmq
 
+from ..common.logs import suppress
 from ..common.protocol import Delivery, Frames, MarkQueue
 from .cpython import start_hidden_thread
 from .ipykernel_parts import KernelParts, debugger_descriptors, loop_descriptors
@@ -47,7 +48,7 @@ class _Socket:
         self._send(Frames(self._channel, [bytes(frame) for frame in frames]))
 
     def recv_multipart(self, *_: Any, **__: Any) -> Any:
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             os.read(self.fileno(), 2**16)
         if not self._waiting:
             raise zmq.Again
@@ -61,7 +62,7 @@ class _Socket:
 
     def nudge(self) -> None:
         if self._waiting:
-            with contextlib.suppress(BlockingIOError):
+            with suppress(BlockingIOError):
                 os.write(self.descriptors[1], b"!")
 
 
@@ -225,7 +226,7 @@ class JupyterChild:
 
     def _subshell_for(self, frames: list[bytes], default: str | None) -> str | None:
         """The answer to a widget's question goes to the subshell that asked."""
-        with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError):
+        with suppress(ValueError, LookupError, AttributeError, TypeError):
             _, (_, header, _, _, content, *_) = self._kernel.session.feed_identities(frames)
             if self._kernel.session.unpack(header)["msg_type"] in ("comm_msg", "comm_close"):
                 content = self._kernel.session.unpack(content)
@@ -260,7 +261,7 @@ class JupyterChild:
             for part in (loop._ssock, loop._csock, loop._selector):
                 part.close()
         for number in rest:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.close(number)
         atexit.unregister(parts.app.close)
         atexit.unregister(kernel.iopub_thread.stop)

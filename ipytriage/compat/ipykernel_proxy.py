@@ -6,7 +6,6 @@ kernel. Its other threads go on as before: the heartbeat, iopub, and the control
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -19,6 +18,7 @@ from typing import Any
 
 import zmq
 
+from ..common.logs import suppress
 from ..common.protocol import Delivery, Frames, Hello, MarkQueue, Restarted
 from .ipykernel_parts import KernelParts
 
@@ -82,7 +82,7 @@ class JupyterFrontEnd:
     def echo(self, name: str, data: bytes) -> None:
         """ipykernel repeats what C code prints in the server's log."""
         if name in self._parts.logs:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.write(self._parts.logs[name], data)
 
     def flush(self, only: str | None = None) -> None:
@@ -220,7 +220,7 @@ class JupyterFrontEnd:
 
     def _part(self, frames: list[bytes], place: int) -> dict[str, Any]:
         """From 2: the header, the parent's header, the metadata and the content. The child kernel checks them."""
-        with contextlib.suppress(ValueError, IndexError):
+        with suppress(ValueError, IndexError):
             if isinstance(
                 part := self._kernel.session.unpack(frames[frames.index(_DELIMITER) + place]), dict
             ):

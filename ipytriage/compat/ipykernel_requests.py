@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.protocol import Request
 from ..common.threads import in_main_thread
 from .ipykernel_parts import KernelParts
@@ -99,7 +100,7 @@ class Requests:
     def call_later(self, delay: float, function: Callable[[], object]) -> None:
         """From any thread. The function runs in the main one."""
         loop = self._parts.loop
-        with contextlib.suppress(RuntimeError):  # The kernel is shutting down.
+        with suppress(RuntimeError):  # The kernel is shutting down.
             loop.call_soon_threadsafe(loop.call_later, delay, function)
 
     def current(self) -> Request:

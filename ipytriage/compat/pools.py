@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import os
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from ..common.logs import suppress
 from ..common.processes.procfs import ProcTable
 
 _LOKY = ("loky", "joblib.externals.loky")
@@ -148,7 +148,7 @@ def trackers() -> dict[str, int]:
 def adopt_trackers(inherited: dict[str, int]) -> None:
     """In a new interpreter, as multiprocessing does in one that it has spawned."""
     for name, descriptor in inherited.items():
-        with contextlib.suppress(ImportError):
+        with suppress(ImportError):
             importlib.import_module(name)._resource_tracker._fd = descriptor
 
 
@@ -194,7 +194,7 @@ def _fail_pending_work(thread: Any, why: str) -> None:
         getattr(sys.modules.get(name), "_threads_wakeups", {}).pop(thread, None)
     thread.thread_wakeup._closed = True
     for item in list(thread.pending_work_items.values()):
-        with contextlib.suppress(sys.modules["concurrent.futures"].InvalidStateError):
+        with suppress(sys.modules["concurrent.futures"].InvalidStateError):
             item.future.set_exception(LostError(f"The worker that had this task {why}"))
 
 

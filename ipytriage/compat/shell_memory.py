@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import re
 import sys
@@ -10,6 +9,8 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from ..common.logs import suppress
 
 _LAST_INPUTS = ("_i00", "_i", "_ii", "_iii")
 _LAST_RESULTS = ("_", "__", "___")
@@ -106,7 +107,7 @@ class ShellMemory:
         """autoreload keeps its mode where no setting shows it, so its magics are run again."""
         for name, line in _RELOAD_MAGIC.findall("\n".join(self.parsed)):
             if magic := shell.find_line_magic(name):
-                with contextlib.suppress(Exception):  # The cell that had this line met the same error.
+                with suppress(Exception):  # The cell that had this line met the same error.
                     magic(line)
 
 

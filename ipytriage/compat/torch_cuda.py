@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..common.logs import suppress
+
 PIECE = 4 * 2**20  # The most that one checksum covers.
 SEGMENT_ALIGNMENT = 2 * 2**20  # torch asks the driver for multiples of this, and gets them so aligned.
 _WORD = 4
@@ -93,7 +95,7 @@ def _blocks_of_tensors() -> list[Span]:
     torch, found = initialised(), set()
     tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
     for tensor in (*tensors, *(one.grad for one in tensors if one.is_leaf and one.grad is not None)):
-        with contextlib.suppress(RuntimeError):  # A sparse tensor or a wrapper has no storage of its own.
+        with suppress(RuntimeError):  # A sparse tensor or a wrapper has no storage of its own.
             storage = tensor.untyped_storage()
             if storage.device.type == "cuda" and storage.data_ptr() and storage.nbytes():
                 found.add(Span(storage.data_ptr(), storage.nbytes(), storage.device.index))

@@ -5,13 +5,13 @@ the whole cell did not: `probes.reach` ends it before any line or file that the 
 either `scratch` confines its writes, or `inert` proves that what was removed made no difference.
 """
 
-import contextlib
 import math
 import os
 import shlex
 import tempfile
 from dataclasses import dataclass, replace
 
+from ..common.logs import suppress
 from ..report import Notice, Report
 from . import landlock
 from .inert import Proof
@@ -86,7 +86,7 @@ def minimize(report: Report, rerunner: Rerunner, progress: Progress, allow_write
 
 
 def _working_directory() -> str | None:
-    with contextlib.suppress(FileNotFoundError):
+    with suppress(FileNotFoundError):
         return os.getcwd()
     return None
 

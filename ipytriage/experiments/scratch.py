@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..common.logs import suppress
 from . import landlock
 
 _MOST_ENTRIES, _MOST_BYTES = 400, 64 * 2**20  # Of the working directory, to copy for each run.
@@ -39,7 +40,7 @@ class Scratch:
                     _mirror(self.original, self.work)
                 yield
             finally:
-                with contextlib.suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
                     os.rename(self.root, os.path.join(bin_, "used"))
 
     def enter(self) -> None:
@@ -107,7 +108,7 @@ def _size(path: str) -> int:
 
 
 def _copied(path: str, new: str) -> bool:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if os.path.isfile(path) and not os.path.islink(path):
             shutil.copy2(path, new)
     return os.path.lexists(new)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import socket
@@ -14,6 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..common.logs import suppress
 from ..common.processes.procfs import read_text
 from ..common.syscalls import OwnSyscalls, Syscalls
 
@@ -89,7 +89,7 @@ def read_table(pid: int) -> Table:
     """What /proc tells of each descriptor."""
     table = {}
     for number in open_numbers(pid):
-        with contextlib.suppress(OSError, ValueError):  # The listing's own descriptor has gone.
+        with suppress(OSError, ValueError):  # The listing's own descriptor has gone.
             table[number] = _describe(pid, number)
     return table
 
@@ -200,7 +200,7 @@ def _unix_peers(inode: int, unnamed: bool) -> Iterator[int]:
     """The inode at the other end. Where the system will not say, the two ends of a pair are neighbours."""
     question = struct.pack("BBxxIIIq", socket.AF_UNIX, 0, 2**32 - 1, inode, _UDIAG_SHOW_PEER, -1)
     with (
-        contextlib.suppress(OSError, struct.error),
+        suppress(OSError, struct.error),
         socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
     ):
         link.send(struct.pack("IHH8x", 16 + len(question), _SOCK_DIAG_BY_FAMILY, 1) + question)

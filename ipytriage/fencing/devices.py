@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import re
 from collections.abc import Collection
 
+from ..common.logs import suppress
 from ..common.maps import Maps, read_maps
 from ..common.syscalls import Syscalls, put_dead_descriptor
 from . import descriptors, processes
@@ -45,7 +45,7 @@ def holders(proxy: int) -> set[int]:
     """The kernel's other processes that have a device open or mapped, such as the workers that it has forked."""
     found = set()
     for pid in processes.descendants(proxy):
-        with contextlib.suppress(OSError):  # It has ended.
+        with suppress(OSError):  # It has ended.
             if os.getpgid(pid) == os.getpgrp() and is_holder(pid):
                 found.add(pid)
     return found
@@ -53,6 +53,6 @@ def holders(proxy: int) -> set[int]:
 
 def is_holder(pid: int) -> bool:
     paths = [one.path for one in read_maps(pid).of_devices()]
-    with contextlib.suppress(OSError):  # It has ended.
+    with suppress(OSError):  # It has ended.
         paths += [one.target for one in descriptors.read_table(pid).values()]
     return any(map(DRIVER_FILES.search, paths))

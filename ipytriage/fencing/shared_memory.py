@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 
+from ..common.logs import suppress
 from ..common.maps import Mapping
 from ..common.syscalls import Syscalls
 
@@ -55,7 +56,7 @@ def _memory(pid: int) -> Iterator[int]:
     """The pages of a file that has been shortened cannot be read or written, and are passed over."""
     memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
     try:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             yield memory
     finally:
         os.close(memory)

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from types import FrameType
 
+from ..common.logs import suppress
 from ..common.threads import in_main_thread
 
 
@@ -36,7 +37,7 @@ class Interrupts:
         return self._read
 
     def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             os.read(self._read, 4096)
 
     @contextlib.contextmanager
@@ -54,7 +55,7 @@ class Interrupts:
 
     def _note(self, _number: int, _frame: FrameType | None) -> None:
         self.count += 1
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             os.write(self._write, b"!")
         if self._raising:
             self._raising = False

@@ -1,6 +1,5 @@
 """The kernel's loop while a child lives: relay what it says, pass on Stop, and notice its end."""
 
-import contextlib
 import errno
 import linecache
 import os
@@ -10,6 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..common.logs import suppress
 from ..monitor import Progress, Stalled, Watch
 from ..monitor.limits import ANSWER_SECONDS, HANDLING_STOP
 from ..report import Phase, Sample, Thread
@@ -200,7 +200,7 @@ class Supervisor:
         self._deadline = time.monotonic() + ANSWER_SECONDS
         if self.ending.phase == "running":
             self.watch.snapshot()
-            with contextlib.suppress(ProcessLookupError):
+            with suppress(ProcessLookupError):
                 # Python answers SIGURG as soon as it can run any handler, whatever the cell does about SIGINT.
                 os.kill(self.child.pid, signal.SIGURG)
                 os.killpg(self.child.pid, signal.SIGINT)

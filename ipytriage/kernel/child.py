@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..common import protocol
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..compat import cpython
 from ..compat.ipykernel_parts import loop_descriptors
@@ -138,7 +139,7 @@ class ChildKernel:
         """Send what C code prints through the proxy, where it does not go already. A report quotes it."""
         saved = {}
         for number, pipe in self._pipes.items():
-            with contextlib.suppress(OSError):  # The user may have closed it.
+            with suppress(OSError):  # The user may have closed it.
                 now = os.fstat(number)
                 if os.path.samestat(now, self._originals[number]) and not os.path.samestat(
                     now, os.fstat(pipe)
@@ -151,7 +152,7 @@ class ChildKernel:
         finally:
             self._displaced = displaced
             for number, original in saved.items():
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     if os.path.sameopenfile(number, self._pipes[number]):
                         os.dup2(original, number)
                 os.close(original)
@@ -164,7 +165,7 @@ class ChildKernel:
         return pid
 
     def _read(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):
             while True:
                 message = self._link.receive()
                 if isinstance(message, protocol.Answer):

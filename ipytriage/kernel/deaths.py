@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.protocol import Request
 from ..compat import cpython
 from ..report import Notice, Report
@@ -99,7 +99,7 @@ def catch_up(shell: Any, death: UnisolatedDeath) -> None:
     for cell in death.cells:
         if cell.count is not None and cell.count >= shell.execution_count:
             source = cell.code
-            with contextlib.suppress(Exception):  # Input transformers are the user's, and can raise anything.
+            with suppress(Exception):  # Input transformers are the user's, and can raise anything.
                 source = shell.transform_cell(cell.code)
             shell.history_manager.store_inputs(cell.count, source, cell.code)
             shell.execution_count = cell.count + 1

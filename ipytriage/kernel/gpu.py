@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.syscalls import Syscalls
 from ..compat import cpython, torch_cuda
 from ..fencing import devices, fence
@@ -139,7 +140,7 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
 
 def save_at_death(variables: Mapping[str, Any]) -> _Saved | None:
     """For the post-mortem copy of a cell that is being stopped. None unless everything is saved as it is now."""
-    with contextlib.suppress(DeadContextError):
+    with suppress(DeadContextError):
         if torch_cuda.initialised() and save(variables, None) is None:
             return _saved
     return None
@@ -182,7 +183,7 @@ def sending(shell: Any) -> Iterator[bool]:
     if not is_started():
         yield False
         return
-    with contextlib.suppress(DeadContextError):
+    with suppress(DeadContextError):
         if failure := save(shell.user_ns, None):
             raise StateError(_NO_RESTART.format(failure))
     with cuda.sending_from(_saved):

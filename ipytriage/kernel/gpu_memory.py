@@ -7,13 +7,13 @@ does for any other memory.
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
 import mmap
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from ..common.logs import suppress
 from ..common.maps import read_maps
 from ..compat import torch_cuda
 from ..compat.torch_cuda import PIECE, Span
@@ -145,7 +145,7 @@ def _checksums(spans: Collection[Span]) -> dict[Span, int]:
     for device in {span.device for span in spans} - {None}:
         pieces = [piece for span in spans if span.device == device for piece in _pieces(span)]
         if _size(pieces) > PIECE:
-            with contextlib.suppress(RuntimeError):  # If the context has died, the reads say so.
+            with suppress(RuntimeError):  # If the context has died, the reads say so.
                 sums.update(zip(pieces, torch_cuda.checksums(pieces), strict=True))
     return sums
 

@@ -14,6 +14,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from ..common.debugger import stop_tracing
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes.procfs import ProcTable, read_text, thread_ids
 from ..common.processes.tree import is_janitor
@@ -112,7 +113,7 @@ class _Handover:
     def split(self) -> int:
         """As `os.fork`, but the user's threads go to the child."""
         for stream in (sys.stdout, sys.stderr, *(self._parts.streams.values() if self._parts else ())):
-            with contextlib.suppress(AttributeError, ValueError):
+            with suppress(AttributeError, ValueError):
                 stream.flush()
         libc().fflush(None)
         adopt_orphans(True)
@@ -121,7 +122,7 @@ class _Handover:
 
             pin_cell_folder()
         if _moving_threads():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 return self._split_with_threads()
             openmp.pause(openmp.gnu_runtimes())
         pid = cpython.fork_as_is()
@@ -170,7 +171,7 @@ class _Handover:
         """The proxy passes each interrupt on, once. When it ends, Linux kills this group through the pipe."""
         os.setsid()
         lifeline = self._lifeline[0]
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -187,7 +188,7 @@ class _Handover:
             references.discard_buffers(self._shell.user_ns)
             self._make_proxy(pid).run()
         finally:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.write(
                     self._parts.logs.get("stderr", 2) if self._parts else 2, traceback.format_exc().encode()
                 )
@@ -215,9 +216,7 @@ class _Handover:
             kept |= {*self._parts.transport_descriptors(), *self._parts.logs.values()}
         for number, found in table.items():
             if number not in kept and found.kind in ("file", "device", "pipe", "socket"):
-                with contextlib.suppress(
-                    OSError
-                ):  # ZeroMQ may have closed it since, and used the number again.
+                with suppress(OSError):  # ZeroMQ may have closed it since, and used the number again.
                     if os.fstat(number).st_ino == found.identity[1]:
                         put_dead_descriptor(call, number)
 

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import blackbox
 from ..common import protocol
+from ..common.logs import suppress
 from ..compat import dataloader, torch_cuda
 from ..compat.pools import Pools
 from ..compat.shell_memory import frames_of
@@ -374,7 +375,7 @@ class InPlace:
     def _print(self, write: Callable[[str], int], text: str) -> int:
         """In a terminal the proxy does not see stdout, and a buffer would lose the last of it."""
         count = write(text)
-        with contextlib.suppress(AttributeError):
+        with suppress(AttributeError):
             sys.__stdout__.flush()  # type: ignore[union-attr]
         self._kernel.tell(protocol.Touch())
         return count

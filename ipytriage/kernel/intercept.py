@@ -13,6 +13,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from ..common.logs import suppress
 from ..errors import CellCrashed
 from ..fresh import IsolatedCell, Options, is_for_the_kernel
 from ..monitor.stacks.cell_lines import as_comments
@@ -59,7 +60,7 @@ class Interceptor:
 
     def _needs_loop(self, raw_cell: str, **known: Any) -> Any:
         if not self._depth and (explicit := self._explicit(known.get("transformed_cell"))):
-            with contextlib.suppress(Exception):  # The cell meets the error of its own transformation later.
+            with suppress(Exception):  # The cell meets the error of its own transformation later.
                 return self._needs_loop(explicit[1], transformed_cell=self._shell.transform_cell(explicit[1]))
         return self._should_run_async(raw_cell, **known)
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..common.logs import suppress
 from ..monitor import is_user_file
 from .program import replaced
 
@@ -31,7 +32,7 @@ def announced(shell: Any, leave: Callable[[], None]) -> Iterator[None]:
     def wrap(function: Callable[..., Any], ends: Callable[..., bool]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:
-            with contextlib.suppress(TypeError, ValueError):  # The function itself says what is wrong.
+            with suppress(TypeError, ValueError):  # The function itself says what is wrong.
                 if is_user_file(sys._getframe(1).f_code.co_filename) and ends(*arguments, **named):
                     leave()
             try:

@@ -1,9 +1,9 @@
 """What is decided as the extension loads, before most of it has been imported."""
 
-import contextlib
 import sys
 from typing import Any
 
+from ..common.logs import suppress
 from ..monitor.watch import Monitor
 
 
@@ -21,6 +21,6 @@ def ready_monitor(shell: Any) -> Monitor:
     kernel = ChildKernel.here()
     monitor = kernel.monitor if kernel else Monitor()
     if hands_over_at_once(shell):
-        with contextlib.suppress(OSError):  # The first isolated cell tries again, and says what went wrong.
+        with suppress(OSError):  # The first isolated cell tries again, and says what went wrong.
             monitor.ensure_started()
     return monitor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import ctypes
 import faulthandler
 import functools
@@ -19,6 +18,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..common.link import SERVE, Link
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
 from ..common.threads import in_main_thread
@@ -60,7 +60,7 @@ class MonitorLine:
         """Start the monitor if need be, and return its pid."""
         if not self.is_connected:
             self.reset()
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 given = [self.channels.dump, self.channels.pipe or 0, self._to_proxy.fileno()]
                 self._link, self.linked_to = self.monitor.connect(SERVE, given), self.monitor.pid
                 allow_tracing(self.linked_to or 0)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from IPython.core.error import InputRejected
 from IPython.core.interactiveshell import ExecutionResult
 
+from ..common.logs import suppress
 from ..compat.cpython import outside_event_loop
 from ..fresh import IsolatedCell
 from ..fresh.child.outputs import ends_in_semicolon
@@ -36,7 +37,7 @@ StoppedEarly.__name__ = "KeyboardInterrupt"
 def isolate_arguments(source: str) -> tuple[str, str] | None:
     """The line and the body, if this is what IPython makes of an `%%isolate` cell."""
     if found := _ISOLATE_CALL.fullmatch(source):
-        with contextlib.suppress(SyntaxError, ValueError, TypeError):
+        with suppress(SyntaxError, ValueError, TypeError):
             line, body = ast.literal_eval(found[1])
             return line, body
     return None

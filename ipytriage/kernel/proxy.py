@@ -7,7 +7,6 @@ or a standby does. Then it ends as the last child kernel did.
 from __future__ import annotations
 
 import codecs
-import contextlib
 import linecache
 import os
 import queue
@@ -23,6 +22,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from ..common import protocol
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes.tree import send_signal
 from ..compat.cpython import start_hidden_thread
@@ -71,7 +71,7 @@ class ProxyTerminal:
         poller.poll()
 
     def echo(self, name: str, data: bytes) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             while data:
                 data = data[os.write(2, data) :]
 
@@ -135,7 +135,7 @@ class Proxy:
         while self._has_kernel():
             links = [link.fileno() for link in (self._link, self._monitor) if not link.ended]
             self._front.wait([self._wakeup, *links, *self._pipes])
-            with contextlib.suppress(BlockingIOError):
+            with suppress(BlockingIOError):
                 os.read(self._wakeup, 2**16)
             self._take_output()
             while self._signals:
@@ -173,7 +173,7 @@ class Proxy:
             send_signal(-self._group, signal.SIGINT)
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
+        with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, returncode = ended[0], os.waitstatus_to_exitcode(ended[1])
                 self._take_output()  # The monitor has said by now who the child kernel is.

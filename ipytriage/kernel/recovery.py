@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, memory_file
 from ..compat import cpython, databases, dataloader, pools
@@ -124,7 +125,7 @@ class Recovery:
 
     def flush_logs(self) -> None:
         for file in self.logs:
-            with contextlib.suppress(OSError, ValueError):
+            with suppress(OSError, ValueError):
                 file.flush()
         if self._revival.losses.written:
             libc().fflush(None)
@@ -134,10 +135,10 @@ class Recovery:
         pending, done = sink.read(), b""
         if self._is_copy or not pending:
             return
-        with contextlib.suppress(OSError), open(f"/proc/self/fd/{real}", "rb") as file:
+        with suppress(OSError), open(f"/proc/self/fd/{real}", "rb") as file:
             file.seek(self._revival.losses.written[number])
             done = file.read(len(pending))
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.write(real, pending.removeprefix(done))
 
     def _label(self, found: Any) -> str | None:

@@ -31,6 +31,7 @@ from .. import views
 from ..common.channel import Channel
 from ..common.debugger import not_followed
 from ..common.link import python_command
+from ..common.logs import suppress
 from ..common.processes.tree import send_signal
 from ..common.threads import in_main_thread
 from ..compat import pools, shell_memory
@@ -330,7 +331,7 @@ def _check_room(on_host: int, on_devices: int, late: bool) -> None:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
+        with suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
     flush_native_streams()
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..common import protocol
 from ..common.channel import Channel
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes.procfs import ProcTable, read_text
 from ..common.processes.tree import is_janitor, send_signal
@@ -212,7 +213,7 @@ def _replace(kernel: ChildKernel, ending: list[int]) -> None:
         time.sleep(0.002)
         doomed = {pid: None for pid in doomed if table.entry(pid)}
     kernel.tell(protocol.Heirs(()))
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write(read_text(f"/proc/{kernel.proxy}/oom_score_adj"))  # A running cell's was inherited.
 
 

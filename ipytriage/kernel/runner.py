@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .. import blackbox
+from ..common.logs import suppress
 from ..fresh import IsolatedCell, Isolator, Options, ProgressDisplay, Run, RunRequest
 from ..fresh.launch import Child, Choice
 from ..fresh.variables import describe_variables
@@ -194,7 +195,7 @@ class Runner:
         report, names = run.report, run.names
         if report.outcome != "finished" and choice.backend == "fork":
             source = cell.body
-            with contextlib.suppress(Exception):  # Input transformers are the user's, and can raise anything.
+            with suppress(Exception):  # Input transformers are the user's, and can raise anything.
                 source = self._shell.transform_cell(source)
             names = names_used(source, self._shell.user_ns)
             report = replace(report, variables=describe_variables(self._shell.user_ns, names))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import select
@@ -15,6 +14,7 @@ from typing import Any
 
 from .. import blackbox
 from ..common.debugger import stop_tracing
+from ..common.logs import suppress
 from ..common.protocol import DropOrphans, Heirs, Revival
 from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
@@ -58,7 +58,7 @@ class Standbys:
         dataloader.watch()
         self._monitors.update(filter(None, [self._line.linked_to]))
         for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+            with suppress(AttributeError, OSError, ValueError):
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
         before = Before()
         kept = frozenset({*self._kernel.descriptors, *blackbox.descriptors(), *pools.tracker_descriptors()})
@@ -102,7 +102,7 @@ class Standbys:
         dropped, self._forked = set(self._forked) - set(kept), kept
         self._kernel.tell(Heirs(tuple(kept)))
         for pid in dropped:
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # The proxy may have adopted it.
+            with suppress(ProcessLookupError, ChildProcessError):  # The proxy may have adopted it.
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import platform
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..common.logs import suppress
 from ..common.packages import name_pattern
 from ..common.processes.procfs import read_text
 
@@ -38,7 +38,7 @@ def describe_environment(variables: Mapping[str, str] | None, involved: Sequence
     versions: dict[str, str | None] = {"torch": None}
     for folder in reversed(sys.path):
         if isinstance(folder, str) and folder.endswith("-packages"):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 installed = _installed(folder, os.stat(folder).st_mtime_ns)
                 versions.update((name, installed[name]) for name in filter(is_listed, installed))
     for name in ("torch", "numpy"):  # The one in use may not be the one installed.
@@ -56,7 +56,7 @@ def _machine() -> dict[str, Any]:
         "machine": platform.machine(),
         "cpus": os.cpu_count(),
     }
-    with contextlib.suppress(AttributeError, ValueError, OSError):
+    with suppress(AttributeError, ValueError, OSError):
         facts["libc"] = os.confstr("CS_GNU_LIBC_VERSION")
     return facts
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import select
@@ -12,6 +11,7 @@ import time
 from dataclasses import dataclass
 
 from ..common.link import SERVE, WATCH, Link
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes import process_table
 from ..common.processes.procfs import number_after, read_text
@@ -77,7 +77,7 @@ class _Server:
                     self._serve(client)
             self._handle_stops()
             for client in self._clients:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     for event in client.session.tick() if client.session else ():
                         client.link.send(event)
             self._handle_stops()

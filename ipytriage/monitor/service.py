@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
+from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes.procfs import read_text
 from ..common.processes.tree import send_signal
@@ -280,5 +281,5 @@ class KernelService:
 
 
 def _set_oom_score(pid: int, score: str) -> None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
         file.write(os.fsencode(score))

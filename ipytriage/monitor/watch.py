@@ -17,6 +17,7 @@ from typing import Any
 
 from ..common.debugger import not_followed
 from ..common.link import WATCH, Link, python_command
+from ..common.logs import suppress
 from ..common.processes import process_table
 from ..common.processes.tree import ProcessTree, send_signal
 from ..report import Report, StopReason
@@ -76,7 +77,7 @@ class Monitor:
         channels, fds, dump_path = open_channels()
         link = None
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 link = self.connect(WATCH, [channels.dump, channels.pipe or 0])
         ticket = Ticket(self.pid if link else None, dump_path)
         return Watch(self, limits, link, channels, ticket, fds)
@@ -108,7 +109,7 @@ class Monitor:
         if self._control:
             self._control.close()
             self._control = None
-            with contextlib.suppress(ChildProcessError):  # The proxy may be its parent.
+            with suppress(ChildProcessError):  # The proxy may be its parent.
                 os.waitpid(self._pid, 0)
 
     def _has_ended(self, patience: float) -> bool:
@@ -230,7 +231,7 @@ class Watch:
 
     def _tell(self, method: str, *arguments: Any) -> None:
         if self._link:
-            with contextlib.suppress(OSError):  # The next `events` finds that it is gone.
+            with suppress(OSError):  # The next `events` finds that it is gone.
                 self._link.send((method, arguments, None))
         elif self._session:
             getattr(self._session, method)(*arguments)
@@ -286,5 +287,5 @@ class Watch:
         for fd in self.fds:
             os.close(fd)
         if self.ticket.dump_path:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.remove(self.ticket.dump_path)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Collection
 
 from ..common.channel import Channel
+from ..common.logs import suppress
 from ..common.processes.procfs import ProcTable, read_text
 
 RELEASE = "release"
@@ -61,5 +62,5 @@ def trusted(connection: socket.socket) -> Channel:
 
 def release(keeper: int, but: Collection[int | None] = ()) -> None:
     for original in copies(keeper).difference(but):
-        with contextlib.suppress(OSError), contextlib.closing(connect(keeper, original)) as channel:
+        with suppress(OSError), contextlib.closing(connect(keeper, original)) as channel:
             channel.send(RELEASE)

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from ..common.logs import suppress
 from ..common.maps import Maps, read_maps
 from ..common.processes.procfs import POST_MORTEM_NAME, ProcTable
 from ..common.syscalls import OwnSyscalls, libc, move_descriptor, open_path, put_dead_descriptor
@@ -132,11 +133,11 @@ def _wait(server: socket.socket, death: DeathContext, keeper: int, ceiling: Ceil
         slack = float("inf") if room is None else room - 2 * ceiling.margin
         if slack < 0:
             return
-        with contextlib.suppress(ChildProcessError):
+        with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
         if poller.poll(1000 * min(max(slack / FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)):
             with (
-                contextlib.suppress(OSError, EOFError),
+                suppress(OSError, EOFError),
                 contextlib.closing(addresses.trusted(server.accept()[0])) as channel,
             ):
                 request, _ = channel.receive()
@@ -162,7 +163,7 @@ def _use_one_thread() -> None:
     setters = ("omp_set_num_threads", "openblas_set_num_threads", "scipy_openblas_set_num_threads")
     for path in read_maps(os.getpid()).libraries():
         if any(word in os.path.basename(path) for word in ("omp", "openblas")):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 library = ctypes.CDLL(path, os.RTLD_NOLOAD)
                 for name in (name + ending for name in setters for ending in ("", "64_")):
                     getattr(library, name, int)(1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ import sys
 import time
 from typing import NoReturn
 
+from ..common.logs import suppress
 from ..common.processes.tree import send_signal
 from .processes import close_all_but, fork
 
@@ -52,7 +52,7 @@ class Forwarder:
     def close(self) -> None:
         self.line.close()
         send_signal(self._witness, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
+        with suppress(ChildProcessError):
             os.waitpid(self._witness, 0)
 
     def _collect(self) -> None:
@@ -66,7 +66,7 @@ class Forwarder:
         self._waiting = [entry for entry in self._waiting if entry[1] not in numbers]
 
     def _script_has_had(self, number: int) -> bool:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.line.send(bytes([number]))
             return self.line.recv(1) == b"\1" and os.getpgid(self._script) == os.getpgrp()
         return False

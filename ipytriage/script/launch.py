@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import socket
@@ -12,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from ..common.link import Link, python_command
+from ..common.logs import suppress
 from ..monitor.agent.channels import Ticket, open_channels
 from ..monitor.agent.script import ScriptJob
 from ..monitor.findings import Event
@@ -75,7 +75,7 @@ def run_script(
     status = watch(_process(child, Forwarder(child.pid) if _POSIX else None))
     if dump_path:
         channels.close()
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.remove(dump_path)
     exit_like(status)
 
@@ -117,7 +117,7 @@ def _fill_closed_streams() -> None:
 
 def _first_environment() -> Mapping[str, str]:
     """The variables as they were before this interpreter, in the C locale, added LC_CTYPE to them."""
-    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
         first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
         others = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
         return {**os.environ, "LC_CTYPE": first["LC_CTYPE"]} if "LC_CTYPE" in first else others

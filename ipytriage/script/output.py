@@ -7,7 +7,6 @@ which keeps their order.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import re
@@ -17,6 +16,7 @@ import sys
 
 from ..common.fatal_lines import last_lines
 from ..common.link import Link
+from ..common.logs import suppress
 from .processes import detach
 from .relay import KEPT_BYTES, StderrRelay, open_ends
 
@@ -66,7 +66,7 @@ class ScriptOutput:
 
     def catch_up(self) -> bytes:
         """Wait until the relay has passed on all that was written so far. Returns the end of that."""
-        with contextlib.suppress(OSError, EOFError):
+        with suppress(OSError, EOFError):
             if self._relay:
                 self._relay.send(None)
                 return bytes(self._relay.receive())
@@ -85,7 +85,7 @@ class ScriptOutput:
         self._relay, self.inlets = Link(ours), dict.fromkeys(streams, inlet)
 
     def _read_back(self) -> bytes:
-        with contextlib.suppress(OSError), open(_path_of_stderr(), "rb") as file:
+        with suppress(OSError), open(_path_of_stderr(), "rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - KEPT_BYTES, self._start if self._start <= size else 0))
             return file.read(KEPT_BYTES)

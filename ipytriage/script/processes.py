@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import traceback
 from collections.abc import Callable
+
+from ..common.logs import suppress
 
 _FIRST_OWN_DESCRIPTOR = 900  # select() takes none above 1023, so the table is seldom smaller than that.
 
@@ -55,5 +56,5 @@ def close_all_but(*kept: int | None) -> None:
     os.dup2(2, 1)
     listed = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
     for fd in set(map(int, listed)) - {0, 1, 2, *kept}:
-        with contextlib.suppress(OSError):  # One was the listing's own.
+        with suppress(OSError):  # One was the listing's own.
             os.close(fd)

@@ -5,12 +5,12 @@ It lasts as long as anything can write, so a job that outlives the script loses 
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import sys
 
 from ..common.link import Link
+from ..common.logs import suppress
 from ..common.terminal import terminal_like
 from .processes import close_all_but
 
@@ -88,7 +88,7 @@ class StderrRelay:
         """The script's terminal has put a carriage return before each newline, which the real one may do again."""
         try:
             data = os.read(self._outlet, KEPT_BYTES)
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 while data.endswith(b"\r") and (more := os.read(self._outlet, 1)):
                     data += more
         finally:
@@ -99,7 +99,7 @@ class StderrRelay:
 
     def _match_terminals(self) -> None:
         """The size goes to the script's terminal. Modes that it sets there, as curses does, go to the real one."""
-        with contextlib.suppress(OSError, termios.error):
+        with suppress(OSError, termios.error):
             fcntl.ioctl(self._outlet, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
             if (modes := termios.tcgetattr(self._outlet)) != self._modes:
                 self._modes = modes

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
 import subprocess
 import time
 
+from ..common.logs import suppress
 from ..common.maps import read_maps
 from ..common.processes.procfs import number_after, read_text, thread_ids
 from ..monitor.agent.arming import allow_tracing
@@ -76,7 +76,7 @@ class _TracedTree(ScriptTree):
 
     def _kill_one(self, pid: int) -> None:
         if pid == self.root:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._make_exit(exit_status(self.session.stopping_for, 1))
         super()._kill_one(pid)
 
@@ -87,7 +87,7 @@ class _TracedTree(ScriptTree):
             # A thread that is stopped inside a system call would overwrite our call's number with its result.
             if tid in held and held[tid].event not in (0, ptrace.STOPPED):
                 continue
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 call = registers.read(tid)
                 call.rip, call.rax, call.orig_rax, call.rdi = instruction, _EXIT_GROUP, -1, status
                 registers.write(tid, call)
@@ -161,7 +161,7 @@ class LinuxProcess(ScriptProcess):
             return False
         if time.monotonic() < self._snapshot_due or not registers.SUPPORTED:
             return False
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             registers.read_unnoticed(stop.tid)
         ptrace.request(ptrace.CONTINUE, stop.tid)
         session.snapshot()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..common.link import Link
+from ..common.logs import suppress
 from ..common.processes import process_table
 from ..common.processes.base import ProcessEntry
 from ..common.processes.tree import ProcessTree
@@ -95,7 +95,7 @@ class ScriptProcess:
         """Deal with what the script does, for about this long at most."""
         assert self._child
         if sys.platform == "win32":
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with suppress(subprocess.TimeoutExpired):
                 self.returncode = self._child.wait(seconds)
             return
         pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
@@ -129,7 +129,7 @@ class Watcher:
         script, session = self._script, self._start(job)
         while script.returncode is None:
             script.follow(session, self._output, min(max(session.due - time.monotonic(), 0), _POLL))
-            with contextlib.suppress(TimeoutError, EOFError):
+            with suppress(TimeoutError, EOFError):
                 self._ending = self._link.receive(timeout=0)
             if script.returncode is None:
                 self._tick(session, on_event)
@@ -140,7 +140,7 @@ class Watcher:
         return _of_script(report, job.argv, self._output.is_file), script.returncode
 
     def _start(self, job: ScriptJob) -> ScriptSession:
-        with contextlib.suppress(EOFError, OSError):  # It died while starting, which the report tells.
+        with suppress(EOFError, OSError):  # It died while starting, which the report tells.
             self._link.send(job)
             self._link.receive()
         observer = self._script.observe(self._channels, self._limits)
@@ -149,7 +149,7 @@ class Watcher:
         self._script.attach(session)
         self._output.notice_writes(self._script.pid)
         session.start()
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._link.send(GO)
         return session
 

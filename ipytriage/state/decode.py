@@ -6,7 +6,6 @@ Nothing here recurses, and an object that fails costs only itself: a patch that 
 is the exception. All of it is taken before anything is patched, and if some is lacking, nothing is.
 """
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from itertools import chain, compress, count, repeat
 from operator import not_
 from typing import Any
 
+from ..common.logs import suppress
 from . import cuda
 from .graph import Graph
 from .handlers.base import CannotTravelError, Column, Kind, Parts
@@ -90,7 +90,7 @@ class Decoder:
             return
         del self.objects[self._known :]
         for storage, size in grown:
-            with contextlib.suppress(RuntimeError):  # One that is too large does no harm.
+            with suppress(RuntimeError):  # One that is too large does no harm.
                 storage.resize_(size)
         raise StateError(f"its tensors could not be put on {device} ({cause})")
 

@@ -1,10 +1,11 @@
 """What the notebook's cells do to libraries, read from their source. A fresh child imports each without it."""
 
 import ast
-import contextlib
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+
+from ..common.logs import suppress
 
 Path = tuple[str, ...]  # A variable or a module, and then attributes.
 _REGISTERS = re.compile(r"register|addLevelName")
@@ -45,7 +46,7 @@ HISTORY = History()
 
 def _nodes(source: str) -> list[ast.AST]:
     if _MAY_MATTER.search(source):
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return list(ast.walk(ast.parse(source)))
     return []

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.logs import suppress
 from . import bindings, cuda, parking, process, surfaces
 from .assigned import ASSIGNED
 from .blame import name_problems
@@ -209,7 +210,7 @@ def _import(names: list[str]) -> None:
     importlib.invalidate_caches() if names else None
     for name in names:
         # If a variable needs the module, its own notice tells of the error.
-        with contextlib.suppress(Exception, SystemExit):
+        with suppress(Exception, SystemExit):
             importlib.import_module(name)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ..common.logs import suppress
 from . import bindings, cuda, mentions
 from .blame import name_problems
 from .decode import Decoder
@@ -96,7 +97,7 @@ def import_all(names: Iterable[str]) -> None:
     with silence(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The old process has shown them.
         for name in names:
-            with contextlib.suppress(Exception, SystemExit):
+            with suppress(Exception, SystemExit):
                 importlib.import_module(name)
 
 

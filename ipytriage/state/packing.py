@@ -1,6 +1,5 @@
 """A message and its large buffers, packed so that they outlive the process that packed them."""
 
-import contextlib
 import io
 import mmap
 import os
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.logs import suppress
 from .memory import Host, OtherMemory, address_of, prefer_huge_pages
 from .scope import StateError
 from .tokens import DescriptorToken, Outgoing, Stored
@@ -130,7 +130,7 @@ class Cargo:
         if self.file and self._mapping:
             self.file.close()
             # A slice that is still held somewhere keeps the mapping until it is collected.
-            with contextlib.suppress(BufferError):
+            with suppress(BufferError):
                 self.view.release()
                 self._mapping.close()
 
@@ -206,7 +206,7 @@ def _padded_chunks(buffers: list[tuple[int, Outgoing]]) -> Iterable[memoryview]:
 def _anonymous_file() -> int:
     # A memfd is not limited by the size of /dev/shm, which is 64 MB in Docker.
     if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             return os.memfd_create("ipytriage")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -1,7 +1,6 @@
 """Take out of a report what its owner would not want on a public tracker."""
 
 import bisect
-import contextlib
 import dataclasses
 import functools
 import os
@@ -13,6 +12,7 @@ from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
+from ..common.logs import suppress
 from ..report import LiveTensor, Notice, Report
 from .phrases import count
 from .secret_names import MASK
@@ -113,7 +113,7 @@ class _Masker:
         self.ordered: list[str] = []
         self.masked: set[str] = set()
         home = ""
-        with contextlib.suppress(RuntimeError):  # The user has none.
+        with suppress(RuntimeError):  # The user has none.
             home = str(Path.home()).rstrip("/")
         self.home = re.compile(rf"(?<![\w.])(?<!:/){re.escape(home)}(?![\w-])" if home else "(?!)")
 

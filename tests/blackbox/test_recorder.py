@@ -46,11 +46,11 @@ def test_a_childs_or_workers_death_is_not_the_kernels(kernel):
     kernel.run(f"%%isolate --backend fork\n{CRASH}")
     kernel.ok(
         f"""
-            import os
-            if not os.fork():
-                {CRASH}
-            os.wait()
-            """
+        import os
+        if not os.fork():
+            {CRASH}
+        os.wait()
+        """
     )
     kernel.restart()
     assert kernel.ok("%load_ext ipytriage").added == []

@@ -96,10 +96,10 @@ def test_a_write_to_read_only_memory_can_be_fixed(shared_kernel, workaround):
 def test_values_that_do_not_reach_the_call_are_not_blamed(shared_kernel, line):
     shared_kernel.ok(
         """
-            import ctypes, numpy as np
-            results, sound, mask = [], np.ones(4)[::-1], np.full(3, np.nan)
-            batch = {'ids': np.arange(4), 'labels': mask}
-            """
+        import ctypes, numpy as np
+        results, sound, mask = [], np.ones(4)[::-1], np.full(3, np.nan)
+        batch = {'ids': np.arange(4), 'labels': mask}
+        """
     )
     shared_kernel.run(f"%%isolate\n{line}")
     report = shared_kernel.report()
@@ -253,12 +253,12 @@ def load():
 def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
     shared_kernel.run(
         """
-            %%isolate
-            import ctypes
-            names = [b'a', 31337]
-            for name in names:
-                ctypes.string_at(name)
-            """
+        %%isolate
+        import ctypes
+        names = [b'a', 31337]
+        for name in names:
+            ctypes.string_at(name)
+        """
     )
     shared_kernel.ok("%triage locate --yes")
     shared_kernel.ok("%triage export cause.json --overwrite")
@@ -338,16 +338,16 @@ def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel,
 def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):
     shared_kernel.ok(
         """
-            import hashlib, time
-            from concurrent.futures import ThreadPoolExecutor
-            began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))
-            """
+        import hashlib, time
+        from concurrent.futures import ThreadPoolExecutor
+        began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))
+        """
     )
     shared_kernel.ok(
         """
-            %%isolate --hang 0.7
-            ThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()
-            """
+        %%isolate --hang 0.7
+        ThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()
+        """
     )
 
 

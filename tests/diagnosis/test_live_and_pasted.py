@@ -90,10 +90,10 @@ def test_a_script_keeps_a_fatal_line_that_long_stacks_follow(tmp_path):
 def test_a_live_crash_names_the_package_with_its_version(shared_kernel):
     shared_kernel.run(
         """
-            %%isolate --discard
-            import pyarrow
-            print(pyarrow.foreign_buffer(16, 8).equals(pyarrow.py_buffer(bytes(8))))
-            """
+        %%isolate --discard
+        import pyarrow
+        print(pyarrow.foreign_buffer(16, 8).equals(pyarrow.py_buffer(bytes(8))))
+        """
     )
     (only,) = shared_kernel.report()["diagnoses"]
     version = shared_kernel.evaluate("__import__('importlib.metadata').metadata.version('pyarrow')")

@@ -106,10 +106,10 @@ def test_a_loader_from_an_earlier_cell(shared_kernel, maker):
     assert (
         shared_kernel.run(
             """
-                %%isolate --discard
-                ring = lib.reader_open()
-                print(len(list(batches())))
-                """
+            %%isolate --discard
+            ring = lib.reader_open()
+            print(len(list(batches())))
+            """
         ).error
         == "RuntimeError"
     )

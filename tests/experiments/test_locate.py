@@ -140,11 +140,11 @@ def test_a_failure_that_does_not_come_again_gets_no_cause(shared_kernel, tmp_pat
     (tmp_path / "once").touch()
     shared_kernel.run(
         f"""
-            import os
-            for n in range(3):
-                if n == 2 and os.path.exists('{tmp_path}/once'):
-                    os.remove('{tmp_path}/once'); {CRASH}
-            """
+        import os
+        for n in range(3):
+            if n == 2 and os.path.exists('{tmp_path}/once'):
+                os.remove('{tmp_path}/once'); {CRASH}
+        """
     )
     assert "did not fail in the same way: it finished" in why_not(locate(shared_kernel)[1])
 
@@ -152,12 +152,12 @@ def test_a_failure_that_does_not_come_again_gets_no_cause(shared_kernel, tmp_pat
 def test_damage_from_an_earlier_cell_is_not_pinned_on_this_one(kernel):
     kernel.ok(
         """
-            import ctypes
-            libc = ctypes.CDLL(None)
-            libc.calloc.restype = ctypes.POINTER(ctypes.c_long)
-            counts = libc.calloc(300, 8)
-            counts[-1] += 2
-            """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = ctypes.POINTER(ctypes.c_long)
+        counts = libc.calloc(300, 8)
+        counts[-1] += 2
+        """
     )
     kernel.run("x = 1\nlibc.free(counts)")
     cause = locate(kernel)[1]["cause"]
@@ -168,11 +168,11 @@ def test_it_asks_first_and_acts_on_the_last_failure(shared_kernel, tmp_path):
     runs = tmp_path / "runs"
     shared_kernel.run(
         f"""
-            open('{runs}', 'a').write('x')
-            import ctypes
-            for name in (b'a', 16):
-                ctypes.string_at(name)
-            """
+        open('{runs}', 'a').write('x')
+        import ctypes
+        for name in (b'a', 16):
+            ctypes.string_at(name)
+        """
     )
     shared_kernel.ok("%%isolate\nfinished = True")
     assert "Nothing was run" in shared_kernel.ok("%triage locate", answers=["n"]).added_text

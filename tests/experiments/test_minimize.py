@@ -129,10 +129,10 @@ def test_cells_of_other_shapes(shared_kernel, shape):
     cell, minimal, needs = SHAPES[shape]
     shared_kernel.ok(
         """
-            import ctypes
-            größe = 8
-            def peek(address): ctypes.string_at(address)
-            """
+        import ctypes
+        größe = 8
+        def peek(address): ctypes.string_at(address)
+        """
     )
     shared_kernel.run(f"%%isolate\n{cell}")
     shared_kernel.ok("%triage minimize --yes")
@@ -182,11 +182,11 @@ def test_a_cell_that_reads_by_relative_path(shared_kernel, path, notices):
     path = path.format(shared_kernel.folder.name)
     shared_kernel.run(
         f"""
-            %%isolate
-            import ctypes
-            x = 1
-            ctypes.string_at(int(open({path!r}).read()))
-            """
+        %%isolate
+        import ctypes
+        x = 1
+        ctypes.string_at(int(open({path!r}).read()))
+        """
     )
     shared_kernel.ok("%triage minimize --yes")
     assert "x = 1" not in shared_kernel.report()["minimal_cell"]

@@ -173,10 +173,10 @@ def test_retries_stop_when_nothing_moves(shared_kernel):
     assert (
         shared_kernel.run(
             f"""
-                %%isolate --retry 50
-                print('ran')
-                {CRASH}
-                """
+            %%isolate --retry 50
+            print('ran')
+            {CRASH}
+            """
         ).stdout
         == "ran\n" * 2
     )

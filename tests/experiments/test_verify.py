@@ -97,10 +97,10 @@ def test_it_asks_first_and_tells_of_changes(shared_kernel):
     shared_kernel.ok("data = [1]")
     shared_kernel.run(
         f"""
-            %%isolate
-            open('ran.txt', 'a').write(str(len(data)))
-            {CRASH}
-            """
+        %%isolate
+        open('ran.txt', 'a').write(str(len(data)))
+        {CRASH}
+        """
     )
     shared_kernel.ok("data.append(2)")
     for command in ("verify", "minimize"):
@@ -188,10 +188,10 @@ def test_a_retry_is_verified_with_its_checkpoints(shared_kernel, backend, turns,
     shared_kernel.ok(LEAK)
     shared_kernel.run(
         f"""
-            %%isolate --backend {backend}
-            for n in range({turns}):
-                turn(); done.append(n); print(n)
-            """
+        %%isolate --backend {backend}
+        for n in range({turns}):
+            turn(); done.append(n); print(n)
+        """
     )
     assert shared_kernel.ok("%triage verify --yes").stdout == ""
     (retry,) = [

@@ -48,9 +48,9 @@ def test_a_sticky_cuda_error_rolls_back(kernel):
 def test_a_users_thread_does_not_rule_out_a_fork(kernel):
     kernel.ok(
         """
-            import threading
-            threading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()
-            """
+        import threading
+        threading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()
+        """
     )
     assert chosen(kernel)[0] == "fork"
 
@@ -63,10 +63,10 @@ def test_used_thread_pools_still_run_in_parallel(kernel, backend):
         """)
     kernel.ok(
         """
-            import numpy as np, torch
-            from sklearn.cluster import KMeans
-            from threadpoolctl import threadpool_info
-            """
+        import numpy as np, torch
+        from sklearn.cluster import KMeans
+        from threadpoolctl import threadpool_info
+        """
     )
     in_place = kernel.ok(work).stdout
     assert kernel.ok(f"%%isolate --backend {backend} --timeout 60\n{work}").stdout == in_place
@@ -76,10 +76,10 @@ def test_used_thread_pools_still_run_in_parallel(kernel, backend):
 def test_env_reaches_the_new_interpreter_only(kernel):
     result = kernel.ok(
         """
-            %%isolate --env PYTHONOPTIMIZE=1 --env 'A=$x {y}'
-            import os, sys
-            print(sys.flags.optimize, os.environ['A'])
-            """
+        %%isolate --env PYTHONOPTIMIZE=1 --env 'A=$x {y}'
+        import os, sys
+        print(sys.flags.optimize, os.environ['A'])
+        """
     )
     assert result.stdout == "1 $x {y}\n"
     assert kernel.evaluate("os.environ.get('A')") is None
@@ -94,10 +94,10 @@ def test_the_spare_follows_the_kernel(kernel):
     (kernel.folder / "mine.py").write_text("def version(): return 1")
     kernel.ok(
         """
-            import importlib, os, sys, mine
-            sys.path.append(os.getcwd())
-            os.mkdir('sub')
-            """
+        import importlib, os, sys, mine
+        sys.path.append(os.getcwd())
+        os.mkdir('sub')
+        """
     )
     assert kernel.ok(cell).stdout.startswith("None 1")
     (kernel.folder / "mine.py").write_text("def version(): return 22")
@@ -116,11 +116,11 @@ def test_the_spare_follows_autoreload(kernel):
     path.write_text(source.format(1))
     kernel.ok(
         """
-            %load_ext autoreload
-            %autoreload 2
-            import mine
-            thing = mine.Thing()
-            """
+        %load_ext autoreload
+        %autoreload 2
+        import mine
+        thing = mine.Thing()
+        """
     )
     assert kernel.ok(cell).value == "(1, 1)"
     path.write_text(source.format(22))

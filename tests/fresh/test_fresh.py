@@ -118,10 +118,10 @@ def test_a_spare_keeps_no_copy_of_a_modules_model(kernel):
 def test_a_widget_that_has_travelled_tells_the_front_end_of_a_change(shared_kernel):
     shared_kernel.ok(
         f"""
-            {FRESH}
-            import ipywidgets
-            slider = ipywidgets.IntSlider()
-            """
+        {FRESH}
+        import ipywidgets
+        slider = ipywidgets.IntSlider()
+        """
     )
     model = shared_kernel.evaluate("slider.model_id")
     assert widget_updates(shared_kernel.ok(f"{FRESH}\nslider.max = 50"), model) == [{"max": 50}]

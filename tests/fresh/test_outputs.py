@@ -132,10 +132,10 @@ def test_a_flood_is_bounded(kernel):
     kernel.ok("%config TriageMagics.output_limit = 100_000")
     result = kernel.run(
         """
-            %%isolate --timeout 1.5
-            while True:
-                print('x' * 1000)
-            """
+        %%isolate --timeout 1.5
+        while True:
+            print('x' * 1000)
+        """
     )
     assert len(result.stdout) < 2_000_000
     assert "output-dropped" in [notice["code"] for notice in kernel.report()["notices"]]
@@ -162,9 +162,9 @@ def test_a_long_cell_has_a_gauge_that_goes(shared_kernel):
 def test_debug_logging_shows_nothing_of_ours(kernel, backend):
     kernel.ok(
         """
-            import asyncio, logging
-            logging.basicConfig(level=logging.DEBUG, format='%(message)s')
-            """
+        import asyncio, logging
+        logging.basicConfig(level=logging.DEBUG, format='%(message)s')
+        """
     )
     cell = "logging.debug('mine'); task = asyncio.ensure_future(asyncio.sleep(0)); await task"
     assert kernel.ok(f"%%isolate --backend {backend}\n{cell}").stderr == "mine\n"

@@ -44,10 +44,10 @@ def test_a_cell_that_finishes_runs_in_place(kernel):
     place = kernel.evaluate("os.getpid(), model.weight.data_ptr()")
     result = kernel.ok(
         """
-            %%isolate
-            step(); next(rows); ipytriage.checkpoint()
-            inside = os.getpid(), model.weight.data_ptr()
-            """
+        %%isolate
+        step(); next(rows); ipytriage.checkpoint()
+        inside = os.getpid(), model.weight.data_ptr()
+        """
     )
     assert (kernel.report()["backend"], result.added) == ("fork", [])
     assert kernel.evaluate("inside, next(rows)") == (place, 1)
@@ -63,10 +63,10 @@ def test_an_error_that_does_not_stick_is_an_ordinary_one(kernel):
     pid = kernel.evaluate("os.getpid()")
     assert kernel.run(
         """
-            %%isolate
-            kept = 1
-            torch.ones(1, device='cuda:99')
-            """
+        %%isolate
+        kept = 1
+        torch.ones(1, device='cuda:99')
+        """
     ).error not in (
         None,
         "CellCrashed",
@@ -88,10 +88,10 @@ def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_r
     )
     kernel.ok(
         """
-            row, pinned, rows = model.bias.detach()[1:], torch.arange(4.).pin_memory(), (n for n in range(5))
-            own = torch.Generator('cuda').manual_seed(3); torch.rand(9, device='cuda', generator=own)
-            own_state = own.get_state().tolist()
-            """
+        row, pinned, rows = model.bias.detach()[1:], torch.arange(4.).pin_memory(), (n for n in range(5))
+        own = torch.Generator('cuda').manual_seed(3); torch.rand(9, device='cuda', generator=own)
+        own_state = own.get_state().tolist()
+        """
     )
     report = dies(
         kernel,
@@ -119,16 +119,16 @@ def test_after_an_assert_in_an_ordinary_cell_only_current_copies_come_back(kerne
     kernel.ok("%config TriageMagics.gpu_copy_limit = '1M'")
     kernel.ok(
         """
-            frozen, trained = (torch.ones(3 * 2**20, device='cuda') for _ in 'ab')
-            small = torch.ones(2, device='cuda')
-            """
+        frozen, trained = (torch.ones(3 * 2**20, device='cuda') for _ in 'ab')
+        small = torch.ones(2, device='cuda')
+        """
     )
     kernel.ok("%%isolate\npass")
     kernel.ok(
         """
-            trained += 1; small += 1
-            unsaved = {'tensor': torch.ones(2**20, device='cuda'), 'count': 7}
-            """
+        trained += 1; small += 1
+        unsaved = {'tensor': torch.ones(2**20, device='cuda'), 'count': 7}
+        """
     )
     # The cell ends without an error, since the device reports it late and the cell has swallowed it.
     report = dies(
@@ -157,11 +157,11 @@ def test_a_crash_beside_a_worker_frees_the_device_and_keeps_the_checkpoint(kerne
     kernel.ok(BIG)
     kernel.ok(
         """
-            class Foreign:
-                __cuda_array_interface__ = {}
-                def __reduce__(self): os.abort()
-            foreign = Foreign()
-            """
+        class Foreign:
+            __cuda_array_interface__ = {}
+            def __reduce__(self): os.abort()
+        foreign = Foreign()
+        """
     )
     cell = f"""%%isolate
 import signal
@@ -226,11 +226,11 @@ threading.Thread(target=work).start()
 def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_back(kernel):
     kernel.ok(
         """
-            import itertools
-            class Bomb(itertools.count):
-                def __reduce__(self): os.abort()
-            bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7
-            """
+        import itertools
+        class Bomb(itertools.count):
+            def __reduce__(self): os.abort()
+        bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7
+        """
     )
     assert "no-gpu" in codes(dies(kernel, f"x += 1; count = 8\n{ASSERT}"))
     assert kernel.evaluate("count") == 7
@@ -241,15 +241,15 @@ def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_bac
 def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
     kernel.ok(
         """
-            %config TriageMagics.gpu_copy_limit = '0'
-            x = torch.ones(2**22, device='cuda')
-            """
+        %config TriageMagics.gpu_copy_limit = '0'
+        x = torch.ones(2**22, device='cuda')
+        """
     )
     kernel.ok(
         """
-            from unittest import mock
-            full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()
-            """
+        from unittest import mock
+        full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()
+        """
     )
     result = kernel.run("%%isolate\nprint('ran')")
     refused = kernel.run("%triage restart")
@@ -296,9 +296,9 @@ def test_restart_frees_leaked_memory_and_keeps_what_fills_most_of_the_device(ker
 def test_restart_with_a_dead_context_gives_no_stale_tensor(kernel):
     kernel.ok(
         """
-            %config TriageMagics.protect = False
-            x, count = torch.ones(3, device='cuda'), 7
-            """
+        %config TriageMagics.protect = False
+        x, count = torch.ones(3, device='cuda'), 7
+        """
     )
     kernel.ok("%%isolate\npass")
     assert kernel.run(f"x += 1\n{ASSERT}").error not in (None, "CellCrashed")

@@ -139,12 +139,12 @@ def test_debug_opens_the_dead_frames_and_survives_a_second_crash(start_kernel, p
     kernel = start_kernel(python=python)
     kernel.run(
         f"""
-            def read(rows):
-                total = sum(rows)
-                {CRASH}
-            batch = [1, 2, 39]
-            read(batch)
-            """
+        def read(rows):
+            total = sum(rows)
+            {CRASH}
+        batch = [1, 2, 39]
+        read(batch)
+        """
     )
     lines, errors = debug(kernel, "p total", "up", "p batch.pop()", "down", "ctypes.string_at(8)")
     assert {"42", "39"} <= set(lines) and "Only the debugger has ended" in errors
@@ -190,12 +190,12 @@ def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_n
 def test_debug_opens_the_thread_that_crashed(shared_kernel):
     shared_kernel.run(
         f"""
-            import threading
-            def work(part):
-                {CRASH}
-            thread = threading.Thread(target=work, args=[12])
-            thread.start(); thread.join()
-            """
+        import threading
+        def work(part):
+            {CRASH}
+        thread = threading.Thread(target=work, args=[12])
+        thread.start(); thread.join()
+        """
     )
     assert "12" in debug(shared_kernel, "p part", "q")[0]
 
@@ -204,11 +204,11 @@ def test_the_copy_lasts_until_the_next_death_and_no_longer_than_the_kernel(start
     kernel = start_kernel()
     kernel.run(
         f"""
-            import fcntl
-            lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
-            first = [1]
-            {CRASH}
-            """
+        import fcntl
+        lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
+        first = [1]
+        {CRASH}
+        """
     )
     (first,) = post_mortem_copies(kernel)
     kernel.ok("import fcntl; fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)")
@@ -252,10 +252,10 @@ def test_the_copy_gives_way_when_memory_is_short(start_kernel, tmp_path):
     machine.set_available(250 * 2**20)
     kernel.run(
         """
-            %%isolate --memory-limit 150M
-            import time
-            work = b'x' * 2**28; time.sleep(600)
-            """
+        %%isolate --memory-limit 150M
+        import time
+        work = b'x' * 2**28; time.sleep(600)
+        """
     )
     assert (kernel.report()["stopped_by"], post_mortem_copies(kernel)) == ("memory-limit", [])
     assert "memory that the next cell needs" in words(kernel.run("%triage keep work"))
@@ -265,10 +265,10 @@ def test_pdb_on_opens_the_debugger_at_an_isolated_death_and_points_to_it_at_anot
     kernel.ok("%pdb on")
     result = kernel.run(
         f"""
-            %%isolate
-            count = 41
-            {CRASH}
-            """,
+        %%isolate
+        count = 41
+        {CRASH}
+        """,
         answers=["p count + 1", "q"],
     )
     assert (result.error, "42" in result.stdout.splitlines()) == ("CellCrashed", True)

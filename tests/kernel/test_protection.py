@@ -18,7 +18,7 @@ from ..support.processes import has_ended
 from ..support.stuck import stuck_library
 from ..support.text import dedented
 
-PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].desk.runner.protection"
+PROTECTION = "get_ipython().magics_manager.registry['TriageMagics'].controller.runner.protection"
 OPENAT = ("257 ", "56 ")  # On x86-64, and on aarch64.
 BUTTONS = f"""
 import ipywidgets
@@ -220,11 +220,11 @@ def test_the_cell_that_loads_it(start_kernel):
     kernel = start_kernel(load=False)
     result = kernel.run(
         f"""
-            early = 1
-            %load_ext ipytriage
-            late = 2
-            {SEGFAULT}
-            """
+        early = 1
+        %load_ext ipytriage
+        late = 2
+        {SEGFAULT}
+        """
     )
     assert result.traceback.endswith(
         "in line 4 of this cell; your variables are as they were before line 3 of this cell"
@@ -385,10 +385,10 @@ def test_its_workarounds_can_be_verified(front):
     front.ok("address = 8")
     front.run(
         """
-            import ctypes
-            unused = 1
-            ctypes.string_at(address)
-            """
+        import ctypes
+        unused = 1
+        ctypes.string_at(address)
+        """
     )
     front.ok("%triage minimize --yes")
     assert "unused" not in last(front)["minimal_cell"]
@@ -434,10 +434,10 @@ def test_without_ptrace(start_kernel, tmp_path):
     assert (
         front.run(
             f"""
-                %%isolate
-                x = 'changed'
-                {SEGFAULT}
-                """
+            %%isolate
+            x = 'changed'
+            {SEGFAULT}
+            """
         ).error
         == "CellCrashed"
     )

@@ -495,10 +495,10 @@ def test_nothing_outlives_the_proxy(start_kernel, number, busy):
     if busy:
         front.submit(
             """
-                import ctypes
-                print('started', flush=True)
-                ctypes.CDLL(None).sleep(600)
-                """
+            import ctypes
+            print('started', flush=True)
+            ctypes.CDLL(None).sleep(600)
+            """
         )
         front.printed("started")
     family = descendants(front.kernel.pid)

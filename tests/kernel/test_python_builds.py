@@ -20,10 +20,10 @@ def test_logs_and_shared_memory_need_none_of_it(start_kernel, python):
     assert (
         kernel.run(
             f"""
-                %%isolate
-                print('one', file=log, flush=True)
-                {SEGFAULT}
-                """
+            %%isolate
+            print('one', file=log, flush=True)
+            {SEGFAULT}
+            """
         ).error
         == "CellCrashed"
     )

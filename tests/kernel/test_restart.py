@@ -97,11 +97,11 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
 
     result = front.ok(
         f"""
-            before = os.getpid()
-            {RESTART}
-            print(before != os.getpid(), _ is items)
-            'done'
-            """
+        before = os.getpid()
+        {RESTART}
+        print(before != os.getpid(), _ is items)
+        'done'
+        """
     )
 
     assert (result.stdout, result.stderr, result.value) == ("True True\n", "", "'done'")
@@ -145,7 +145,7 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
     assert front.complete("divi") == ["divide"]
 
     assert front.evaluate("__import__('ipytriage').last().signal") == "SIGSEGV"
-    assert front.evaluate(f"{registry}['TriageMagics'].desk.can_rerun(__import__('ipytriage').last())")
+    assert front.evaluate(f"{registry}['TriageMagics'].controller.can_rerun(__import__('ipytriage').last())")
     assert front.run(f"items.clear()\n{SEGFAULT}").error == "CellCrashed"
     front.crash(f"items.clear()\n{SEGFAULT}")
     assert front.evaluate("items[:2]") == [1, 2]
@@ -192,17 +192,17 @@ def test_run_all_goes_on_from_the_first_cell_and_aborts_after_an_error(start_ker
 def test_what_cannot_come_is_named_with_its_cells(front):
     made = front.ok(
         """
-            import socket, subprocess
-            numbers = (n for n in range(3))
-            holder = {'kept': 1}
-            """
+        import socket, subprocess
+        numbers = (n for n in range(3))
+        holder = {'kept': 1}
+        """
     )
     filled = front.ok(
         """
-            %%isolate
-            holder['line'] = socket.socket()
-            program = subprocess.Popen(['sleep', '600'])
-            """
+        %%isolate
+        holder['line'] = socket.socket()
+        program = subprocess.Popen(['sleep', '600'])
+        """
     )
     first, second = made.reply["execution_count"], filled.reply["execution_count"]
     front.ok("log = open('log.txt', 'w')\nlog.write('one ')")
@@ -267,9 +267,9 @@ def command_of(pid):
 def test_it_is_refused_without_room_for_a_second_copy(front):
     front.ok(
         """
-            from ipytriage.monitor import Ceiling
-            room, data = Ceiling.room, __import__('numpy').ones(2**20)
-            """
+        from ipytriage.monitor import Ceiling
+        room, data = Ceiling.room, __import__('numpy').ones(2**20)
+        """
     )
     old = front.pid()
     result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")
@@ -331,9 +331,9 @@ def test_without_a_child_kernel_it_says_so(start_kernel):
     kernel = start_kernel(load=False)
     kernel.ok(
         """
-            import subprocess; program = subprocess.Popen(['sleep', '600'])
-            %load_ext ipytriage
-            """
+        import subprocess; program = subprocess.Popen(['sleep', '600'])
+        %load_ext ipytriage
+        """
     )
     result = kernel.run(RESTART)
     assert result.error == "UsageError" and "needs a child kernel" in result.stderr
@@ -385,10 +385,10 @@ def test_a_full_device_keeps_its_tensors_and_loses_its_leak(start_kernel, tmp_pa
     kernel = start_kernel(**device.environment)
     kernel.ok(
         f"""
-            import ctypes, torch
-            weights = torch.full(({15 * MIB},), 3.0, device='cuda')
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({9 * MIB}, device='cuda')));
-            """
+        import ctypes, torch
+        weights = torch.full(({15 * MIB},), 3.0, device='cuda')
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({9 * MIB}, device='cuda')));
+        """
     )
     assert device.used() >= 100 * MIB
     result = kernel.ok(RESTART)

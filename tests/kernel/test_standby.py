@@ -79,11 +79,11 @@ def test_a_revived_thread_has_all_its_settings(front):
     library = compile_library(front.folder, "settings", SETTINGS, "-w", "-Wl,--no-as-needed", "-lm")
     front.ok(
         f"""
-            import ctypes
-            lib = ctypes.CDLL({str(library)!r})
-            lib.ask.restype = ctypes.c_char_p
-            lib.start()
-            """
+        import ctypes
+        lib = ctypes.CDLL({str(library)!r})
+        lib.ask.restype = ctypes.c_char_p
+        lib.start()
+        """
     )
     before = front.evaluate("lib.ask()")
     assert before.startswith(b"settled 42 1 2048 0x")
@@ -94,10 +94,10 @@ def test_a_revived_thread_has_all_its_settings(front):
 def test_a_pools_thread_that_crashed_on_the_cells_work_is_revived(front):
     front.ok(
         """
-            import concurrent.futures, ctypes
-            pool = concurrent.futures.ThreadPoolExecutor(1)
-            pool.submit(int)
-            """
+        import concurrent.futures, ctypes
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        pool.submit(int)
+        """
     )
     assert front.crash("pool.submit(ctypes.string_at, 8).result()") == []
     assert front.evaluate("pool.submit(int, '5').result(30)") == 5
@@ -188,10 +188,10 @@ def test_no_trace_leaves_ptrace_free_and_the_cell_protected(front):
     assert front.evaluate(tracer) == 0
     result = front.run(
         f"""
-            %%isolate --no-trace
-            x = 1
-            {SEGFAULT}
-            """
+        %%isolate --no-trace
+        x = 1
+        {SEGFAULT}
+        """
     )
     assert "line 3 of this cell" in result.traceback
     assert (codes(front.kernel.report()["notices"]), front.evaluate("'x' in dir()")) == (["no-trace"], False)
@@ -413,11 +413,11 @@ def test_with_its_standby_killed_a_crash_ends_the_kernel_and_the_black_box_tells
     others = {front.pid(), helpers(front.kernel)[0]}
     front.submit(
         f"""
-            %%isolate
-            print('ready', flush=True)
-            wait_for('go')
-            {SEGFAULT}
-            """
+        %%isolate
+        print('ready', flush=True)
+        wait_for('go')
+        {SEGFAULT}
+        """
     )
     front.printed("ready")
     for standby in descendants(front.kernel.pid) - others:

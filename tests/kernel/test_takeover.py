@@ -174,10 +174,10 @@ def test_a_file_holds_what_was_committed(start_kernel, tmp_path, name, mode, the
         assert front.run("con.close()").error != "CellCrashed"
         front.ok(
             """
-                import gc
-                del con
-                gc.collect()
-                """
+            import gc
+            del con
+            gc.collect()
+            """
         )
         assert read_elsewhere(store, front.folder) == expected
 

@@ -133,10 +133,10 @@ def test_a_cells_own_out_of_memory_error_is_an_ordinary_exception(kernel):
     assert (
         kernel.run(
             f"""
-                {FRESH}
-                small = small + 1
-                filled(500)
-                """
+            {FRESH}
+            small = small + 1
+            filled(500)
+            """
         ).error
         == "OutOfMemoryError"
     )
@@ -219,9 +219,9 @@ def test_tensors_that_cannot_go_back_keep_their_values_on_the_cpu(kernel, leave_
 def test_the_host_is_asked_for_room_and_holds_one_copy(kernel, room, cell, fits):
     kernel.ok(
         """
-            from ipytriage.state import memory as _memory
-            big = filled(60); _real = _memory.Host.room
-            """
+        from ipytriage.state import memory as _memory
+        big = filled(60); _real = _memory.Host.room
+        """
     )
     kernel.ok(f"_rooms = iter([{room * MIB}]); _memory.Host.room = lambda: next(_rooms, 20 * 2**20)")
     result = kernel.run(f"{FRESH}\n{cell}")
@@ -236,11 +236,11 @@ def test_only_a_context_that_fails_again_is_dead(kernel):
     assert (
         kernel.run(
             f"""
-                {FRESH}
-                x += 1
-                try: {ASSERT}
-                except RuntimeError: pass
-                """
+            {FRESH}
+            x += 1
+            try: {ASSERT}
+            except RuntimeError: pass
+            """
         ).error
         == "CellCrashed"
     )
@@ -272,9 +272,9 @@ def test_the_older_precision_switches_stay_consistent_with_the_newer(kernel):
     kernel.ok("torch.set_float32_matmul_precision('high'); matmul = torch.backends.cuda.matmul")
     kernel.ok(
         f"""
-            {FRESH}
-            seen = matmul.allow_tf32; torch.backends.cuda.matmul.allow_tf32 = False
-            """
+        {FRESH}
+        seen = matmul.allow_tf32; torch.backends.cuda.matmul.allow_tf32 = False
+        """
     )
     assert kernel.evaluate("seen, matmul.allow_tf32, matmul.fp32_precision") == (True, False, "ieee")
     kernel.ok("torch.set_float32_matmul_precision('highest')")

@@ -13,9 +13,9 @@ class Key:
 members, ordered = {1, 2}, collections.OrderedDict(a=1, b=2)""")
     result = shared_kernel.ok(
         f"""
-            {FRESH}
-            members.clear(); members.add(Key()); del ordered['a']; ordered[Key()] = 3
-            """
+        {FRESH}
+        members.clear(); members.add(Key()); del ordered['a']; ordered[Key()] = 3
+        """
     )
     assert "as it was before the cell" in result.added_text
     assert shared_kernel.evaluate("members, list(ordered.items())") == ({1, 2}, [("a", 1), ("b", 2)])

@@ -82,10 +82,10 @@ def test_random_graphs(shared_kernel, backend):
     shared_kernel.ok(PLAYGROUND)
     result = shared_kernel.ok(
         f"""
-            %%isolate --backend {backend}
-            for seed, pool in zip(SEEDS, pools):
-                play(seed, pool)
-            """
+        %%isolate --backend {backend}
+        for seed, pool in zip(SEEDS, pools):
+            play(seed, pool)
+        """
     )
     assert result.added == []
     differing = "[s for s, a, b, c, d in zip(SEEDS, pools, unnamed, twins, unnamed_twins) if shape([a, b]) != shape([c, d])]"

@@ -127,10 +127,10 @@ def test_a_mapped_file_that_is_shortened(shared_kernel, mapped):
 def test_a_write_to_a_private_mapping_does_not_reach_the_file(shared_kernel):
     shared_kernel.ok(
         """
-            import mmap
-            with open('kept.bin', 'w+b', 0) as file:
-                file.write(b'ab'); private = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
-            """
+        import mmap
+        with open('kept.bin', 'w+b', 0) as file:
+            file.write(b'ab'); private = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
+        """
     )
     shared_kernel.ok(f"{FRESH}\nprivate[:1] = b'x'")
     assert shared_kernel.evaluate("private[:], open('kept.bin').read()") == (b"xb", "ab")
@@ -139,17 +139,17 @@ def test_a_write_to_a_private_mapping_does_not_reach_the_file(shared_kernel):
 def test_named_shared_memory_does_not_close_a_descriptor_by_the_childs_number(shared_kernel):
     shared_kernel.ok(
         """
-            import os
-            from multiprocessing.shared_memory import SharedMemory
-            old = SharedMemory(None, True, 8)
-            """
+        import os
+        from multiprocessing.shared_memory import SharedMemory
+        old = SharedMemory(None, True, 8)
+        """
     )
     assert (
         shared_kernel.ok(
             f"""
-                {FRESH}
-                old.buf[0] = 5; new = object.__new__(SharedMemory); vars(new).update(vars(old))
-                """
+            {FRESH}
+            old.buf[0] = 5; new = object.__new__(SharedMemory); vars(new).update(vars(old))
+            """
         ).added
         == []
     )
@@ -176,11 +176,11 @@ def test_the_walk_leaves_a_live_queue_in_order(shared_kernel):
 def test_a_queue_is_read_without_its_subclasss_methods(shared_kernel):
     shared_kernel.ok(
         """
-            import queue
-            class Tagged(queue.SimpleQueue):
-                def put(self, item): super().put([item])
-            jobs = Tagged(); jobs.put(1); jobs.put(2)
-            """
+        import queue
+        class Tagged(queue.SimpleQueue):
+            def put(self, item): super().put([item])
+        jobs = Tagged(); jobs.put(1); jobs.put(2)
+        """
     )
     assert shared_kernel.ok(f"{FRESH}\njobs.put(3); jobs.get()").value == "[1]"
     assert shared_kernel.evaluate("jobs.get(), jobs.get(), jobs.empty()") == ([2], [3], True)

@@ -70,11 +70,11 @@ def test_a_replaced_object_that_is_still_held_has_a_notice(shared_kernel):
 def test_rollback_is_real(shared_kernel, backend):
     shared_kernel.ok(
         """
-            import mmap, os, random, torch
-            open('r.txt', 'w').write('x' * 50_000 + 'end')
-            file, shared, anonymous = open('r.txt', 'rb', 0), torch.zeros(3).share_memory_(), mmap.mmap(-1, 10)
-            (batch,) = torch.utils.data.DataLoader(torch.zeros(2), 2, num_workers=1); state = random.getstate()
-            """
+        import mmap, os, random, torch
+        open('r.txt', 'w').write('x' * 50_000 + 'end')
+        file, shared, anonymous = open('r.txt', 'rb', 0), torch.zeros(3).share_memory_(), mmap.mmap(-1, 10)
+        (batch,) = torch.utils.data.DataLoader(torch.zeros(2), 2, num_workers=1); state = random.getstate()
+        """
     )
     writes = (
         "file.read(); shared += 1; batch += 1; anonymous[0] = 1; random.random(); os.environ['LOST'] = '1'"
@@ -87,16 +87,16 @@ def test_rollback_is_real(shared_kernel, backend):
 def test_a_death_leaves_a_shared_value_and_its_lock_as_they_were(shared_kernel, backend):
     shared_kernel.ok(
         """
-            import multiprocessing
-            value, raw = multiprocessing.Value('i'), multiprocessing.RawArray('b', 2)
-            """
+        import multiprocessing
+        value, raw = multiprocessing.Value('i'), multiprocessing.RawArray('b', 2)
+        """
     )
     result = shared_kernel.run(
         f"""
-            %%isolate --backend {backend}
-            value.value = raw[0] = 1; value.acquire()
-            {CRASH}
-            """
+        %%isolate --backend {backend}
+        value.value = raw[0] = 1; value.acquire()
+        {CRASH}
+        """
     )
     assert result.error == "CellCrashed"
     assert shared_kernel.evaluate("value.acquire(False), value.get_obj().value, raw[:]") == (True, 0, [0, 0])
@@ -105,10 +105,10 @@ def test_a_death_leaves_a_shared_value_and_its_lock_as_they_were(shared_kernel, 
 def test_what_the_cell_deletes_is_freed(shared_kernel, backend):
     shared_kernel.ok(
         """
-            import gc, weakref
-            class Big: pass
-            big = Big(); watch = weakref.ref(big); gc.disable()
-            """
+        import gc, weakref
+        class Big: pass
+        big = Big(); watch = weakref.ref(big); gc.disable()
+        """
     )
     shared_kernel.ok(f"%%isolate --backend {backend}\ndel big")
     assert shared_kernel.evaluate("watch() is None, gc.enable()") == (True, None)
@@ -117,9 +117,9 @@ def test_what_the_cell_deletes_is_freed(shared_kernel, backend):
 def test_a_library_whose_settings_cannot_be_read(kernel):
     kernel.ok(
         """
-            import sys, types
-            pandas = sys.modules['pandas'] = types.ModuleType('pandas')
-            """
+        import sys, types
+        pandas = sys.modules['pandas'] = types.ModuleType('pandas')
+        """
     )
     assert kernel.ok(f"{FRESH}\nx = 1").added == []
     assert "settings of pandas do not travel" in kernel.ok(f"{FRESH}\nimport pandas").added_text
@@ -135,10 +135,10 @@ def test_a_replaced_object_inside_one_that_cannot_be_refilled(shared_kernel, bac
 def test_a_seed_in_a_part_of_a_library_that_the_kernel_has_not_loaded(kernel, backend):
     kernel.ok(
         f"""
-            %%isolate --backend {backend}
-            import numpy as np
-            np.random.seed(4)
-            """
+        %%isolate --backend {backend}
+        import numpy as np
+        np.random.seed(4)
+        """
     )
     assert kernel.evaluate("np.random.rand() == np.random.RandomState(4).rand()")
 
@@ -147,10 +147,10 @@ def test_edits_to_sys_modules(shared_kernel, backend):
     shared_kernel.ok("import colorsys, json, sys; sys.modules.pop('old_name', 0)")
     shared_kernel.ok(
         f"""
-            %%isolate --backend {backend}
-            sys.modules['old_name'] = json
-            del sys.modules['colorsys']
-            """
+        %%isolate --backend {backend}
+        sys.modules['old_name'] = json
+        del sys.modules['colorsys']
+        """
     )
     assert shared_kernel.evaluate("sys.modules['old_name'] is json, 'colorsys' in sys.modules") == (
         True,
@@ -169,10 +169,10 @@ def test_a_process_group_stays_in_its_process(kernel):
     assert (
         kernel.ok(
             f"""
-                {FRESH}
-                {GROUP}
-                dist.destroy_process_group()
-                """
+            {FRESH}
+            {GROUP}
+            dist.destroy_process_group()
+            """
         ).added
         == []
     )

@@ -51,7 +51,7 @@ def standbys(kernel, lasting):
 
 def helpers(kernel):
     """The monitor's pid, and those of the spares."""
-    isolator = "get_ipython().magics_manager.registry['TriageMagics'].desk.isolator"
+    isolator = "get_ipython().magics_manager.registry['TriageMagics'].controller.isolator"
     return kernel.evaluate(f"{isolator}.monitor.pid, {isolator}.spares.pids")
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import signal
 import sys
 from collections.abc import Container
 
+from ..logs import suppress
 from .base import ProcessEntry, ProcessTable
 
 # These remove the shared memory of a dead process, and then end by themselves.
@@ -88,7 +88,7 @@ def is_janitor(command: str) -> bool:
 
 
 def send_signal(pid: int, number: int) -> bool:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
         return True
     return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import ctypes
 import linecache
 import threading
@@ -12,6 +11,7 @@ import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ...common.logs import suppress
 from ...monitor.agent import source
 from ...monitor.agent.buffers import buffer_of
 from ...monitor.agent.flaws import has_flaw, with_parts
@@ -91,7 +91,7 @@ class ValueProbe(Steps):
         if self._flaw != "read-only":
             self._origins.pop(key, None)
         if len(self._watched) < _MOST_WATCHED and key not in self._watched and self._flaw in _VERBS:
-            with contextlib.suppress(TypeError, RuntimeError):
+            with suppress(TypeError, RuntimeError):
                 if is_pointer or isinstance(value, (ctypes.c_void_p, ctypes._Pointer)):
                     self._watched[key] = lambda: value
                 # numpy refuses to resize an array that is weakly referenced, and only its views can go stale.

@@ -1,12 +1,12 @@
 """What a cell leaves running or lying about when it ends."""
 
-import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
 import subprocess
 import threading
 
+from ...common.logs import suppress
 from ...report import Notice
 
 
@@ -14,7 +14,7 @@ def keep_temporary_files_in(scratch: str) -> None:
     """multiprocessing removes its folder at a normal exit only. The kernel removes `scratch` in any case."""
 
     def folder() -> str:
-        with contextlib.suppress(FileExistsError):
+        with suppress(FileExistsError):
             os.mkdir(scratch, 0o700)
         if os.lstat(scratch).st_uid != os.getuid():
             raise PermissionError(f"{scratch} belongs to another user")

@@ -1,6 +1,5 @@
 """Why a retry may not end as a run that never died would."""
 
-import contextlib
 import os
 import pickle
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
+from ...common.logs import suppress
 from ...report import Notice
 
 UNKNOWN = 0  # The checksum of an item that cannot be pickled.
@@ -94,7 +94,7 @@ def checksum(item: object) -> int:
     """A number that is the same for an equal item in another process, or UNKNOWN."""
     total = _Total()
     try:
-        with contextlib.suppress(_EnoughError):
+        with suppress(_EnoughError):
             _Sampler(total).dump(item)
     except Exception:  # An item's own pickling methods can raise anything.
         return UNKNOWN

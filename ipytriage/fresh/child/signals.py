@@ -9,6 +9,8 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from ...common.logs import suppress
+
 
 def shield_tracebacks(shell: Any) -> None:
     """IPython gives up on a traceback if anything is raised while it formats one."""
@@ -33,7 +35,7 @@ def mute_handlers() -> None:
 def _held(number: int) -> Iterator[None]:
     handler = signal.getsignal(number)
     with contextlib.ExitStack() as undo:
-        with contextlib.suppress(ValueError):  # Only the main thread runs handlers, or may set them.
+        with suppress(ValueError):  # Only the main thread runs handlers, or may set them.
             if callable(handler):
                 signal.signal(number, _ignore)
                 undo.callback(signal.signal, number, handler)

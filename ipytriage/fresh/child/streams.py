@@ -1,7 +1,6 @@
 """The child's standard streams. Nothing is buffered, so nothing printed before a death is lost."""
 
 import builtins
-import contextlib
 import ctypes
 import functools
 import getpass
@@ -11,6 +10,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ...common.logs import suppress
 from ..messages import Input
 from .link import KernelLink
 
@@ -20,7 +20,7 @@ UNBUFFERED = 2  # _IONBF
 def flush_native_streams() -> None:
     """Before a fork, what is still buffered would be written twice. Before `os._exit`, never."""
     for stream in (sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(OSError, ValueError):  # The user may have closed it.
+        with suppress(OSError, ValueError):  # The user may have closed it.
             if stream:
                 type(stream).flush(stream)
     ctypes.CDLL(None).fflush(None)

@@ -1,10 +1,10 @@
 """The descriptors that join a kernel and one child."""
 
-import contextlib
 import os
 import socket
 
 from ...common.channel import Channel
+from ...common.logs import suppress
 
 
 class ChildDescriptors:
@@ -28,7 +28,7 @@ class ChildDescriptors:
         os.set_blocking(self._answers, False)
 
     def take_answer(self) -> bool:
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             return bool(os.read(self._answers, 4096))
         return False
 

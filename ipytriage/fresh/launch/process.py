@@ -1,8 +1,9 @@
 """A running child, as its supervisor holds it."""
 
-import contextlib
 import os
 import signal
+
+from ...common.logs import suppress
 
 
 class Child:
@@ -25,10 +26,10 @@ class Child:
 
     def kill(self) -> None:
         """End the child and its process group."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):
             if not self._ended:
                 os.kill(self.pid, signal.SIGKILL)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:

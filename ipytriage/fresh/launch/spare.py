@@ -1,6 +1,5 @@
 """The kernel's hold on its spares: interpreters that have imported what it has, and fork once a cell."""
 
-import contextlib
 import os
 import secrets
 import select
@@ -14,6 +13,7 @@ from typing import Any
 
 from ...common.channel import Channel
 from ...common.debugger import not_followed
+from ...common.logs import suppress
 from ...options import Options
 from ...state.origins import is_users
 from ..interrupts import Interrupts
@@ -43,7 +43,7 @@ class SpareChild(Child):
         return os.dup(self._channel.fileno())
 
     def _reap(self, wait: bool) -> bool:
-        with contextlib.suppress(EOFError):
+        with suppress(EOFError):
             if received := self._channel.receive() if wait else self._channel.poll():
                 self.returncode = received[0].returncode
                 return True

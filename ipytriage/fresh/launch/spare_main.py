@@ -1,6 +1,5 @@
 """The spare process: import what the kernel has, then start a child at each request."""
 
-import contextlib
 import gc
 import importlib
 import os
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common.channel import Channel
+from ...common.logs import suppress
 from ...common.processes import process_table
 from ..child import make_shell, serve_fresh
 from . import openmp
@@ -50,7 +50,7 @@ def _prepare(shell: Any, request: Prepare) -> set[str]:
     os.environ.update(request.environment)
     sys.path[:] = request.path
     if request.directory:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.chdir(request.directory)
     importlib.invalidate_caches()
     steps = [(importlib.import_module, name) for name in request.modules if name not in sys.modules]
@@ -60,7 +60,7 @@ def _prepare(shell: Any, request: Prepare) -> set[str]:
         package = name.partition(".")[0]
         before = _memory_held() if package in request.own else None
         # This is only a head start. If the cell needs what fails here, the child meets the error and shows it.
-        with contextlib.suppress(Exception, SystemExit):
+        with suppress(Exception, SystemExit):
             load(name)
         if before is not None:
             growth[package] += _memory_held() - before

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import faulthandler
 import os
 import sys
 from collections.abc import Sequence
 
+from ...common.logs import suppress
 from . import allocator, query_handler
 from .channels import DUMP_SIGNAL, Sender, Ticket
 
@@ -45,5 +45,5 @@ def allow_tracing(monitor: int) -> None:
 
 def volunteer_for_oom_kill() -> None:
     """If the system must kill for memory, let it be this process and not the kernel."""
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
         file.write(b"1000")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
@@ -14,6 +13,7 @@ import tempfile
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from ...common.logs import suppress
 from .allocator import AllocatorReading
 
 if sys.platform == "linux":
@@ -90,7 +90,7 @@ class Channels:
 
     def ask(self, pid: int, question: Query) -> None:
         self._answers.pop(pid, None)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.write(self.pipe or -1, question.pack(pid))
 
     def answer_so_far(self, pid: int) -> dict[str, Any]:
@@ -99,12 +99,12 @@ class Channels:
         return self._answers.get(pid, {})
 
     def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
+        with suppress(BlockingIOError, ConnectionError):
             while self.pipe is not None and (data := os.read(self.pipe, 65536)):
                 *lines, self._unfinished = (self._unfinished + data).split(b"\n")
                 for line in lines:
                     # A process can die in the middle of a line.
-                    with contextlib.suppress(ValueError, TypeError):
+                    with suppress(ValueError, TypeError):
                         self._accept(*json.loads(line))
 
     def close(self) -> None:
@@ -132,14 +132,14 @@ class Sender:
     def send(self, kind: str, body: Any) -> None:
         data = f"\n{json.dumps([kind, os.getpid(), body])}\n".encode()
         # The user's code may have closed the descriptor, and its number may now be one of their files.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             while data and os.fstat(self._fd).st_ino == self._inode:
                 data = data[os.write(self._fd, data) :]
 
     def question(self, peek: bool = False) -> Query:
         """The last one for this process. Any other that is still unread was never going to be answered."""
         last = self._unanswered
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             poller = select.poll()
             poller.register(self._fd, select.POLLIN)
             while os.fstat(self._fd).st_ino == self._inode and poller.poll(0):

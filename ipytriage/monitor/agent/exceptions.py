@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import re
@@ -13,6 +12,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...common.logs import suppress
 from ...common.maps import read_maps
 from ...common.recursion import fold
 from ...common.user_code import is_user_file
@@ -41,7 +41,7 @@ def describe_exception(exception: BaseException, namespace: Mapping[str, Any]) -
     words = " ".join((info.type, info.message, *causes))
     on_gpu, census = _GPU_OUT_OF_MEMORY.search(words), None
     if on_gpu or _HOST_OUT_OF_MEMORY.search(words):
-        with contextlib.suppress(MemoryError):
+        with suppress(MemoryError):
             census = Census(described, namespace, DEVICES if on_gpu else HOST)
     holders = census.holders() if census else ()
     libraries = tuple(Library(path) for path in read_maps(os.getpid()).libraries())

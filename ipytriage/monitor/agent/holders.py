@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import gc
 import inspect
 import itertools
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...common.logs import suppress
 from ...report import Holder, LiveTensor
 from . import source
 from .buffers import is_dense_tensor, root_of
@@ -127,9 +127,7 @@ class Census:
                 continue
             self._seen[id(value)] = value
             # Sparse tensors, freed graphs and half-built objects refuse some of the questions.
-            with contextlib.suppress(
-                RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError
-            ):
+            with suppress(RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError):
                 size = self._own_size(value, tally, weight)
                 tally.size += size * weight
                 tally.graph += size * weight * in_graph
@@ -227,7 +225,7 @@ def _saved_by(node: Any) -> Iterator[Any]:
     """Unpacking a saved tensor can run a hook, and a checkpoint's hook runs the whole forward pass again."""
     for name in dir(type(node)):
         if name.startswith("_raw_saved_"):
-            with contextlib.suppress(RuntimeError):  # The backward pass has freed it.
+            with suppress(RuntimeError):  # The backward pass has freed it.
                 saved = getattr(node, name)
                 for one in saved if isinstance(saved, tuple) else [saved]:
                     if hasattr(one, "data"):

@@ -7,7 +7,6 @@ this crashes or blocks on a broken heap.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import mmap
@@ -21,6 +20,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...common.logs import suppress
 from ...common.user_code import is_own_file, is_user_file, starts_process
 from ...report import Flaw, Holder, Wait, to_json
 from ..environment import relevant_variables
@@ -116,14 +116,14 @@ def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None
     while True:
         question = None
         # Only a doomed process is asked in that state.
-        with contextlib.suppress(KeyboardInterrupt, Exception):
+        with suppress(KeyboardInterrupt, Exception):
             yield
         for _ in range(_MOST_ATTEMPTS):
-            with contextlib.suppress(BaseException):
+            with suppress(BaseException):
                 question = question or sender.question()
                 _answer(sender, question, copier)
                 break
-        with contextlib.suppress(BaseException):
+        with suppress(BaseException):
             sender.send("answer", {"is_whole": True})
             signal.pthread_kill(threading.get_ident(), ANSWERED_SIGNAL)  # The monitor holds the thread here.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib.machinery
 import marshal
@@ -15,6 +14,7 @@ import types
 from dataclasses import dataclass
 
 from ...common.link import Link
+from ...common.logs import suppress
 from ...common.user_code import is_own_file
 from ..findings import Raised
 from .arming import arm
@@ -50,7 +50,7 @@ def main(handle: int) -> None:
     if job.ends_with_parent and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     arm(job.ticket, job.fds)
-    with contextlib.suppress(EOFError, OSError):  # The script runs even if its watcher has gone.
+    with suppress(EOFError, OSError):  # The script runs even if its watcher has gone.
         link.send(ARMED)
         link.receive()
     namespace, pid, raised = vars(sys.modules["__main__"]), os.getpid(), None
@@ -69,7 +69,7 @@ def main(handle: int) -> None:
         raise
     finally:
         if os.getpid() == pid:
-            with contextlib.suppress(OSError):  # The script may have closed every descriptor.
+            with suppress(OSError):  # The script may have closed every descriptor.
                 link.send(ScriptEnded(raised))
         link.socket.detach()  # Python would otherwise warn that it was left open.
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ...common.logs import suppress
 from ...common.processes.procfs import number_after, read_text
 
 _MIB = 2**20
@@ -100,7 +100,7 @@ class Ceiling:
 def _machine_memory(proc: str) -> int | None:
     if kib := number_after("MemTotal", read_text(f"{proc}/meminfo")):
         return kib * 1024
-    with contextlib.suppress(AttributeError, ValueError, OSError):
+    with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
 

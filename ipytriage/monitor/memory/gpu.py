@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from ...common.logs import suppress
 from ...report import Device, GpuUse
 from ..agent.allocator import AllocatorReading
 from .nvml import Gpu, Nvml, NvmlError
@@ -122,9 +122,9 @@ class GpuMeter:
         reading = replace(last, total=memory.total, used=memory.used)
         if detailed or memory.used != last.used:
             # Many containers and MIG slices refuse these two, and the device's totals still hold.
-            with contextlib.suppress(NvmlError):
+            with suppress(NvmlError):
                 reading = replace(reading, processes=nvml.processes(gpu))
-            with contextlib.suppress(NvmlError):
+            with suppress(NvmlError):
                 reading = replace(reading, busy=nvml.utilisation(gpu) > 0)
         return reading
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...common.logs import suppress
 from .cfi import Read
 
 _LOAD, _NOTE, _UNWIND_HEADER = 1, 4, 0x6474E550
@@ -86,10 +86,10 @@ def embedded_symbols(read: Read) -> bytes:
     sections, index = _table(read, _SECTION, 40, 60), int.from_bytes(read(62, 2), "little")
     for name_at, _, _, _, place, size, *_ in sections if index < len(sections) else ():
         if read(sections[index][4] + name_at, len(_EMBEDDED)) == _EMBEDDED:
-            with contextlib.suppress(ImportError):  # Python can be built without it.
+            with suppress(ImportError):  # Python can be built without it.
                 import lzma
 
-                with contextlib.suppress(lzma.LZMAError):
+                with suppress(lzma.LZMAError):
                     return lzma.LZMADecompressor().decompress(read(place, min(size, _LARGEST)), _LARGEST)
     return b""
 

@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...common.logs import suppress
 from ...common.processes.procfs import stat_fields
 from ...common.syscalls import libc
 from . import arenas
@@ -56,7 +57,7 @@ def heap_damage(seconds: float = _SECONDS) -> Damage | None:
     if not can_check_heap():
         return None
     with (
-        contextlib.suppress(OSError),
+        suppress(OSError),
         contextlib.closing(RemoteMemory(os.getpid())) as memory,
         mmap.mmap(-1, _WINDOW) as window,
         memoryview(window) as view,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...common import rust
+from ...common.logs import suppress
 from ...common.maps import Mapping, Maps
 from ...report import Frame, Library
 from .cfi import Read, Rule, find_rule
@@ -112,7 +112,7 @@ class Images:
         ]
         paths += [f"/usr/lib/debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
         for path in paths:
-            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
                 yield (read := functools.partial(_read_file, file.fileno()))
                 yield functools.partial(_read_bytes, embedded_symbols(read))
 
@@ -139,7 +139,7 @@ def _frame(pc: int, inside: int, image: Image | None) -> Frame:
 @functools.cache
 def _demangler() -> tuple[ctypes.CDLL, ctypes.CDLL] | None:
     for name in ("libstdc++.so.6", "libc++abi.so.1"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             library = ctypes.CDLL(name)
             library.__cxa_demangle.restype = ctypes.c_void_p
             return library, ctypes.CDLL(None)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Collection
 
+from ...common.logs import suppress
 from ...common.processes.procfs import read_text
 from ...report import FULL_PIPE, Thread, Wait
 from ..native.machine import THIS
@@ -37,7 +37,7 @@ def wait_of(
         joined = arguments[2] in tids and memory.word(arguments[0], 4) == arguments[2]
         return Wait("join", tid=arguments[2]) if joined else Wait("futex")
     if call == "io":
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             target = os.readlink(f"/proc/{pid}/fd/{arguments[0]}")
             if target.startswith("pipe:") and _writes_to_pipe(pid, tid):
                 return Wait("pipe", FULL_PIPE)
@@ -56,6 +56,6 @@ def _writes_to_pipe(pid: int, tid: int) -> bool:
     number = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0]
     if THIS and number.isdigit() and int(number) in THIS.writes:
         descriptor = system_call(pid, tid)[1][0]
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
     return read_text(f"/proc/{pid}/task/{tid}/wchan").endswith("pipe_write")

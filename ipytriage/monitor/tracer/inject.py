@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 
+from ...common.logs import suppress
 from ...common.protocol import MAILBOX_BODY, MAILBOX_SIZE
 from ...common.syscalls import Argument
 from . import ptrace, registers
@@ -100,7 +101,7 @@ class Tracee:
         finally:
             # Linux restarts the call that it was in only on the way out of another interrupt.
             ptrace.request(ptrace.INTERRUPT, self.pid)
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 registers.write(self.pid, self._saved)
                 registers.write_signal_mask(self.pid, mask)
 

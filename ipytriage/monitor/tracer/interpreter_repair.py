@@ -8,6 +8,7 @@ import os
 import struct
 import sys
 
+from ...common.logs import suppress
 from ...common.maps import address_in, own_place, read_maps
 from ..native.memory import RemoteMemory
 from ..stacks.python_reader import Interpreter
@@ -16,7 +17,7 @@ from ..stacks.python_reader import Interpreter
 def repair_interpreter(pid: int, has_gil_waiters: bool) -> None:
     maps = read_maps(pid)
     with (
-        contextlib.suppress(OSError),
+        suppress(OSError),
         open(f"/proc/{pid}/mem", "r+b", buffering=0) as file,
         contextlib.closing(RemoteMemory(pid)) as memory,
     ):

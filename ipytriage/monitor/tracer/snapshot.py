@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
+from ...common.logs import suppress
 from ...common.processes.procfs import read_text, thread_ids
 from ...common.protocol import MAILBOX_BODY, MAILBOX_SLOTS, REVIVED, Revival, SnapshotRequest
 from ...common.syscalls import libc
@@ -169,7 +170,7 @@ def _apply(tracee: Tracee, settings: ThreadSettings) -> None:
     address, size, signature = settings.rseq
     if address:  # The main thread has inherited this, and is refused.
         tracee("rseq", address, size, 0, signature)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         os.sched_setaffinity(tracee.pid, settings.processors)
 
 
@@ -255,7 +256,7 @@ class Freezer:
         held = self._stops.hold(tids, patience)
         if untraced := [tid for tid in tids if tid not in held and not self._stops.is_queued(tid)]:
             for tid in untraced:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     ptrace.seize(tid, self.options)
             held |= self._stops.hold(untraced, patience)
         return {tid: registers.read_unnoticed(tid) for tid, stop in held.items() if stop.is_interrupt}
@@ -284,7 +285,7 @@ def _read_settings(tracee: Tracee, now: Registers, is_native: bool) -> ThreadSet
         ctypes.c_long(_GET_ROBUST_LIST), ctypes.c_long(tid), ctypes.byref(head), ctypes.byref(size)
     )
     address = 0
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if tracee.read(now.fs_base + _tid_offset(), 4) == struct.pack("i", tid):
             address = now.fs_base + _tid_offset()
     return ThreadSettings(

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
+from ...common.logs import suppress
 from ...common.processes.procfs import ProcTable
 from ...common.processes.tree import send_signal
 from ...common.protocol import Heirs, Revival, SnapshotRequest, Succeeded
@@ -64,7 +65,7 @@ class StandbyStore:
         """For the proxy: take charge of a standby whose monitor has died."""
         standby: Standby = pickle.loads(saved)
         assert standby.snapshot
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.all.append(replace(standby, process=standby.snapshot.seize(standby.pid, stops)))
 
     def keep(self, kept: list[Standby], newest: bytes | None = None) -> None:
@@ -73,7 +74,7 @@ class StandbyStore:
             self._tell_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
         for standby in dropped:
             if standby.process:  # The child kernel ends those that it has forked.
-                with contextlib.suppress(OSError):  # Freeing its memory must not push the cell off its core.
+                with suppress(OSError):  # Freeing its memory must not push the cell off its core.
                     os.sched_setscheduler(standby.pid, os.SCHED_BATCH, os.sched_param(0))
                 send_signal(standby.pid, signal.SIGKILL)
 
@@ -94,7 +95,7 @@ class StandbyStore:
         """Revive a copy of the newest standby, which stays in case that copy dies too. Returns its pid."""
         while self.all and self.all[-1].process:
             standby = self.all[-1]
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if standby.revivals <= _MOST_REPEATS:
                     return self._revive(standby, culprit, may_rewind)
             if standby.revivals > _MOST_REPEATS or not ProcTable().resident(standby.pid):

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ...common.logs import suppress
 from ..findings import FAULT_SIGNALS
 from . import ptrace, registers
 
@@ -44,7 +45,7 @@ class PtraceStop(NamedTuple):
     def resume(self, request: int = ptrace.CONTINUE) -> None:
         """Go on as if untraced."""
         if registers.SUPPORTED and (self.is_interrupt or self.signal):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 registers.read_unnoticed(self.tid)
         if self.event == ptrace.STOPPED and not self.is_interrupt and request == ptrace.CONTINUE:
             ptrace.request(ptrace.LISTEN, self.tid)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import stat
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...common.faulthandler_dump import FATAL, parse_dump
+from ...common.logs import suppress
 from ...common.processes.procfs import number_after, read_text, thread_ids
 from ...common.processes.tree import ProcessTree
 from ...common.user_code import is_user_file
@@ -63,7 +63,7 @@ class Tracer(LineSampler):
     def seize(self, pid: int) -> None:
         """Trace those of a process's threads that are not traced yet, as far as the system allows."""
         for tid in thread_ids(pid):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 ptrace.seize(tid, self._options)
 
     def handle(self, stop: PtraceStop, pid: int) -> None:
@@ -261,7 +261,7 @@ class Tracer(LineSampler):
         self.deaths.append(Death(pid, returncode, time.monotonic(), scene, stacks.fault, stacks.message))
 
     def _note_lost_rights(self, pid: int) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             path = os.readlink(f"/proc/{pid}/exe")
             if os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
                 text = f"`{path}` ran without its special rights, because it was traced. Add --no-trace."
@@ -319,7 +319,7 @@ def _why_refused(pid: int) -> str:
 def _is_copy(pid: int, parent: int) -> bool:
     """Its own events may come before its parent's, so it may have started its program already."""
     with (
-        contextlib.suppress(OSError),
+        suppress(OSError),
         open(f"/proc/{pid}/auxv", "rb") as own,
         open(f"/proc/{parent}/auxv", "rb") as other,
     ):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import binascii
-import contextlib
 import html
 import json
 import re
+
+from ...common.logs import suppress
 
 _BASE64_PART = re.compile(
     r"^Content-Transfer-Encoding: base64\n(?:.+\n){0,5}\n((?:[A-Za-z0-9+/]+=*(?:\n|\Z))+)", re.I | re.M
@@ -59,7 +60,7 @@ def _from_string_literal(line: str) -> str:
     if start == '"' and "\\" in line:
         literal = _JSON_ITEM.fullmatch(line)
     if literal:
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return str(json.loads(literal[1], strict=False)).removesuffix("\n")
     if _ESCAPED_TRACE.search(line):
         return _ESCAPE.sub(lambda escape: _ESCAPED.get(escape[1], escape[1]), line)

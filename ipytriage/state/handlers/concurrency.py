@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from .base import Kind, Parts, Varied
 from .instances import Attributes, Instance, native_base
 from .opaque import External
@@ -89,7 +90,7 @@ class IdleThread(Attributes):
 class Process(Varied):
     def choose(self, obj: Any, graph: "Graph") -> Kind:
         handle = obj if hasattr(obj, "returncode") else obj._popen
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if handle is not None and handle.poll() is None:
                 return RunningWorker("a running process")
         return Instance()

@@ -1,6 +1,5 @@
 """Open files. Each side has its own position, so that a cell that dies has not moved the kernel's."""
 
-import contextlib
 import gc
 import io
 import os
@@ -9,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from ..tokens import DescriptorToken
 from .base import CannotTravelError, Kind, Parts, Varied
 from .opaque import Opaque
@@ -21,7 +21,7 @@ BLOCK = 2**16
 
 
 def raw_file(obj: Any) -> io.FileIO | None:
-    with contextlib.suppress(ValueError):  # It has been detached.
+    with suppress(ValueError):  # It has been detached.
         layer = obj.buffer if isinstance(obj, io.TextIOWrapper) else obj
         layer = layer.raw if isinstance(layer, io.BufferedIOBase) and hasattr(layer, "raw") else layer
         return layer if type(layer) is io.FileIO else None
@@ -33,7 +33,7 @@ def reopen(fd: int) -> int:
     if sys.platform == "linux" and stat.S_ISREG(os.fstat(fd).st_mode):
         import fcntl
 
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             own = os.open(
                 f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
             )
@@ -121,7 +121,7 @@ class File(Varied):
             obj.seek(position)
 
     def flush(self, obj: Any) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The owner meets the error at its own next write.
+        with suppress(OSError, ValueError):  # The owner meets the error at its own next write.
             if obj.writable():
                 obj.flush()
 

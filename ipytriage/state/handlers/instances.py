@@ -4,7 +4,6 @@ They are copied as they are laid out, not as `__getstate__` would have them, bec
 in place leaves behind: an optimiser keeps its hooks, and a figure its canvas.
 """
 
-import contextlib
 import ctypes
 import functools
 import types
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ...common.logs import suppress
 from .base import UNSET, Column, Kind, Parts, flatten, pairs
 
 if TYPE_CHECKING:
@@ -237,7 +237,7 @@ class Error(Kind):
         suppressed = obj.__suppress_context__
         for name, value in zip(("args", "__context__", "__cause__"), contents, strict=True):
             # A cause that could not travel has become a placeholder, which is not an exception.
-            with contextlib.suppress(TypeError):
+            with suppress(TypeError):
                 self._field(name).__set__(obj, value)
         self._field("__suppress_context__").__set__(obj, suppressed)
 

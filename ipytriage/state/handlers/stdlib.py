@@ -11,6 +11,7 @@ import typing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from ..memory import address_of
 from ..origins import resolve
 from .base import UNSET, CannotTravelError, Kind, Parts, Varied
@@ -163,7 +164,7 @@ def _path(connection: Any) -> str | None:
     """Empty for a database in memory, and None once it is closed."""
     import sqlite3
 
-    with contextlib.suppress(sqlite3.Error):
+    with suppress(sqlite3.Error):
         cursor = connection.cursor()
         cursor.row_factory = None
         return str(cursor.execute("pragma database_list").fetchall()[0][2])

@@ -1,7 +1,6 @@
 """`mmap` objects, which are also what a `numpy.memmap` is a view of."""
 
 import bisect
-import contextlib
 import mmap
 import os
 import re
@@ -9,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from ..memory import Block, Region, address_of, regions
 from ..tokens import DescriptorToken
 from .base import CannotTravelError, Column, Division, Kind, Parts
@@ -32,7 +32,7 @@ def _regions_of(mappings: list[Any]) -> list[Region | None]:
 def _shares_a_file(obj: Any, region: Region | None) -> bool:
     if _facts(obj)["access"] == "ACCESS_COPY" or (region and region.permissions.endswith("w-p")):
         return False
-    with contextlib.suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
         return obj.size() >= 0 and not (region and region.path.startswith(("/dev/zero", "[")))
     return False
 
@@ -100,7 +100,7 @@ class FileMapping(PrivateMmap):
 def _descriptors_by_inode() -> dict[int, list[int]]:
     found = defaultdict(list)
     for fd in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # The listing's own has been closed.
+        with suppress(OSError):  # The listing's own has been closed.
             found[os.stat(fd).st_ino].append(fd)
     return found
 

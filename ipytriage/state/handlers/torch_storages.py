@@ -1,11 +1,11 @@
 """torch's storages: the memory that tensors are views of."""
 
-import contextlib
 import os
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from ..cuda import DeviceBlock, is_managed, saved
 from ..memory import Block
 from .base import CannotTravelError, Kind, Parts
@@ -58,7 +58,7 @@ class Storage(Kind):
         if obj.nbytes() != size:
             obj.resize_(size)
         if shared and size and _has_descriptors_to_spare():
-            with contextlib.suppress(RuntimeError):  # The values matter more than a place in /dev/shm.
+            with suppress(RuntimeError):  # The values matter more than a place in /dev/shm.
                 obj.share_memory_()
 
     def block(self, obj: Any) -> Block | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...common.logs import suppress
 from .. import cuda
 from . import torch_autograd
 from .base import CannotTravelError, Column, Kind, Parts, Varied, flatten, pairs
@@ -137,7 +138,7 @@ class Tensor(Varied):
     def _set_data(self, obj: Any, layout: Parts) -> None:
         data = self.build(iter(layout))
         if data.layout == obj.layout == load_torch().strided or (data.is_sparse and obj.is_sparse):
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 obj.data = data
                 return
         load_torch()._C._swap_tensor_impl(obj, data)

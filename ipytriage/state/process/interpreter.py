@@ -1,6 +1,5 @@
 """The settings of the interpreter and the standard library."""
 
-import contextlib
 import gc
 import locale
 import os
@@ -11,6 +10,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from ...common.logs import suppress
 from ..handlers.named import is_importable
 from ..origins import is_users, module_vars, resolve
 from .setting import Setting, Values, attribute, switches
@@ -26,7 +26,7 @@ def _read_places(_: Collection[str]) -> Values:
     places: Values = {
         "sys.path": [os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))]
     }
-    with contextlib.suppress(OSError):  # It has been removed.
+    with suppress(OSError):  # It has been removed.
         places["directory"] = os.getcwd()
     return places
 

@@ -4,11 +4,11 @@ Entries are merged and not replaced, since each side has its own copies of those
 """
 
 import abc
-import contextlib
 import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ...common.logs import suppress
 from ..handlers.classes import virtual_subclasses
 from ..history import HISTORY, Path
 from ..origins import Address, instance_attributes, is_users_home, resolve
@@ -34,7 +34,7 @@ def _read(_: Collection[str]) -> Values:
             _tables.update(tables)
     found: Values = {}
     for address in _tables:
-        with contextlib.suppress(AttributeError, ImportError):
+        with suppress(AttributeError, ImportError):
             found |= {(*address, key): value for key, value in _entries(resolve(*address)).items()}
     return found
 
