@@ -1,12 +1,16 @@
-"""Pickled messages, with descriptors attached, over a Unix socket."""
+"""Pickled messages, with descriptors attached, over a stream socket between two of ipytriage's processes."""
 
 import os
 import pickle
+import selectors
 import signal
 import socket
 import struct
+import sys
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 HEADER = struct.Struct("!QH")  # The pickle's length, and how many descriptors belong to it.
@@ -20,9 +24,10 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)  # The user may have set a default timeout for sockets.
         connection.set_inheritable(False)
-        self._socket = connection
+        self.socket = connection
         self._bytes = bytearray()
         self._descriptors: deque[int] = deque()
+        self._sending = threading.RLock()
         self.ended = False
 
     @classmethod
@@ -35,52 +40,56 @@ class Channel:
         return cls(socket.socket(fileno=descriptor))
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.socket.fileno()
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Send one message. If the other side has gone, `ended` says so."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        parts = [HEADER.pack(len(body), len(descriptors)), body]
-        # A handler that raised between two halves of a message would garble all that follow.
-        handled = (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGURG)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+        data = HEADER.pack(len(body), len(descriptors)) + body
         try:
-            if descriptors:
-                sent = socket.send_fds(self._socket, parts, descriptors)
-            else:
-                sent = self._socket.sendmsg(parts)
-            if sent < HEADER.size + len(body):
-                self._socket.sendall(memoryview(b"".join(parts))[sent:])
+            with self._sending, _signals_blocked():
+                sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+                if sent < len(data):
+                    self.socket.sendall(memoryview(data)[sent:])
         except ConnectionError:
             self.ended = True
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def receive(self) -> Received:
-        """Wait for the next message. EOFError means that the other side has gone."""
+    def receive(self, timeout: float | None = None) -> Any:
+        """Wait for the next message. Raises EOFError if the other side has gone, and TimeoutError if it is silent."""
+        return self.receive_with_descriptors(timeout)[0]
+
+    def receive_with_descriptors(self, timeout: float | None = None) -> Received:
         while (received := self._take()) is None:
+            if timeout is not None and not self._is_readable(timeout):
+                raise TimeoutError
             if not self._read():
                 raise EOFError
         return received
 
     def poll(self) -> Received | None:
-        """The next message, if all of it has come."""
-        self._socket.setblocking(False)
+        """The next message and its descriptors, if all of it has come."""
         try:
-            return self.receive()
-        except (BlockingIOError, EOFError):
+            return self.receive_with_descriptors(timeout=0)
+        except (TimeoutError, EOFError):
             return None
-        finally:
-            self._socket.setblocking(True)
 
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
 
+    def _is_readable(self, timeout: float) -> bool:
+        # select() cannot take the descriptors above 1023 that a busy kernel has.
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(timeout))
+
     def _read(self) -> bool:
         try:
-            data, descriptors, _, _ = socket.recv_fds(self._socket, READ_SIZE, MAX_DESCRIPTORS)
+            if sys.platform == "win32":
+                data, descriptors = self.socket.recv(READ_SIZE), []
+            else:
+                data, descriptors, _, _ = socket.recv_fds(self.socket, READ_SIZE, MAX_DESCRIPTORS)
         except ConnectionError:
             data, descriptors = b"", []
         for descriptor in descriptors:
@@ -102,3 +111,19 @@ class Channel:
             raise OSError("too many open files to take a message; raise the limit with `ulimit -n`")
         descriptors = tuple(self._descriptors.popleft() for _ in range(count))
         return pickle.loads(memoryview(whole)[HEADER.size : end]), descriptors
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A signal handler that raised between two halves of a message would garble all that follow."""
+    if sys.platform == "win32":
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGURG)
+        )
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

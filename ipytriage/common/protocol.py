@@ -20,6 +20,9 @@ MAILBOX_SIZE, MAILBOX_SLOTS = 2**19, 1024
 MAILBOX_BODY = 8 * MAILBOX_SLOTS
 REVIVED = 2  # What poll() returns in a revived copy. It cannot return this for one descriptor.
 
+# What the descriptors that come on the monitor's control socket are for: one child, or a child kernel's cells.
+WATCH, SERVE = b"w", b"k"
+
 
 @dataclass(frozen=True)
 class SnapshotRequest:

@@ -17,10 +17,10 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..common.link import SERVE, Link
+from ..common.channel import Channel
 from ..common.logs import suppress
 from ..common.packets import PacketLink
-from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SnapshotRequest
+from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SERVE, SnapshotRequest
 from ..common.threads import in_main_thread
 from ..compat import cpython
 from ..monitor.agent import allocator, query_handler
@@ -38,7 +38,7 @@ class MonitorLine:
         self.monitor, self._to_proxy = monitor, to_proxy
         self.channels, self._own_ends, _ = open_channels()
         self._sender = Sender(self._own_ends[1])
-        self._link: Link | None = None
+        self._link: Channel | None = None
         self.linked_to: int | None = None
         self._armed = False
         self.copier = Copier()
@@ -100,11 +100,13 @@ class MonitorLine:
                     signal.pause()
 
     def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
-        try:
-            if self._link:
-                self._link.send((method, arguments, number))
-        except OSError:
-            self.reset()
+        if link := self._link:
+            try:
+                link.send((method, arguments, number))
+            except OSError:  # A cell has closed the descriptor.
+                link.ended = True
+            if link.ended:
+                self.reset()
 
     def ask(self, method: str, *arguments: Any) -> Any:
         number = time.monotonic_ns()

@@ -29,8 +29,8 @@ from IPython.core.error import UsageError
 
 from .. import views
 from ..common.channel import Channel
+from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.link import python_command
 from ..common.logs import suppress
 from ..common.processes.tree import send_signal
 from ..common.threads import in_main_thread
@@ -298,7 +298,7 @@ def _folder() -> str | None:
 
 def _receive(channel: Channel, when: str, advice: str = "") -> Any:
     try:
-        message, _ = channel.receive()
+        message = channel.receive()
     except EOFError:
         raise RestartError(f"The new process died {when}. {_GOES_ON} {advice}".strip()) from None
     if isinstance(message, Ready) and message.failure:

@@ -52,9 +52,9 @@ def main(handle: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     channel = Channel.adopt(handle)
     with _reported(channel):
-        path, _ = channel.receive()
+        path = channel.receive()
         sys.path += [entry for entry in path if entry and entry not in sys.path]
-        plan: Plan = channel.receive()[0]
+        plan: Plan = channel.receive()
     successor = _Successor(channel, plan, path)
     try:
         plan.application.run(successor.start)
@@ -87,13 +87,13 @@ class _Successor:
         with _reported(self._channel):
             kernel = self._join_proxy()
             self._channel.send(RestartReady(os.getpid()))
-            load, descriptors = self._channel.receive()
+            load, descriptors = self._channel.receive_with_descriptors()
             end_with_parent(kernel.proxy)
             packed, then = PackedMessage(load.packed, descriptors), pickle.loads(load.then)
             self._prepare(load)
             self._rehearse(load, packed) if load.late else self._load(load, packed, "raise")
             self._channel.send(Ready())
-            go: Go = self._channel.receive()[0]
+            go: Go = self._channel.receive()
         self.has_taken_over = True
         _replace(kernel, go.ending)
         self._channel.close()

@@ -10,8 +10,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.link import python_command
 from ..report import Frame, Report
 from .memory.ceiling import Ceiling
 from .memory.gpu import open_nvml

@@ -10,12 +10,13 @@ import socket
 import time
 from dataclasses import dataclass
 
-from ..common.link import SERVE, WATCH, Link
+from ..common.channel import Channel
 from ..common.logs import suppress
 from ..common.packets import PacketLink
 from ..common.processes import process_table
 from ..common.processes.procfs import number_after, read_text
 from ..common.processes.tree import ProcessTree
+from ..common.protocol import SERVE, WATCH
 from .agent.channels import Channels
 from .limits import Limits
 from .memory.ceiling import Ceiling
@@ -32,7 +33,7 @@ _IDLE_WAIT = 1.0
 
 @dataclass(eq=False)
 class _Client:
-    link: Link
+    link: Channel
     channels: Channels
     observer: LineSampler | None = None
     session: Session | None = None
@@ -48,7 +49,7 @@ class _Server:
     def __init__(self, control: socket.socket) -> None:
         self._control, self._parent = control, os.getppid()
         self._service: KernelService | None = None
-        self._kernel: Link | None = None  # The child kernel's line to the service.
+        self._kernel: Channel | None = None  # The child kernel's line to the service.
         self._clients: list[_Client] = []
         self._stops = Stops()
         self._ceiling = Ceiling.find()
@@ -107,12 +108,12 @@ class _Server:
     def _accept(self) -> None:
         kind, fds, _, _ = socket.recv_fds(self._control, 1, 4)
         if kind == WATCH:
-            self._clients.append(_Client(Link.inherited(fds[0]), Channels(fds[1], fds[2])))
+            self._clients.append(_Client(Channel.adopt(fds[0]), Channels(fds[1], fds[2])))
         elif kind == SERVE:
             # Each child kernel brings a new line, since the last may have died in the middle of a message.
             if self._kernel:
                 self._kernel.close()
-            self._kernel = Link.inherited(fds[0])
+            self._kernel = Channel.adopt(fds[0])
             if self._service is None:
                 proxy, channels = PacketLink(socket.socket(fileno=fds[3])), Channels(fds[1], fds[2])
                 self._service = KernelService(proxy, channels, self._stops, self._ceiling, self._handle_stops)
@@ -122,7 +123,7 @@ class _Server:
         else:
             self._ending = True
 
-    def _serve_kernel(self, link: Link) -> None:
+    def _serve_kernel(self, link: Channel) -> None:
         self._pids.clear()  # A thread that is no longer traced may have passed its id on.
         try:
             while True:

@@ -15,11 +15,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..common.channel import Channel
+from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.link import WATCH, Link, python_command
 from ..common.logs import suppress
 from ..common.processes import process_table
 from ..common.processes.tree import ProcessTree, send_signal
+from ..common.protocol import WATCH
 from ..report import Report, StopReason
 from .agent.channels import Channels, Ticket, open_channels
 from .conclusion import Evidence, conclude_safely
@@ -87,13 +89,13 @@ class Monitor:
         with self._lock:
             return self._control if self._control and self.pid else self._launch()
 
-    def connect(self, kind: bytes, descriptors: Sequence[int]) -> Link:
+    def connect(self, kind: bytes, descriptors: Sequence[int]) -> Channel:
         with self._lock:
             control = self.ensure_started()
             ours, theirs = socket.socketpair()
             with theirs:
                 socket.send_fds(control, [kind], [theirs.fileno(), *descriptors])
-            return Link(ours)
+            return Channel(ours)
 
     def close(self) -> None:
         with self._lock:
@@ -144,7 +146,7 @@ class Watch:
         self,
         monitor: Monitor,
         limits: Limits,
-        link: Link | None,
+        link: Channel | None,
         channels: Channels,
         ticket: Ticket,
         fds: tuple[int, ...],

@@ -140,7 +140,7 @@ def _wait(server: socket.socket, death: DeathContext, keeper: int, ceiling: Ceil
                 suppress(OSError, EOFError),
                 contextlib.closing(addresses.trusted(server.accept()[0])) as channel,
             ):
-                request, _ = channel.receive()
+                request = channel.receive()
                 if request == addresses.RELEASE:
                     return
                 if _fork() == 0:

@@ -28,7 +28,7 @@ def debug(keeper: int, original: int, place: Frame | None) -> None:
     where = (place.file, place.line) if place else None
     try:
         with served(keeper, original, functools.partial(_serve, where)) as channel:
-            while (message := channel.receive()[0]) is not None:
+            while (message := channel.receive()) is not None:
                 is_prompt, text = message
                 if is_prompt:
                     channel.send(_read(text))
@@ -69,7 +69,7 @@ class _Terminal(io.TextIOBase):
         prompt, self._unfinished = self._unfinished, ""
         self._channel.send((True, prompt))
         try:
-            return str(self._channel.receive()[0])
+            return str(self._channel.receive())
         except EOFError:
             return ""
 

@@ -46,7 +46,7 @@ def take(keeper: int, original: int, shell: Any, scope_of: ScopeMaker, names: Se
     request = functools.partial(_serve, scope_of, tuple(names), frozenset(variables), _definitions(variables))
     with served(keeper, original, request) as channel:
         try:
-            reply, descriptors = channel.receive()
+            reply, descriptors = channel.receive_with_descriptors()
         except EOFError:
             raise StateError(
                 "The copy crashed while it read these variables, so one of them is damaged. Keep them one at a "

@@ -28,7 +28,7 @@ def served(keeper: int, original: int, request: Request) -> Iterator[Channel]:
     with contextlib.closing(channel):
         channel.send(request)
         try:
-            pid, _ = channel.receive()
+            pid = channel.receive()
         except EOFError:
             raise NoCopyError from None
         try:

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ..common.link import Link, python_command
+from ..common.channel import Channel
+from ..common.commands import python_command
 from ..common.logs import suppress
 from ..monitor.agent.channels import Ticket, open_channels
 from ..monitor.agent.script import ScriptJob
@@ -48,7 +49,7 @@ def run_script(
     ours, theirs = socket.socketpair()
     handle, *handed = map(above_the_scripts, (theirs.detach(), *fds))
     command = [*python_command("monitor.agent.script", handle), *argv]
-    link, pid = Link(ours), os.getpid()
+    link, pid = Channel(ours), os.getpid()
 
     def watch(script: ScriptProcess) -> int:
         close_all_but(

@@ -14,8 +14,8 @@ import socket
 import stat
 import sys
 
+from ..common.channel import Channel
 from ..common.fatal_lines import last_lines
-from ..common.link import Link
 from ..common.logs import suppress
 from .processes import detach
 from .relay import KEPT_BYTES, StderrRelay, open_ends
@@ -30,7 +30,7 @@ _IN_MODIFY = 2
 class ScriptOutput:
     def __init__(self) -> None:
         self.inlets: dict[int, int] = {}  # What the script gets in the place of its descriptors 1 and 2.
-        self._relay: Link | None = None
+        self._relay: Channel | None = None
         self._writes: int | None = None
         self._stamps: list[tuple[int, int]] = []
         stderr = os.fstat(2)
@@ -80,9 +80,9 @@ class ScriptOutput:
         outlet, inlet = open_ends()
         ours, theirs = socket.socketpair()
         with theirs:
-            detach(lambda: StderrRelay(outlet, Link(theirs)).run())
+            detach(lambda: StderrRelay(outlet, Channel(theirs)).run())
         os.close(outlet)
-        self._relay, self.inlets = Link(ours), dict.fromkeys(streams, inlet)
+        self._relay, self.inlets = Channel(ours), dict.fromkeys(streams, inlet)
 
     def _read_back(self) -> bytes:
         with suppress(OSError), open(_path_of_stderr(), "rb") as file:

@@ -9,7 +9,7 @@ import os
 import select
 import sys
 
-from ..common.link import Link
+from ..common.channel import Channel
 from ..common.logs import suppress
 from ..common.terminal import terminal_like
 from .processes import close_all_but
@@ -35,7 +35,7 @@ def open_ends() -> tuple[int, int]:
 
 
 class StderrRelay:
-    def __init__(self, outlet: int, watcher: Link) -> None:
+    def __init__(self, outlet: int, watcher: Channel) -> None:
         self._outlet, self._watcher = outlet, watcher
         self._tail = b""
         self._is_open = True

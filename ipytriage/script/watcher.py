@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..common.link import Link
+from ..common.channel import Channel
 from ..common.logs import suppress
 from ..common.processes import process_table
 from ..common.processes.base import ProcessEntry
@@ -116,7 +116,7 @@ class ScriptProcess:
 
 class Watcher:
     def __init__(
-        self, script: ScriptProcess, link: Link, channels: Channels, output: ScriptOutput, limits: Limits
+        self, script: ScriptProcess, link: Channel, channels: Channels, output: ScriptOutput, limits: Limits
     ) -> None:
         self._script, self._link, self._channels = script, link, channels
         self._output, self._limits = output, limits

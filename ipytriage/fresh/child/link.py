@@ -28,7 +28,7 @@ class KernelLink:
 
     def announce(self, message: object) -> tuple[Job, tuple[int, ...]]:
         self._channel.send((None, message))
-        return self._channel.receive()
+        return self._channel.receive_with_descriptors()
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> Any:
         """Hand a message over, and wait until the kernel has dealt with it. A worker's are dropped."""
@@ -61,7 +61,7 @@ class KernelLink:
         self._channel.send((number, message), descriptors)
         try:
             while True:
-                reply: Reply = self._channel.receive()[0]
+                reply: Reply = self._channel.receive()
                 if reply.number == number:  # An exception may have left an earlier reply unread.
                     return reply
         except EOFError:  # The kernel has gone.

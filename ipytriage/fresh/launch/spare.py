@@ -44,7 +44,7 @@ class SpareChild(Child):
 
     def _reap(self, wait: bool) -> bool:
         with suppress(EOFError):
-            if received := self._channel.receive() if wait else self._channel.poll():
+            if received := self._channel.receive_with_descriptors() if wait else self._channel.poll():
                 self.returncode = received[0].returncode
                 return True
         if self._channel.ended:  # The spare was killed, and took the child with it.

@@ -28,7 +28,7 @@ def main() -> None:
     large: set[str] = set()
     try:
         while True:
-            request, descriptors = channel.receive()
+            request, descriptors = channel.receive_with_descriptors()
             if isinstance(request, Prepare):
                 large |= _prepare(shell, request)
             elif large or idle_fork_hazard():

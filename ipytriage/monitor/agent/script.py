@@ -13,7 +13,7 @@ import sys
 import types
 from dataclasses import dataclass
 
-from ...common.link import Link
+from ...common.channel import Channel
 from ...common.logs import suppress
 from ...common.user_code import is_own_file
 from ..findings import Raised
@@ -45,7 +45,7 @@ class ScriptEnded:
 
 
 def main(handle: int) -> None:
-    link = Link.inherited(handle)
+    link = Channel.adopt(handle)
     job: ScriptJob = link.receive()
     if job.ends_with_parent and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
