@@ -1,46 +1,58 @@
-"""The names of signals and exit codes. They are tables, since a paste seldom comes from this machine."""
+"""The names and descriptions of signals, and the exit codes that stand for them.
+
+Only `signal_name` asks this machine. The rest are tables, because a pasted trace seldom comes from this machine.
+"""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from signal import Signals
 
 from ..report import Outcome
 
-_BY_NUMBER = {
-    1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS",
-    8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 13: "SIGPIPE", 15: "SIGTERM", 24: "SIGXCPU", 31: "SIGSYS",
+# A process receives these signals for what it did itself. Any other signal was sent to it.
+FAULT_SIGNALS = frozenset({"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS"})
+
+
+@dataclass(frozen=True)
+class SignalDescription:
+    number: int  # The signal's number on Linux.
+    title: str | None = None  # What a report's headline calls it.
+    printed: tuple[
+        str, ...
+    ] = ()  # What shells and runtimes print for it. The first is the one to search for.
+
+
+SIGNALS = {
+    "SIGHUP": SignalDescription(1, printed=("hangup",)),
+    "SIGINT": SignalDescription(2),
+    "SIGQUIT": SignalDescription(3),
+    "SIGILL": SignalDescription(4, "Illegal instruction", (
+        "illegal instruction", "invalid instruction", "illegal hardware instruction",
+        "非法指令", "ungültiger maschinenbefehl", "instruction non permise",
+    )),
+    "SIGTRAP": SignalDescription(5, "Trap instruction", ("trace trap", "trace/breakpoint trap", "trace/bpt trap")),
+    "SIGABRT": SignalDescription(6, "Aborted", (
+        "abort", "aborted", "abort trap", "iot instruction", "已放弃", "abgebrochen",
+    )),
+    "SIGBUS": SignalDescription(7, "Bus error", ("bus error", "总线错误")),
+    "SIGFPE": SignalDescription(8, "Arithmetic fault", (
+        "floating point exception", "floating-point exception", "浮点数例外", "gleitkomma-ausnahme",
+    )),
+    "SIGKILL": SignalDescription(9, "Killed", ("killed", "已杀死", "getötet")),
+    "SIGSEGV": SignalDescription(11, "Segmentation fault", (
+        "segmentation fault", "segmentation violation", "段错误", "speicherzugriffsfehler",
+        "erreur de segmentation", "violación de segmento", "falha de segmentação", "ошибка сегментирования",
+        "errore di segmentazione", "세그멘테이션 오류",
+    )),
+    "SIGPIPE": SignalDescription(13),
+    "SIGTERM": SignalDescription(15, "Terminated", ("terminated",)),
+    "SIGXCPU": SignalDescription(24),
+    "SIGSYS": SignalDescription(31, "Forbidden system call"),
 }  # fmt: skip
-_BY_WORDS = {
-    "segmentation fault": "SIGSEGV",
-    "segmentation violation": "SIGSEGV",
-    "aborted": "SIGABRT",
-    "abort trap": "SIGABRT",
-    "abort": "SIGABRT",
-    "iot instruction": "SIGABRT",
-    "bus error": "SIGBUS",
-    "illegal instruction": "SIGILL",
-    "invalid instruction": "SIGILL",
-    "illegal hardware instruction": "SIGILL",
-    "floating point exception": "SIGFPE",
-    "floating-point exception": "SIGFPE",
-    "trace/breakpoint trap": "SIGTRAP",
-    "trace/bpt trap": "SIGTRAP",
-    "trace trap": "SIGTRAP",
-    "killed": "SIGKILL",
-    "terminated": "SIGTERM",
-    "hangup": "SIGHUP",
-    # As shells print them in other languages.
-    **dict.fromkeys(("段错误", "speicherzugriffsfehler", "erreur de segmentation"), "SIGSEGV"),
-    **dict.fromkeys(("violación de segmento", "falha de segmentação", "ошибка сегментирования"), "SIGSEGV"),
-    **dict.fromkeys(("errore di segmentazione", "세그멘테이션 오류"), "SIGSEGV"),
-    **dict.fromkeys(("已放弃", "abgebrochen"), "SIGABRT"),
-    **dict.fromkeys(("已杀死", "getötet"), "SIGKILL"),
-    **dict.fromkeys(("非法指令", "ungültiger maschinenbefehl", "instruction non permise"), "SIGILL"),
-    **dict.fromkeys(("浮点数例外", "gleitkomma-ausnahme"), "SIGFPE"),
-    "总线错误": "SIGBUS",
-}
-_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
+_BY_NUMBER = {signal.number: name for name, signal in SIGNALS.items()}
+_BY_WORDS = {words: name for name, signal in SIGNALS.items() for words in signal.printed}
 
 MACH_SIGNALS = {
     "EXC_BAD_ACCESS": "SIGSEGV",
@@ -52,8 +64,9 @@ MACH_SIGNALS = {
     "EXC_RESOURCE": "SIGKILL",
 }
 
-SIGNAL_WORDS = f"(?i:{'|'.join(_BY_WORDS)})"
-SIGNAL_NAME = f"(?:{'|'.join(_BY_NUMBER.values())})"
+# These are regular expressions. Longer words come first, so that "abort" does not hide "abort trap".
+SIGNAL_WORDS = f"(?i:{'|'.join(sorted(_BY_WORDS, key=len, reverse=True))})"
+SIGNAL_NAME = f"(?:{'|'.join(SIGNALS)})"
 
 
 @dataclass(frozen=True)
@@ -88,19 +101,27 @@ WINDOWS_STATUSES = {
 }
 
 
+def signal_name(number: int) -> str:
+    """The name of one of this machine's signals, or "SIG40" for one that has none."""
+    try:
+        return Signals(number).name
+    except ValueError:
+        return f"SIG{number}"
+
+
 def signal_named(word: str) -> str | None:
     """The signal for a name ("SIGSEGV", "SEGV"), a Linux number or a description."""
     if re.fullmatch(r"[0-9]{1,3}", word):
         return _BY_NUMBER.get(int(word))
     name = "SIG" + word.removeprefix("SIG")
-    return name if name in _BY_NUMBER.values() else _BY_WORDS.get(word.lower())
+    return name if name in SIGNALS else _BY_WORDS.get(word.lower())
 
 
 def signal_of_exit_code(code: int) -> str | None:
     """Python gives -N for signal N, a shell 128 + N, and a wrapper that exits with Python's code 256 - N."""
     if code in WINDOWS_STATUSES:
         return WINDOWS_STATUSES[code].signal
-    if code in (-1, 255):  # Far more often exit(-1) than a hang-up.
+    if code in (-1, 255):  # These come from exit(-1) far more often than from SIGHUP.
         return None
     if 245 <= code <= 252:
         return _BY_NUMBER.get(256 - code)
@@ -108,4 +129,4 @@ def signal_of_exit_code(code: int) -> str | None:
 
 
 def outcome_of(signal: str) -> Outcome:
-    return "crashed" if signal in _FAULTS else "interrupted" if signal == "SIGINT" else "killed"
+    return "crashed" if signal in FAULT_SIGNALS else "interrupted" if signal == "SIGINT" else "killed"

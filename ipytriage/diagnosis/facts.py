@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..common.fatal_lines import FatalLine, fatal_lines
 from ..common.platform import Platform, recognise
+from ..common.signals import FAULT_SIGNALS
 from ..report import Report
 from .gpu_codes import spelled_out
 from .owner import Owner, owner_of
@@ -17,7 +18,6 @@ from .stacks import IMPORTING, Stack
 from .text import Hit, Text
 
 _MOST_THREADS = 600
-_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
 _ABOUT_ANOTHER = re.compile(
     r"ChildFailed|SignalException|ProcessExited|CalledProcess|terminated with|\bdied|Died|Dead|unexpectedly"
     r"|EOFError|Connection(?:Re| re| clo)|BrokenPipe|Empty:|KeyboardInterrupt|SystemExit|Timeout|cancelled"
@@ -57,7 +57,7 @@ class Facts:
         report = self.report
         if self.live:
             return report.outcome in ("hung", "interrupted")
-        if self.signal in _FAULTS or self.signal == "SIGKILL":
+        if self.signal in FAULT_SIGNALS or self.signal == "SIGKILL":
             return False
         if report.outcome == "hung":
             return True
@@ -108,7 +108,7 @@ class Facts:
     @functools.cached_property
     def crash(self) -> Stack:
         """The stack that crashed; an empty one if this is no crash. A bare native backtrace counts."""
-        if self.signal in _FAULTS:
+        if self.signal in FAULT_SIGNALS:
             return self.stack
         bare = self.report.outcome in ("crashed", "unknown") and not (self.live or self.signal or self.hung)
         stopped = self.text.mentions(r"\b(?:Breakpoint|Catchpoint) \d+", "stop reason = breakpoint")

@@ -5,16 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from ..common.signals import SIGNALS
 from ..report import Diagnosis
 from .facts import Facts
 
-_SIGNAL_WORDS = {
-    "SIGSEGV": "segmentation fault",
-    "SIGABRT": "abort",
-    "SIGBUS": "bus error",
-    "SIGILL": "illegal instruction",
-    "SIGFPE": "floating point exception",
-}
 # Paths, numbers and addresses differ from one person's report to the next.
 _WORD = re.compile(r"(?<![\w/\\.])[A-Za-z_][A-Za-z_-]*\d{0,2}(?![\w/\\]|\.\w)")
 _MOST_WORDS = 10
@@ -44,4 +38,6 @@ def _search_terms(facts: Facts) -> str:
     )
     function = next((name for name in names if re.fullmatch(r"[\w:~.]{1,100}", name)), None)
     places = function or (facts.owner and facts.owner.package)
-    return f"{_SIGNAL_WORDS.get(facts.signal or '', 'crash')} {places}" if places else ""
+    signal = SIGNALS.get(facts.signal or "")
+    words = signal.printed[0] if signal and signal.printed else "crash"
+    return f"{words} {places}" if places else ""

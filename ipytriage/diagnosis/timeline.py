@@ -8,20 +8,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..common.units import size_text as size_text
 from ..report import GpuUse, Memory, Sample
 
 MIB = 2**20
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SLICES = 4
 SIZE = r"(\d[\d.]* ?(?:[KMGTPE]i?B|bytes))"
 
 Measure = Callable[[Sample], int | None]
-
-
-def size_text(size: float) -> str:
-    power = min(max(int(abs(size)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    scaled = size / 1024**power
-    return f"{scaled:.{0 if power == 0 or scaled >= 100 else 1}f} {_UNITS[power]}"
 
 
 def size_in(text: str) -> int:

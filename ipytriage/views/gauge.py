@@ -4,13 +4,14 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 
+from ..common.units import duration_text, size_text
 from ..report import Report, Sample, Thread
 from . import page
 from .display import Output, in_notebook
 from .folding import Selection
 from .page import stacks
 from .page.markup import Html, details, join, tag
-from .phrases import duration, one_line, printable, size
+from .phrases import one_line, printable
 from .timeline import sparkline
 
 _APPEARS_AFTER = 3.0  # Seconds.
@@ -44,19 +45,19 @@ class Gauge:
         # In a terminal, a line that rewrites itself would garble the cell's own output.
         if sample.t < _APPEARS_AFTER or not in_notebook():
             return
-        amounts = [f"host {size(sample.host)}" + (f" of {size(limit)}" if limit else "")]
+        amounts = [f"host {size_text(sample.host)}" + (f" of {size_text(limit)}" if limit else "")]
         for name, use in (sample.gpu or {}).items():
             if amount := use.allocated or use.process:
-                amounts.append(f"GPU {name} {size(amount)}")
-        elapsed, text = f"isolated, {duration(sample.t // 1)}", " · ".join(amounts)
+                amounts.append(f"GPU {name} {size_text(amount)}")
+        elapsed, text = f"isolated, {duration_text(sample.t // 1)}", " · ".join(amounts)
         trend = tag("span", "call", sparkline(self._history))
         level = bar(sample.host / limit) if limit else " · "
         self._set("memory", (f"{elapsed} · {text}", tag("span", "muted", elapsed, level, text, " ", trend)))
 
     def stalled(self, seconds: float, threads: Sequence[Thread]) -> None:
         """Say where a cell that makes no progress is. No threads means that it moves again."""
-        text = f"No progress for {duration(seconds // 1)}{_place(threads)}. Interrupt the kernel to get a report."
-        self._set_stacks(text, threads)
+        text = f"No progress for {duration_text(seconds // 1)}{_place(threads)}."
+        self._set_stacks(f"{text} Interrupt the kernel to get a report.", threads)
 
     def unanswered(self, threads: Sequence[Thread]) -> None:
         """Say where an ordinary cell is that has not answered Stop."""

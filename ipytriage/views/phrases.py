@@ -6,7 +6,6 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # Control characters can drive a terminal, direction overrides can reorder what is read, and a lone
 # surrogate cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def printable(text: str) -> str:
@@ -23,28 +22,6 @@ def one_line(text: str, length: int = 300) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
-def size_exponent(amount: float) -> int:
-    """Which of SIZE_UNITS suits this many bytes."""
-    return sum(abs(amount) >= 1000 * 1024**exponent for exponent in range(len(SIZE_UNITS) - 1))
-
-
-def size(amount: float) -> str:
-    exponent = size_exponent(amount)
-    scaled = amount / 1024**exponent
-    return f"{scaled:.{1 if exponent and scaled < 100 else 0}f} {SIZE_UNITS[exponent]}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms"
-    if seconds < 60:
-        return f"{seconds:.1f}".removesuffix(".0") + " s"
-    minutes = seconds // 60
-    if minutes < 60:
-        return f"{minutes:.0f} min {seconds % 60 // 1:.0f} s"
-    return f"{minutes // 60:.0f} h {minutes % 60:.0f} min"
 
 
 def file_name(path: str) -> str:

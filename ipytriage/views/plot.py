@@ -11,8 +11,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..common.units import SIZE_UNITS, size_exponent, size_text
 from ..report import Report
-from .phrases import SIZE_UNITS, clip, size, size_exponent
+from .phrases import clip
 from .timeline import Panel, peak_line, whole_run
 
 # Mid-tones on a transparent ground read on light and dark pages alike.
@@ -63,13 +64,13 @@ def draw(report: Report, panel: Panel, window: tuple[float, float] | None = None
         if limit:
             axes.axhline(limit, color=_RED, linewidth=0.9, linestyle=(0, (4, 3)))
         if panel.limit:
-            key.append((f"{panel.limit_label} {size(panel.limit)}", _RED if limit else _INK))
+            key.append((f"{panel.limit_label} {size_text(panel.limit)}", _RED if limit else _INK))
         if report.outcome != "finished" and death <= right:
             axes.axvline(death, color=_RED, linewidth=1.4)
             key.append((f"┃ {clip(report.signal or report.outcome, 20)}", _RED))
         axes.plot([sample.t], [peak], "o", color=_COLORS[0], markersize=5)
         line = peak_line(report, sample)
-        key.append((clip(f"● peak {size(peak)}" + (line and f" · {line}"), 80), _COLORS[0]))
+        key.append((clip(f"● peak {size_text(peak)}" + (line and f" · {line}"), 80), _COLORS[0]))
         image = io.BytesIO()
         FigureCanvasAgg(figure).print_png(image)
     labels = [f"{value:g} {SIZE_UNITS[exponent]}" for value in reversed(sizes)]

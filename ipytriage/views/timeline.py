@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..common.units import duration_text, size_text
 from ..report import Device, Report, Sample
-from .phrases import duration, one_line, size
+from .phrases import one_line
 from .places import line_label
 
 MEMORY_FAMILIES = frozenset({"host-oom", "cuda-oom", "shared-memory"})
@@ -112,15 +113,7 @@ def describe(report: Report, panel: Panel) -> str:
     curve = panel.curves[0]
     sample, peak = curve.peak
     source = "" if panel.title == "Host" else f", {curve.label}"
-    limit = f" of {size(panel.limit)} ({panel.limit_label})" if panel.limit else ""
+    limit = f" of {size_text(panel.limit)} ({panel.limit_label})" if panel.limit else ""
     line = peak_line(report, sample)
-    return f"{panel.title}{source}: peak {size(peak)}{limit} at {duration(sample.t)}" + (line and f", {line}")
-
-
-def memory_matters(report: Report) -> bool:
-    """Whether the timeline is part of the story, rather than background."""
-    return (
-        report.outcome in ("finished", "killed")
-        or report.stopped_by == "memory-limit"
-        or any(diagnosis.family in MEMORY_FAMILIES for diagnosis in report.diagnoses)
-    )
+    text = f"{panel.title}{source}: peak {size_text(peak)}{limit} at {duration_text(sample.t)}"
+    return f"{text}, {line}" if line else text

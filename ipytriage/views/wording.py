@@ -5,21 +5,12 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from ..common.signals import SIGNALS
+from ..common.units import duration_text, size_text
 from ..report import Attempt, ExceptionInfo, Frame, Notice, Report, Workaround
-from .phrases import clip, count, duration, one_line, printable, size
+from .phrases import clip, count, one_line, printable
 from .places import in_this_cell, line_label
 
-_SIGNALS = {
-    "SIGSEGV": "Segmentation fault",
-    "SIGABRT": "Aborted",
-    "SIGBUS": "Bus error",
-    "SIGFPE": "Arithmetic fault",
-    "SIGILL": "Illegal instruction",
-    "SIGTRAP": "Trap instruction",
-    "SIGSYS": "Forbidden system call",
-    "SIGKILL": "Killed",
-    "SIGTERM": "Terminated",
-}
 _STOPS = {
     "timeout": "Timed out",
     "hang": "Hung",
@@ -76,7 +67,8 @@ def _what(report: Report) -> str:
     if report.stopped_by:
         return _STOPS[report.stopped_by]
     if report.signal:
-        what = _SIGNALS.get(report.signal, f"Ended by {one_line(report.signal, 40)}")
+        known = SIGNALS.get(report.signal)
+        what = known.title if known and known.title else f"Ended by {one_line(report.signal, 40)}"
         if report.signal == "SIGKILL" and report.memory.oom_killed:
             what = "Killed for lack of memory"
         return f"A worker died: {what[0].lower()}{what[1:]}" if report.outcome == "raised" else what
@@ -85,7 +77,7 @@ def _what(report: Report) -> str:
     if report.outcome == "exited" and report.exit_code is not None:
         return f"Exited with status {report.exit_code}"
     if report.outcome == "finished" and report.duration is not None:
-        return f"Finished in {duration(report.duration)}"
+        return f"Finished in {duration_text(report.duration)}"
     if report.outcome == "unknown" and report.origin == "trace":
         told = report.threads or report.message or report.diagnoses
         return "The text does not say how the program ended" if told else "No crash was recognised"
@@ -132,9 +124,11 @@ def facts(report: Report) -> list[str]:
         and fault.address is not None
         and f"address {fault.address:#x}" + (f" ({fault.kind})" if fault.kind else ""),
         fault and fault.mapping and f"in {fault.mapping}",
-        report.stopped_by == "memory-limit" and report.memory.limit and f"limit {size(report.memory.limit)}",
+        report.stopped_by == "memory-limit"
+        and report.memory.limit
+        and f"limit {size_text(report.memory.limit)}",
         report.rank is not None and f"rank {report.rank}",
-        report.duration is not None and ended and f"after {duration(report.duration)}",
+        report.duration is not None and ended and f"after {duration_text(report.duration)}",
     ]
     return [one_line(fact, 120) for fact in found if fact]
 
@@ -157,7 +151,7 @@ def holder_rows(report: Report) -> list[tuple[str, str]]:
     """Each variable's size, and what it is. A report from before holders were counted has only GPU tensors."""
     if not report.memory.holders:
         return [
-            (size(one.size), one_line(f"{one.name}: {one.summary}", 200))
+            (size_text(one.size), one_line(f"{one.name}: {one.summary}", 200))
             for one in report.memory.tensors[:15]
         ]
     summaries = {tensor.name: tensor.summary for tensor in report.memory.tensors}
@@ -166,11 +160,14 @@ def holder_rows(report: Report) -> list[tuple[str, str]]:
         made = holder.filled_by
         parts = [
             summaries.get(holder.name, holder.summary),
-            holder.graph and f"{size(holder.graph)} in autograd graphs",
+            holder.graph and f"{size_text(holder.graph)} in autograd graphs",
             made and f"from {line_label(report, made.file, made.line)}",
         ]
         rows.append(
-            (size(holder.size), one_line(f"{holder.name}: {'; '.join(part for part in parts if part)}", 240))
+            (
+                size_text(holder.size),
+                one_line(f"{holder.name}: {'; '.join(part for part in parts if part)}", 240),
+            )
         )
     return rows
 
@@ -284,7 +281,9 @@ def environment(report: Report) -> list[tuple[str, str]]:
     for name, value in report.environment.items():
         rows += value.items() if isinstance(value, dict) else [(name, value)]
     for device in report.memory.devices:
-        rows.append((f"GPU {device.id}", [device.name or "unknown", device.total and size(device.total)]))
+        rows.append(
+            (f"GPU {device.id}", [device.name or "unknown", device.total and size_text(device.total)])
+        )
     return [(one_line(str(name), 60), one_line(_value(value), 400)) for name, value in rows[:80]]
 
 

@@ -5,9 +5,10 @@ import itertools
 import sys
 from typing import TYPE_CHECKING
 
+from ...common.units import size_text
 from ...report import Report
 from .. import timeline, wording
-from ..phrases import clip, count, one_line, size
+from ..phrases import clip, count, one_line
 from ..sketch import sketch
 from .markup import Content, Html, details, join, pairs, tag, within
 
@@ -119,7 +120,7 @@ def tensors(report: Report) -> Html:
 
 
 def memory_note(report: Report) -> str:
-    peaks = (f"{panel.title} peak {size(panel.curves[0].peak[1])}" for panel in timeline.panels(report))
+    peaks = (f"{panel.title} peak {size_text(panel.curves[0].peak[1])}" for panel in timeline.panels(report))
     return one_line(" · ".join(peaks), 160)
 
 
