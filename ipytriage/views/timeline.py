@@ -117,3 +117,12 @@ def describe(report: Report, panel: Panel) -> str:
     line = peak_line(report, sample)
     text = f"{panel.title}{source}: peak {size_text(peak)}{limit} at {duration_text(sample.t)}"
     return f"{text}, {line}" if line else text
+
+
+def memory_matters(report: Report) -> bool:
+    """Whether memory use may explain the outcome, or is all that there is to report."""
+    return (
+        report.outcome in ("finished", "killed")
+        or report.stopped_by == "memory-limit"
+        or any(diagnosis.family in MEMORY_FAMILIES for diagnosis in report.diagnoses)
+    )
