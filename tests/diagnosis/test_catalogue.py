@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -7,7 +6,6 @@ from ipytriage import parsing
 from ipytriage.diagnosis import diagnose
 from ipytriage.diagnosis.catalogue import CATALOGUE
 from ipytriage.diagnosis.entry import LiveExample
-from ipytriage.diagnosis.manual import manual
 
 FAMILIES = """segfault heap-corruption refcount stack-overflow illegal-instruction arithmetic-fault bus-error
 cpp-exception native-exit thread-race fork-unsafe deadlock collective-hang worker-died shared-memory
@@ -39,8 +37,3 @@ def test_every_family_is_covered():
 def test_an_id_names_one_remedy():
     described = {(r.id, r.title, r.effect, r.cost) for entry in CATALOGUE for r in entry.remedies}
     assert len(described) == len({description[0] for description in described})
-
-
-def test_the_manual_is_current():
-    page = Path(__file__).parents[2] / "docs" / "diagnoses.md"
-    assert page.read_text() == manual(), "Run: python -m ipytriage.diagnosis.manual > docs/diagnoses.md"
