@@ -91,7 +91,7 @@ class Follower(Replay):
             source = source_below(self._header, self._shell.transform_cell, self._body)
             tree = self._shell.compile.ast_parse(source)
             lines = {statement.lineno for statement in tree.body}
-            self._dropped = lines - {statement.lineno for statement in self.child_side(tree).body}
+            self._dropped = lines - {statement.lineno for statement in self.visit(tree).body}
         last = max(line or 0 for _, _, line in code.co_lines())
         return max((s.lineno for s in self._statements or () if s.lineno <= last), default=0) in self._dropped
 

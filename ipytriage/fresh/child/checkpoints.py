@@ -117,7 +117,7 @@ class Replay(abc.ABC):
     def notices(self) -> tuple[Notice, ...]:
         return self._notices([*self._risks, *([replay_risks.NOT_REACHED] if self._target else [])])
 
-    def child_side(self, module: ast.Module) -> ast.Module:
+    def visit(self, module: ast.Module) -> ast.Module:
         """As an IPython AST transformer: drop the statements whose effects the checkpoint holds."""
         if self._statements is not None or not isinstance(module, ast.Module):
             return module  # Not the cell itself, but code that one of its magics runs.
