@@ -28,26 +28,37 @@ from ..support.text import dedented
 MODES = ["plain", "loaded", "crashed"]
 
 
-@pytest.fixture(scope="module", params=EVERY_STACK)
-def python(request):
-    return request.param
+def on_every_stack(*modes):
+    """Every mode on this interpreter. The others take only the last mode, which does all that the rest do."""
+    own, *others = EVERY_STACK
+    pairs = [(own, mode) for mode in modes] + [(other, modes[-1]) for other in others]
+    return [pytest.param((*stack.values, mode), id=f"{stack.id}-{mode}") for stack, mode in pairs]
 
 
 @pytest.fixture(scope="module")
-def _shared(python, start_lasting_kernel):
-    return functools.cache(lambda mode: Frontend(start_lasting_kernel(load=False, python=python), mode))
+def _shared(start_lasting_kernel):
+    return functools.cache(
+        lambda python, mode: Frontend(start_lasting_kernel(load=False, python=python), mode)
+    )
 
 
-@pytest.fixture(params=MODES)
-def front(request, _shared):
+@pytest.fixture(params=on_every_stack(*MODES))
+def stack(request):
+    """An interpreter and a mode."""
+    return request.param
+
+
+@pytest.fixture
+def front(stack, _shared):
     """A kernel that is shared with the other tests of its stack and mode."""
-    return _shared(request.param).renew()
+    return _shared(*stack).renew()
 
 
-@pytest.fixture(params=MODES)
-def own(request, start_kernel, python):
+@pytest.fixture
+def own(stack, start_kernel):
     """A kernel that the test may end or change for good."""
-    return Frontend(start_kernel(load=False, python=python), request.param)
+    python, mode = stack
+    return Frontend(start_kernel(load=False, python=python), mode)
 
 
 def test_completion_and_help(front):
@@ -523,8 +534,8 @@ def test_with_no_standby_the_proxy_dies_in_the_same_way(doomed, death, status):
     assert all(map(has_ended, family))
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_papermill(python, tmp_path, mode):
+def test_papermill(stack, tmp_path):
+    python, mode = stack
     spec = tmp_path / "kernels/stack/kernel.json"
     spec.parent.mkdir(parents=True)
     argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -574,9 +585,10 @@ class Handover:
             self.front.crash()
 
 
-@pytest.fixture(params=["plain", "loaded"])
-def handover(request, start_kernel, python):
-    return Handover(start_kernel(load=False, python=python), request.param == "loaded")
+@pytest.fixture(params=on_every_stack("plain", "loaded"))
+def handover(request, start_kernel):
+    python, mode = request.param
+    return Handover(start_kernel(load=False, python=python), mode == "loaded")
 
 
 def test_loading_from_the_configuration(handover):
