@@ -67,14 +67,12 @@ def copy_on_write() -> None:
         before = medians(empty, repeats=15)[0]
         timers = (partial(cell_seconds, kernel, f"{line}data += 1") for line in ("%%isolate\n", ""))
         print_ratio("Rewriting 1 GiB, isolated / plain", *medians(*timers))
-        kernel.ok(
-            f"""
+        kernel.ok(f"""
             %%isolate
             before = {PRIVATE}
             data += 1
             added = {PRIVATE} - before
-            """
-        )
+            """)
         print_ratio("The memory that it adds / the array", kernel.evaluate("added"), 2**30, unit="B")
         print_ratio("An empty cell afterwards / before", medians(empty, repeats=15)[0], before)
 

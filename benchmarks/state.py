@@ -34,7 +34,10 @@ def median(kernel: Kernel, code: str) -> float:
 
 
 def through_loky(kernel: Kernel, call: str) -> float:
-    kernel.ok("pool = loky.get_reusable_executor(1); pool.submit(torch.ones, 1).result()")
+    kernel.ok("""
+        pool = loky.get_reusable_executor(1)
+        pool.submit(torch.ones, 1).result()
+        """)
     seconds = medians(partial(kernel_seconds, kernel, f"pool.submit({call}).result()"), repeats=3)[0]
     kernel.ok("pool.shutdown()")
     return seconds
@@ -44,7 +47,10 @@ def unreachable() -> None:
     with notebook(SETUP) as kernel:
         timer = partial(cell_seconds, kernel, f"{ISOLATE}\npass")
         (alone,) = medians(timer, repeats=15)
-        kernel.ok("arrays = np.ones(2**27); small = [[i] for i in range(10**6)]")
+        kernel.ok("""
+            arrays = np.ones(2**27)
+            small = [[i] for i in range(10**6)]
+            """)
         print_ratio("Empty cell beside unreachable data / without it", medians(timer, repeats=15)[0], alone)
 
 

@@ -52,7 +52,11 @@ def test_no_temporary_directory(kernel):
 def test_few_descriptors(kernel, backend):
     kernel.ok(f"{stress.SETUP}\nimport resource\nlimits = resource.getrlimit(resource.RLIMIT_NOFILE)")
     # At the limit, IPython's history thread would print an error, and open a socket of its own to do so.
-    kernel.ok("history = get_ipython().history_manager; history.enabled = False; history.save_thread.stop()")
+    kernel.ok("""
+        history = get_ipython().history_manager
+        history.enabled = False
+        history.save_thread.stop()
+        """)
     stress.take_turns(kernel, 2)
     outcomes, before = set(), stress.resources(kernel)["descriptors"][0]
     for spare in range(2, 44, 2):
@@ -84,7 +88,10 @@ def test_busy_threads_keep_their_own_updates(kernel):
     kernel.ok(
         f"{stress.SETUP}\nimport threading\nticks, seen, total, running = [0], {{}}, bytearray(), True\n{busy}"
     )
-    kernel.ok("thread = threading.Thread(target=busy); thread.start()")
+    kernel.ok("""
+        thread = threading.Thread(target=busy)
+        thread.start()
+        """)
     for backend in ("auto", "fork") * 3:
         kernel.ok(f"%%isolate --backend {backend}\n{stress.UPDATE}\nlen(seen) + ticks[0];")
     assert kernel.evaluate("globals().update(running=False), thread.join(), ticks[0] == len(total)")[2]
@@ -117,13 +124,11 @@ def test_other_stacks(start_kernel, python, backend):
         4,
         True,
     )
-    result = kernel.run(
-        f"""
+    result = kernel.run(f"""
         %%isolate --backend {backend}
         x = 1
         {CRASH}
-        """
-    )
+        """)
     assert "line 3 of this cell" in result.traceback
     assert kernel.report()["threads"][0]["frames"][0]["kind"] == "native"
     assert "application/vnd.jupyter.widget-view+json" in result.added[-1]["data"]

@@ -46,12 +46,10 @@ def test_a_sticky_cuda_error_rolls_back(kernel):
 
 
 def test_a_users_thread_does_not_rule_out_a_fork(kernel):
-    kernel.ok(
-        """
+    kernel.ok("""
         import threading
         threading.Thread(target=lambda: threading.Event().wait(), name='mine', daemon=True).start()
-        """
-    )
+        """)
     assert chosen(kernel)[0] == "fork"
 
 
@@ -61,26 +59,22 @@ def test_used_thread_pools_still_run_in_parallel(kernel, backend):
         np.ones((500, 500)) @ np.ones((500, 500)); list(torch.utils.data.DataLoader(range(4), num_workers=1))
         print(torch.get_num_threads(), sorted(pool['num_threads'] for pool in threadpool_info()))
         """)
-    kernel.ok(
-        """
+    kernel.ok("""
         import numpy as np, torch
         from sklearn.cluster import KMeans
         from threadpoolctl import threadpool_info
-        """
-    )
+        """)
     in_place = kernel.ok(work).stdout
     assert kernel.ok(f"%%isolate --backend {backend} --timeout 60\n{work}").stdout == in_place
     assert kernel.ok(work).stdout == in_place
 
 
 def test_env_reaches_the_new_interpreter_only(kernel):
-    result = kernel.ok(
-        """
+    result = kernel.ok("""
         %%isolate --env PYTHONOPTIMIZE=1 --env 'A=$x {y}'
         import os, sys
         print(sys.flags.optimize, os.environ['A'])
-        """
-    )
+        """)
     assert result.stdout == "1 $x {y}\n"
     assert kernel.evaluate("os.environ.get('A')") is None
 
@@ -92,16 +86,18 @@ def test_the_spare_follows_the_kernel(kernel):
         print(os.environ.get('A'), mine.version(), os.getcwd()[-3:])
         """)
     (kernel.folder / "mine.py").write_text("def version(): return 1")
-    kernel.ok(
-        """
+    kernel.ok("""
         import importlib, os, sys, mine
         sys.path.append(os.getcwd())
         os.mkdir('sub')
-        """
-    )
+        """)
     assert kernel.ok(cell).stdout.startswith("None 1")
     (kernel.folder / "mine.py").write_text("def version(): return 22")
-    kernel.ok("os.environ['A'] = 'b'; importlib.reload(mine); os.chdir('sub')")
+    kernel.ok("""
+        os.environ['A'] = 'b'
+        importlib.reload(mine)
+        os.chdir('sub')
+        """)
     assert kernel.ok(cell).stdout == "b 22 sub\n"
 
 
@@ -114,14 +110,12 @@ def test_the_spare_follows_autoreload(kernel):
 
         """)
     path.write_text(source.format(1))
-    kernel.ok(
-        """
+    kernel.ok("""
         %load_ext autoreload
         %autoreload 2
         import mine
         thing = mine.Thing()
-        """
-    )
+        """)
     assert kernel.ok(cell).value == "(1, 1)"
     path.write_text(source.format(22))
     os.utime(path, (path.stat().st_mtime + 5,) * 2)

@@ -48,14 +48,12 @@ def test_limits(shared_kernel, backend, option, line):
 
 
 def test_a_slow_cell_that_works_has_not_hung(shared_kernel):
-    shared_kernel.ok(
-        """
+    shared_kernel.ok("""
         %%isolate --hang 0.7
         import time
         end = time.time() + 2
         while time.time() < end: pass
-        """
-    )
+        """)
 
 
 def test_an_answered_stop_commits(shared_kernel, backend):
@@ -205,22 +203,18 @@ def test_a_death_under_another_magic_shows_its_line(shared_kernel, backend, magi
 
 
 def test_a_program_that_fails_by_itself_is_no_dead_worker(shared_kernel):
-    result = shared_kernel.run(
-        """
+    result = shared_kernel.run("""
         %%isolate
         import subprocess, sys
         subprocess.run([sys.executable, '-c', '1/0'], check=True)
-        """
-    )
+        """)
     assert (result.error, result.added) == ("CalledProcessError", [])
 
 
 def test_a_fault_in_making_the_report_does_not_cost_the_cells_work(kernel):
-    kernel.ok(
-        """
+    kernel.ok("""
         import ipytriage.monitor.conclusion as c
         c.sample_with_source = lambda sample: 1 / 0
-        """
-    )
+        """)
     assert "could not be read" in kernel.ok("%%isolate\nx = 5").added_text
     assert kernel.evaluate("x") == 5

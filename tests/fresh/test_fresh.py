@@ -78,7 +78,10 @@ def test_a_request_to_the_front_end_gets_its_own_answer(start_kernel, python):
     front.ok(ASK)
     for line in (FRESH, "%%isolate --backend fork --discard"):
         front.send("input_reply", {"value": {"number": 1, "data": "stale"}}, channel="stdin")
-        front.ok("import select; select.select([get_ipython().kernel.stdin_socket], [], [])")
+        front.ok("""
+            import select
+            select.select([get_ipython().kernel.stdin_socket], [], [])
+            """)
         request = front.submit(f"{line}\nprint(secret('TOKEN'))")
         asked = front.message(answers(request, "colab_request", "execute_reply"))
         assert (asked["content"], asked["metadata"]) == ({"key": "TOKEN"}, {"number": 1})
@@ -116,13 +119,11 @@ def test_a_spare_keeps_no_copy_of_a_modules_model(kernel):
 
 
 def test_a_widget_that_has_travelled_tells_the_front_end_of_a_change(shared_kernel):
-    shared_kernel.ok(
-        f"""
+    shared_kernel.ok(f"""
         {FRESH}
         import ipywidgets
         slider = ipywidgets.IntSlider()
-        """
-    )
+        """)
     model = shared_kernel.evaluate("slider.model_id")
     assert widget_updates(shared_kernel.ok(f"{FRESH}\nslider.max = 50"), model) == [{"max": 50}]
     assert widget_updates(shared_kernel.ok("slider.max = 60"), model) == [{"max": 60}]

@@ -130,13 +130,11 @@ def test_progress_bar_is_a_live_widget(shared_kernel, backend):
 
 def test_a_flood_is_bounded(kernel):
     kernel.ok("%config TriageMagics.output_limit = 100_000")
-    result = kernel.run(
-        """
+    result = kernel.run("""
         %%isolate --timeout 1.5
         while True:
             print('x' * 1000)
-        """
-    )
+        """)
     assert len(result.stdout) < 2_000_000
     assert "output-dropped" in [notice["code"] for notice in kernel.report()["notices"]]
 
@@ -160,11 +158,9 @@ def test_a_long_cell_has_a_gauge_that_goes(shared_kernel):
 
 
 def test_debug_logging_shows_nothing_of_ours(kernel, backend):
-    kernel.ok(
-        """
+    kernel.ok("""
         import asyncio, logging
         logging.basicConfig(level=logging.DEBUG, format='%(message)s')
-        """
-    )
+        """)
     cell = "logging.debug('mine'); task = asyncio.ensure_future(asyncio.sleep(0)); await task"
     assert kernel.ok(f"%%isolate --backend {backend}\n{cell}").stderr == "mine\n"

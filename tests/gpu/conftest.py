@@ -81,14 +81,14 @@ def _lasting_kernel(gpu):
 @pytest.fixture
 def kernel(_lasting_kernel):
     """One for a whole file, with a CUDA context and no variables left from the last test."""
-    _lasting_kernel.ok(
-        """
+    _lasting_kernel.ok("""
         %isolate off
         %reset -f
         %config TriageMagics.gpu_copy_limit = '1G'
         %config TriageMagics.protect = True
         import gc, os, ipytriage, torch
-        gc.collect(); torch.ones(1, device='cuda'); torch.cuda.empty_cache()
-        """
-    )
+        gc.collect()
+        torch.ones(1, device='cuda')
+        torch.cuda.empty_cache()
+        """)
     return _lasting_kernel

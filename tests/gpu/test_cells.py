@@ -42,13 +42,13 @@ def dies(kernel, cell):
 def test_a_cell_that_finishes_runs_in_place(kernel):
     kernel.ok(f"{MODEL}\n{STEP}\nrows = (n for n in range(5))")
     place = kernel.evaluate("os.getpid(), model.weight.data_ptr()")
-    result = kernel.ok(
-        """
+    result = kernel.ok("""
         %%isolate
-        step(); next(rows); ipytriage.checkpoint()
+        step()
+        next(rows)
+        ipytriage.checkpoint()
         inside = os.getpid(), model.weight.data_ptr()
-        """
-    )
+        """)
     assert (kernel.report()["backend"], result.added) == ("fork", [])
     assert kernel.evaluate("inside, next(rows)") == (place, 1)
 
@@ -61,13 +61,11 @@ def test_the_saved_copy_is_not_counted_as_the_cells_memory(kernel):
 
 def test_an_error_that_does_not_stick_is_an_ordinary_one(kernel):
     pid = kernel.evaluate("os.getpid()")
-    assert kernel.run(
-        """
+    assert kernel.run("""
         %%isolate
         kept = 1
         torch.ones(1, device='cuda:99')
-        """
-    ).error not in (
+        """).error not in (
         None,
         "CellCrashed",
     )
@@ -86,13 +84,12 @@ def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_r
             step()
             """)
     )
-    kernel.ok(
-        """
+    kernel.ok("""
         row, pinned, rows = model.bias.detach()[1:], torch.arange(4.).pin_memory(), (n for n in range(5))
-        own = torch.Generator('cuda').manual_seed(3); torch.rand(9, device='cuda', generator=own)
+        own = torch.Generator('cuda').manual_seed(3)
+        torch.rand(9, device='cuda', generator=own)
         own_state = own.get_state().tolist()
-        """
-    )
+        """)
     report = dies(
         kernel,
         dedented(f"""
@@ -117,19 +114,16 @@ def test_after_an_assert_in_an_isolated_cell_training_goes_on_as_if_it_had_not_r
 
 def test_after_an_assert_in_an_ordinary_cell_only_current_copies_come_back(kernel):
     kernel.ok("%config TriageMagics.gpu_copy_limit = '1M'")
-    kernel.ok(
-        """
+    kernel.ok("""
         frozen, trained = (torch.ones(3 * 2**20, device='cuda') for _ in 'ab')
         small = torch.ones(2, device='cuda')
-        """
-    )
+        """)
     kernel.ok("%%isolate\npass")
-    kernel.ok(
-        """
-        trained += 1; small += 1
+    kernel.ok("""
+        trained += 1
+        small += 1
         unsaved = {'tensor': torch.ones(2**20, device='cuda'), 'count': 7}
-        """
-    )
+        """)
     # The cell ends without an error, since the device reports it late and the cell has swallowed it.
     report = dies(
         kernel,
@@ -155,14 +149,12 @@ def test_after_an_assert_in_an_ordinary_cell_only_current_copies_come_back(kerne
 
 def test_a_crash_beside_a_worker_frees_the_device_and_keeps_the_checkpoint(kernel):
     kernel.ok(BIG)
-    kernel.ok(
-        """
+    kernel.ok("""
         class Foreign:
             __cuda_array_interface__ = {}
             def __reduce__(self): os.abort()
         foreign = Foreign()
-        """
-    )
+        """)
     cell = f"""%%isolate
 import signal
 if not os.fork():
@@ -224,14 +216,12 @@ threading.Thread(target=work).start()
 
 
 def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_back(kernel):
-    kernel.ok(
-        """
+    kernel.ok("""
         import itertools
         class Bomb(itertools.count):
             def __reduce__(self): os.abort()
         bomb, x, count = Bomb(), torch.ones(2, device='cuda'), 7
-        """
-    )
+        """)
     assert "no-gpu" in codes(dies(kernel, f"x += 1; count = 8\n{ASSERT}"))
     assert kernel.evaluate("count") == 7
     kernel.ok("del bomb, Bomb\n%triage restart", timeout=280)
@@ -239,18 +229,15 @@ def test_if_the_move_crashes_the_variables_stay_and_a_restart_brings_the_gpu_bac
 
 
 def test_without_room_on_the_host_the_cell_runs_after_a_notice(kernel):
-    kernel.ok(
-        """
+    kernel.ok("""
         %config TriageMagics.gpu_copy_limit = '0'
         x = torch.ones(2**22, device='cuda')
-        """
-    )
-    kernel.ok(
-        """
+        """)
+    kernel.ok("""
         from unittest import mock
-        full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20); full.start()
-        """
-    )
+        full = mock.patch('ipytriage.monitor.memory.ceiling.Ceiling.room', lambda _: 2**20)
+        full.start()
+        """)
     result = kernel.run("%%isolate\nprint('ran')")
     refused = kernel.run("%triage restart")
     kernel.ok("full.stop()")
@@ -294,12 +281,10 @@ def test_restart_frees_leaked_memory_and_keeps_what_fills_most_of_the_device(ker
 
 
 def test_restart_with_a_dead_context_gives_no_stale_tensor(kernel):
-    kernel.ok(
-        """
+    kernel.ok("""
         %config TriageMagics.protect = False
         x, count = torch.ones(3, device='cuda'), 7
-        """
-    )
+        """)
     kernel.ok("%%isolate\npass")
     assert kernel.run(f"x += 1\n{ASSERT}").error not in (None, "CellCrashed")
     refused = kernel.run("%%isolate\ncount = 8")

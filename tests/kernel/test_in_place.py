@@ -96,14 +96,12 @@ def test_a_module_is_imported_only_once(front):
 
             """)
     )
-    front.ok(
-        """
+    front.ok("""
         import importlib
         importlib.invalidate_caches()
         import only_once
         only_once.calls.append(1)
-        """
-    )
+        """)
     front.ok("import only_once\nonly_once.calls.append(2)")
     assert front.evaluate("only_once.calls") == [1, 2]
 
@@ -125,13 +123,11 @@ def test_a_bad_del_is_reported(kernel, body, options, outcome):
             """)
     )
     assert (
-        kernel.run(
-            f"""
+        kernel.run(f"""
             %%isolate {options}
             step = 2
             handle = None
-            """
-        ).error
+            """).error
         == "CellCrashed"
     )
     report = kernel.report()
@@ -186,13 +182,11 @@ def test_closing_an_earlier_listener_frees_its_port(front):
 
 
 def test_closing_an_earlier_h5py_file_frees_its_lock(front):
-    front.ok(
-        """
+    front.ok("""
         import h5py
         store = h5py.File('store.h5', 'w')
         store['a'] = [1, 2]
-        """
-    )
+        """)
     result = front.ok("""
         store.close()
         with h5py.File("store.h5", "a") as again:

@@ -137,15 +137,13 @@ def test_keep_works_when_the_interpreter_itself_is_hurt(shared_kernel, death):
 @pytest.mark.parametrize("python", EVERY_STACK)
 def test_debug_opens_the_dead_frames_and_survives_a_second_crash(start_kernel, python):
     kernel = start_kernel(python=python)
-    kernel.run(
-        f"""
+    kernel.run(f"""
         def read(rows):
             total = sum(rows)
             {CRASH}
         batch = [1, 2, 39]
         read(batch)
-        """
-    )
+        """)
     lines, errors = debug(kernel, "p total", "up", "p batch.pop()", "down", "ctypes.string_at(8)")
     assert {"42", "39"} <= set(lines) and "Only the debugger has ended" in errors
     assert "[1, 2, 39]" in debug(kernel, "p rows", "q")[0]
@@ -188,30 +186,29 @@ def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_n
 
 
 def test_debug_opens_the_thread_that_crashed(shared_kernel):
-    shared_kernel.run(
-        f"""
+    shared_kernel.run(f"""
         import threading
         def work(part):
             {CRASH}
         thread = threading.Thread(target=work, args=[12])
         thread.start(); thread.join()
-        """
-    )
+        """)
     assert "12" in debug(shared_kernel, "p part", "q")[0]
 
 
 def test_the_copy_lasts_until_the_next_death_and_no_longer_than_the_kernel(start_kernel):
     kernel = start_kernel()
-    kernel.run(
-        f"""
+    kernel.run(f"""
         import fcntl
         lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
         first = [1]
         {CRASH}
-        """
-    )
+        """)
     (first,) = post_mortem_copies(kernel)
-    kernel.ok("import fcntl; fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)")
+    kernel.ok("""
+        import fcntl
+        fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        """)
     kernel.run("%%isolate\n1 / 0")
     kernel.ok("%triage restart")
     kernel.ok("%triage keep first")
@@ -250,13 +247,11 @@ def test_the_copy_gives_way_when_memory_is_short(start_kernel, tmp_path):
     assert "dropped when memory ran short" in words(kernel.run("%triage keep work"))
 
     machine.set_available(250 * 2**20)
-    kernel.run(
-        """
+    kernel.run("""
         %%isolate --memory-limit 150M
         import time
         work = b'x' * 2**28; time.sleep(600)
-        """
-    )
+        """)
     assert (kernel.report()["stopped_by"], post_mortem_copies(kernel)) == ("memory-limit", [])
     assert "memory that the next cell needs" in words(kernel.run("%triage keep work"))
 

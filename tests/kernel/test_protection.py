@@ -218,14 +218,12 @@ def test_every_kind_of_cell_and_death(front, cell):
 
 def test_the_cell_that_loads_it(start_kernel):
     kernel = start_kernel(load=False)
-    result = kernel.run(
-        f"""
+    result = kernel.run(f"""
         early = 1
         %load_ext ipytriage
         late = 2
         {SEGFAULT}
-        """
-    )
+        """)
     assert result.traceback.endswith(
         "in line 4 of this cell; your variables are as they were before line 3 of this cell"
     )
@@ -383,13 +381,11 @@ def test_dear_standbys_are_taken_less_often(own):
 
 def test_its_workarounds_can_be_verified(front):
     front.ok("address = 8")
-    front.run(
-        """
+    front.run("""
         import ctypes
         unused = 1
         ctypes.string_at(address)
-        """
-    )
+        """)
     front.ok("%triage minimize --yes")
     assert "unused" not in last(front)["minimal_cell"]
     assert front.run(SEGFAULT).error == "CellCrashed"
@@ -432,13 +428,11 @@ def test_without_ptrace(start_kernel, tmp_path):
     front.ok("x = 'kept'")
     assert front.run(f"x = 'changed'\n{SEGFAULT}").error == "CellCrashed"
     assert (
-        front.run(
-            f"""
+        front.run(f"""
             %%isolate
             x = 'changed'
             {SEGFAULT}
-            """
-        ).error
+            """).error
         == "CellCrashed"
     )
     os.kill(pid := front.pid(), signal.SIGKILL)

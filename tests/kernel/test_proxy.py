@@ -504,13 +504,11 @@ def test_nothing_outlives_the_proxy(start_kernel, number, busy):
     front.crash()
     child = front.pid()
     if busy:
-        front.submit(
-            """
+        front.submit("""
             import ctypes
             print('started', flush=True)
             ctypes.CDLL(None).sleep(600)
-            """
-        )
+            """)
         front.printed("started")
     family = descendants(front.kernel.pid)
     assert child in family

@@ -18,13 +18,11 @@ def test_logs_and_shared_memory_need_none_of_it(start_kernel, python):
     kernel = start_kernel(python=python)
     kernel.ok(SETUP)
     assert (
-        kernel.run(
-            f"""
+        kernel.run(f"""
             %%isolate
             print('one', file=log, flush=True)
             {SEGFAULT}
-            """
-        ).error
+            """).error
         == "CellCrashed"
     )
     kernel.ok("%%isolate --discard\ncount.value = 2")

@@ -95,14 +95,12 @@ def test_the_notebook_goes_on_in_a_new_process(start_kernel, python):
     old, helpers = front.pid(), descendants(front.kernel.pid)
     count = front.ok("items").reply["execution_count"]
 
-    result = front.ok(
-        f"""
+    result = front.ok(f"""
         before = os.getpid()
         {RESTART}
         print(before != os.getpid(), _ is items)
         'done'
-        """
-    )
+        """)
 
     assert (result.stdout, result.stderr, result.value) == ("True True\n", "", "'done'")
     assert "own state started afresh" in notices(result) and "could not" not in notices(result)
@@ -190,20 +188,16 @@ def test_run_all_goes_on_from_the_first_cell_and_aborts_after_an_error(start_ker
 
 
 def test_what_cannot_come_is_named_with_its_cells(front):
-    made = front.ok(
-        """
+    made = front.ok("""
         import socket, subprocess
         numbers = (n for n in range(3))
         holder = {'kept': 1}
-        """
-    )
-    filled = front.ok(
-        """
+        """)
+    filled = front.ok("""
         %%isolate
         holder['line'] = socket.socket()
         program = subprocess.Popen(['sleep', '600'])
-        """
-    )
+        """)
     first, second = made.reply["execution_count"], filled.reply["execution_count"]
     front.ok("log = open('log.txt', 'w')\nlog.write('one ')")
     program = front.evaluate("program.pid")
@@ -211,7 +205,9 @@ def test_what_cannot_come_is_named_with_its_cells(front):
         import os
         from multiprocessing.shared_memory import SharedMemory
         segment, home = SharedMemory(create=True, size=8), os.getcwd()
-        os.mkdir("gone"); os.chdir("gone"); os.rmdir("../gone")
+        os.mkdir("gone")
+        os.chdir("gone")
+        os.rmdir("../gone")
         %isolate on
     """)
 
@@ -224,7 +220,12 @@ def test_what_cannot_come_is_named_with_its_cells(front):
     used = front.run("next(numbers)")
     assert used.error == "LeftBehindError" and f"cell [{first}]" in used.reply["evalue"]
     assert "isolated" not in used.reply["evalue"]
-    front.ok("os.chdir(home); segment.unlink(); log.write('two'); log.close()")
+    front.ok("""
+        os.chdir(home)
+        segment.unlink()
+        log.write('two')
+        log.close()
+        """)
     assert front.evaluate("holder['kept'], open('log.txt').read()") == (1, "one two")
     assert front.evaluate("__import__('ipytriage').last().outcome") == "finished"  # Cells are still isolated.
 
@@ -265,12 +266,10 @@ def command_of(pid):
 
 
 def test_it_is_refused_without_room_for_a_second_copy(front):
-    front.ok(
-        """
+    front.ok("""
         from ipytriage.monitor import Ceiling
         room, data = Ceiling.room, __import__('numpy').ones(2**20)
-        """
-    )
+        """)
     old = front.pid()
     result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")
     front.ok("Ceiling.room = room")
@@ -329,12 +328,11 @@ def test_a_continuation_ends_the_cell_or_runs_between_cells(front):
 
 def test_without_a_child_kernel_it_says_so(start_kernel):
     kernel = start_kernel(load=False)
-    kernel.ok(
-        """
-        import subprocess; program = subprocess.Popen(['sleep', '600'])
+    kernel.ok("""
+        import subprocess
+        program = subprocess.Popen(['sleep', '600'])
         %load_ext ipytriage
-        """
-    )
+        """)
     result = kernel.run(RESTART)
     assert result.error == "UsageError" and "needs a child kernel" in result.stderr
 
@@ -383,13 +381,11 @@ def test_cells_that_were_piped_to_ipython_go_on(tmp_path):
 def test_a_full_device_keeps_its_tensors_and_loses_its_leak(start_kernel, tmp_path):
     device = Device(tmp_path, capacity=104 * MIB)
     kernel = start_kernel(**device.environment)
-    kernel.ok(
-        f"""
+    kernel.ok(f"""
         import ctypes, torch
         weights = torch.full(({15 * MIB},), 3.0, device='cuda')
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.empty({9 * MIB}, device='cuda')));
-        """
-    )
+        """)
     assert device.used() >= 100 * MIB
     result = kernel.ok(RESTART)
     assert "could not" not in notices(result)

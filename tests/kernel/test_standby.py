@@ -77,14 +77,12 @@ int join(void) { return pthread_join(thread, 0); }
 
 def test_a_revived_thread_has_all_its_settings(front):
     library = compile_library(front.folder, "settings", SETTINGS, "-w", "-Wl,--no-as-needed", "-lm")
-    front.ok(
-        f"""
+    front.ok(f"""
         import ctypes
         lib = ctypes.CDLL({str(library)!r})
         lib.ask.restype = ctypes.c_char_p
         lib.start()
-        """
-    )
+        """)
     before = front.evaluate("lib.ask()")
     assert before.startswith(b"settled 42 1 2048 0x")
     front.crash()
@@ -92,13 +90,11 @@ def test_a_revived_thread_has_all_its_settings(front):
 
 
 def test_a_pools_thread_that_crashed_on_the_cells_work_is_revived(front):
-    front.ok(
-        """
+    front.ok("""
         import concurrent.futures, ctypes
         pool = concurrent.futures.ThreadPoolExecutor(1)
         pool.submit(int)
-        """
-    )
+        """)
     assert front.crash("pool.submit(ctypes.string_at, 8).result()") == []
     assert front.evaluate("pool.submit(int, '5').result(30)") == 5
 
@@ -186,13 +182,11 @@ def test_no_trace_leaves_ptrace_free_and_the_cell_protected(front):
     assert front.ok(f"%%isolate --no-trace\n{tracer}").value == "0"
     front.ok("%config TriageMagics.protect = False")
     assert front.evaluate(tracer) == 0
-    result = front.run(
-        f"""
+    result = front.run(f"""
         %%isolate --no-trace
         x = 1
         {SEGFAULT}
-        """
-    )
+        """)
     assert "line 3 of this cell" in result.traceback
     assert (codes(front.kernel.report()["notices"]), front.evaluate("'x' in dir()")) == (["no-trace"], False)
 
@@ -411,14 +405,12 @@ def test_a_takeover_that_keeps_dying_ends_the_kernel(front):
 def test_with_its_standby_killed_a_crash_ends_the_kernel_and_the_black_box_tells(front):
     front.ok(f"%%isolate{WAIT_FOR}")
     others = {front.pid(), helpers(front.kernel)[0]}
-    front.submit(
-        f"""
+    front.submit(f"""
         %%isolate
         print('ready', flush=True)
         wait_for('go')
         {SEGFAULT}
-        """
-    )
+        """)
     front.printed("ready")
     for standby in descendants(front.kernel.pid) - others:
         os.kill(standby, signal.SIGKILL)

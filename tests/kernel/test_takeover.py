@@ -172,13 +172,11 @@ def test_a_file_holds_what_was_committed(start_kernel, tmp_path, name, mode, the
     elif then == "close":
         # Closing may raise, since the connection is lost, but it must not write.
         assert front.run("con.close()").error != "CellCrashed"
-        front.ok(
-            """
+        front.ok("""
             import gc
             del con
             gc.collect()
-            """
-        )
+            """)
         assert read_elsewhere(store, front.folder) == expected
 
     assert front.shut_down() == 0

@@ -98,20 +98,16 @@ def test_a_syntax_error_has_the_editors_line(shared_kernel, backend, body):
 
 
 def test_a_function_keeps_its_lines_in_later_cells_and_in_the_debugger(shared_kernel, backend):
-    shared_kernel.ok(
-        f"""
+    shared_kernel.ok(f"""
         %%isolate --backend {backend}
         def read():
             {CRASH}
-        """
-    )
-    died = shared_kernel.run(
-        f"""
+        """)
+    died = shared_kernel.run(f"""
         %%isolate --backend {backend}
         x = 1
         read()
-        """
-    )
+        """)
     assert "line 3 of another cell, reached from line 3 of this cell" in " ".join(died.added_text.split())
     debugged = ANSI.sub("", shared_kernel.ok("%debug", answers=["up", "quit"]).stdout)
     assert "(3)read()" in debugged and "(3)<module>()" in debugged
@@ -197,12 +193,10 @@ def test_figures_still_follow_the_traceback(shared_kernel, backend):
 
 
 def test_a_traceback_in_mid_cell_is_not_held_back(shared_kernel, backend):
-    result = shared_kernel.ok(
-        f"""
+    result = shared_kernel.ok(f"""
         %%isolate --backend {backend}
         get_ipython().run_cell('1 / 0')
         print('on')
-        """
-    )
+        """)
     order = [message["msg_type"] for message in result.messages]
     assert order.index("error") < order.index("stream")
