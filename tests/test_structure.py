@@ -1,6 +1,8 @@
 """Imports go one way, and the package installs and works by itself."""
 
 import ast
+import collections
+import graphlib
 import sys
 import zipfile
 
@@ -33,29 +35,58 @@ MAY_IMPORT = {
 MAY_IMPORT["errors"].add("views")  # An error words its report only when it is printed.
 
 
-def imported_parts(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
-            base = [
-                *(package[: len(package) + 1 - node.level] if node.level else ()),
-                *filter(None, (node.module or "").split(".")),
-            ]
-            names = [[*base, alias.name] for alias in node.names]
-        else:
-            names = [alias.name.split(".") for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name[1] for name in names if name[0] == "ipytriage" and len(name) > 1)
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
+    for path in sorted(ROOT.glob("ipytriage/**/*.py"))
+}
 
 
+def imports_of(module):
+    """The modules of the package that this one imports, anywhere in its text. A package is its `__init__`."""
+    package = module.split(".")[:-1]
+    for node in ast.walk(SOURCES[module]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = ".".join([*package[: len(package) + 1 - node.level], *filter(None, [node.module])])
+            for alias in node.names:
+                choices = (f"{base}.{alias.name}", f"{base}.{alias.name}.__init__", base, f"{base}.__init__")
+                yield next(choice for choice in choices if choice in SOURCES)
+
+
+def part_of(module):
+    return module.split(".")[1]
+
+
+@pytest.mark.quick
+def test_every_part_has_a_layer():
+    assert set(map(part_of, SOURCES)) == {*MAY_IMPORT, "__init__", "__main__"}
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_import_rules(part):
-    files = [*ROOT.glob(f"ipytriage/{part}/**/*.py"), *ROOT.glob(f"ipytriage/{part}.py")]
-    assert files
-    assert {found for path in files for found in imported_parts(path)} & set(MAY_IMPORT) - {
-        part
-    } <= MAY_IMPORT[part]
+    imported = {
+        part_of(found) for module in SOURCES if part_of(module) == part for found in imports_of(module)
+    }
+    assert imported - {part, "__init__"} <= MAY_IMPORT[part]
 
 
+@pytest.mark.quick
+def test_no_modules_import_each_other():
+    # The two that every user imports load the rest on demand.
+    on_demand = ("ipytriage.__init__", "ipytriage.errors")
+    graph = {module: set(imports_of(module)) for module in SOURCES if module not in on_demand}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(SOURCES)
+
+
+@pytest.mark.quick
+def test_no_class_name_is_defined_twice():
+    nodes = (node for tree in SOURCES.values() for node in ast.walk(tree))
+    counts = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert counts["Report"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.quick
 def test_the_core_needs_only_the_standard_library():
     parts = (
         "common",
