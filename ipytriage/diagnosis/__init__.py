@@ -1,6 +1,4 @@
-"""From a report to its ranked diagnoses and their workarounds, by pure functions."""
-
-from __future__ import annotations
+"""Turns a report into its ranked diagnoses and their workarounds, by pure functions."""
 
 import dataclasses
 
@@ -10,7 +8,7 @@ __all__ = ["diagnose"]
 
 
 def diagnose(report: Report) -> Report:
-    """The report with its diagnoses, best first, and any cause that they show. If nothing is wrong, it gets none."""
+    """Add the report's diagnoses, best first, and any cause that they show. A cell that finished gets none."""
     if report.outcome == "finished" and report.origin != "trace":
         return dataclasses.replace(report, diagnoses=())
     # Most cells finish, and those should not pay for loading the catalogue.

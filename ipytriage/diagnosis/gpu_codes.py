@@ -1,12 +1,11 @@
-"""The words for a GPU error that a library has printed only by its number or its name.
+"""Adds the usual message to a GPU error that a library has printed only by its number or its name.
 
 HIP numbers its errors as CUDA does, and has names of its own for a few.
 """
 
-from __future__ import annotations
-
 import re
 
+# Each row has the error's number, its names after `cudaError` or `hipError`, and its message.
 _ERRORS = (
     (2, "MemoryAllocation OutOfMemory", "out of memory"),
     (3, "InitializationError", "initialization error"),
@@ -47,7 +46,7 @@ _CODE = re.compile(
 
 
 def spelled_out(line: str) -> str:
-    """The line, followed by its error in the usual form if it lacks that."""
+    """Append the error's usual message to a line that has only its number or its name."""
     code = _CODE.search(line) if "cuda" in line.lower() or "hip" in line.lower() else None
     if not code:
         return line

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .catalogue import CATALOGUE
-from .entry import Entry, LiveExample, Tells
+from .entry import Entry, Explains, LiveExample
 
 COMMAND = "python -m ipytriage.diagnosis.manual --write docs"
 _INDEX = "diagnoses.md"
@@ -75,8 +75,8 @@ def _index_rows(families: dict[str, list[Entry]]) -> Iterator[str]:
 def _section(entry: Entry) -> Iterator[str]:
     yield f"## {entry.code}"
     yield f"**{_escaped(entry.title)}.** {_escaped(entry.explanation)}"
-    if entry.tells is not Tells.CAUSE:
-        yield f"Its confidence is never more than *{entry.tells.value}*."
+    if entry.explains is not Explains.CAUSE:
+        yield f"Its confidence is never more than *{entry.explains.value}*."
     example = entry.example
     if isinstance(example, str):
         yield f"```text\n{example}\n```"

@@ -1,6 +1,4 @@
-"""Whose code failed: the lead that is left when the cause is unknown."""
-
-from __future__ import annotations
+"""Finds the package whose code failed, which a diagnosis names when it does not know the cause."""
 
 import re
 from collections.abc import Mapping
@@ -11,14 +9,14 @@ from ..common.packages import name_pattern, package_of
 from ..report import Frame
 from .stacks import Stack, describe, label
 
-# These only pass a call on to someone else's code, or load it.
+# These packages and frames only pass a call on to someone else's code, or load it.
 _CALLERS = {"ipykernel", "ipython", "ipytriage", "cffi", "pytest", "pluggy", "joblib", "cloudpickle"}
 _LOADER = re.compile(r"^load_library @ |^_?(?:wrapped_)?call_impl @ ")
 
 
 @dataclass(frozen=True)
 class Owner:
-    package: str  # As pip knows it. It holds only letters, digits and hyphens, so it is safe in a command.
+    package: str  # pip's name for it, which has only letters, digits and hyphens and so is safe in a command.
     version: str | None
     frame: Frame
     callee: Frame | None  # The frame that failed, where that is in a library outside any package.
@@ -32,7 +30,7 @@ class Owner:
 
 
 def owner_of(stack: Stack, environment: Mapping[str, Any]) -> Owner | None:
-    """The package of the innermost frame that has one, unless the user's own code comes first."""
+    """Find the package of the innermost frame that has one, unless the user's own code comes first."""
     foreign = {id(frame) for frame in stack.foreign}
     callee = None
     for frame in stack.frames:

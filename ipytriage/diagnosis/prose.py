@@ -1,15 +1,13 @@
-"""Whether a message in a line is a program's output, a person's account of it, or a mere mention."""
-
-from __future__ import annotations
+"""Decides whether a message in a line is a program's output, a person's account of it, or a mere mention."""
 
 import enum
 import re
 
 
 class Voice(enum.IntEnum):
-    PROGRAM = 0
-    PERSON = 1  # "I get X after an hour."
-    MENTION = 2  # Advice, a denial, a warning, a log line or source code.
+    PROGRAM = 0  # A program printed the message.
+    PERSON = 1  # A person reports it, as in "I get X after an hour."
+    MENTION = 2  # It only occurs in advice, a denial, a warning, a log line or source code.
 
 
 _CODE = re.compile(
@@ -49,8 +47,10 @@ _OWN_TROUBLE = re.compile(
 
 
 def voice(line: str, start: int) -> Voice:
-    """Who speaks the message that begins at `start`. Only what comes before it counts: many real
-    messages go on to give advice themselves."""
+    """Decide who wrote the message that begins at `start`.
+
+    Only the text before it counts, because many real messages go on to give advice themselves.
+    """
     before = line[:start]
     if _CODE.match(line):
         return Voice.PERSON if _commented_error(line) else Voice.MENTION

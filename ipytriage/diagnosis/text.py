@@ -1,6 +1,4 @@
-"""Searching a report's lines for messages."""
-
-from __future__ import annotations
+"""Searches a report's lines for messages."""
 
 import bisect
 import functools
@@ -21,9 +19,11 @@ _NUMBER = re.compile(r"\d+")
 
 @dataclass(frozen=True)
 class Hit:
-    quote: str
+    """A match of a pattern."""
+
+    quote: str  # The line, shortened so that it can be shown as evidence.
     groups: tuple[str, ...]
-    line: int
+    line: int  # An index into `Text.lines`.
     voice: Voice
 
 
@@ -38,14 +38,12 @@ class Text:
         self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
 
     def find(self, *patterns: str) -> Hit | None:
-        """The first line where a program prints one of the messages, else where a person reports it."""
-        return min(self.find_all(*patterns), key=lambda hit: (hit.voice, hit.line), default=None)
-
-    def find_all(self, *patterns: str) -> list[Hit]:
-        return [hit for hit in self._hits(patterns) if hit.voice is not Voice.MENTION]
+        """Find the first line where a program prints one of the messages, or else where a person reports it."""
+        hits = (hit for hit in self._hits(patterns) if hit.voice is not Voice.MENTION)
+        return min(hits, key=lambda hit: (hit.voice, hit.line), default=None)
 
     def mentions(self, *patterns: str) -> Hit | None:
-        """A match in any voice: context for a diagnosis, never its basis."""
+        """Find a match, whoever wrote it. It may be context for a diagnosis, but is too weak to be its basis."""
         return next(self._hits(patterns), None)
 
     def _hits(self, patterns: Iterable[str]) -> Iterator[Hit]:
@@ -59,7 +57,7 @@ class Text:
                 yield self._hit(first, last, match.start() - self._starts[first], groups)
 
     def hit_at(self, line: int, before: str) -> Hit | None:
-        """The message that follows `before` in that line, unless it is only mentioned."""
+        """Make a hit of the message that follows `before` in that line, unless it is only mentioned."""
         hit = self._hit(line, line, len(before), ())
         return None if hit.voice is Voice.MENTION else hit
 
@@ -71,6 +69,7 @@ class Text:
 
     @functools.cached_property
     def _stated(self) -> list[str]:
+        """The lines, with each library's own list of possible causes blanked out."""
         return list(without_guesses(self.lines))
 
 
@@ -80,7 +79,7 @@ def _shortened(line: str) -> str:
 
 
 def _bounded(lines: list[str]) -> list[str]:
-    """A long log repeats itself, and has its first cause near the start or the end of what is left."""
+    """Keep the end of a long log and its first distinct lines, since the first cause is near one or the other."""
     if len(lines) <= 2 * _KEPT_AT_EACH_END:
         return lines
     distinct: dict[str, str] = {}
@@ -97,13 +96,16 @@ def _excerpt(line: str, column: int) -> str:
 
 @functools.cache
 def _first_word(pattern: str) -> str:
-    """A literal that every match holds, which spares compiling and running most patterns.
-    Alternatives are therefore separate patterns, or stand in a group."""
+    """Extract a literal that every match holds, which spares compiling and running most patterns.
+
+    Alternatives must therefore be separate patterns, or stand in a group.
+    """
     match = re.match(r"(?:\^|\\b)?(\w*)(?![?*{])", pattern)
     return match[1].lower() if match else ""
 
 
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
+    """Lower the pattern's letters but not its escapes such as `\\S`, since the text is searched in lower case."""
     lowered = re.sub(r"\\.|[A-Z]", lambda m: m[0] if len(m[0]) == 2 else m[0].lower(), pattern)
     return re.compile(lowered.replace(" ", r"\s"), re.MULTILINE)

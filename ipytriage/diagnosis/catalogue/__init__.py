@@ -1,6 +1,4 @@
-"""Every known cause. Where two entries rest on the same evidence, the earlier one is listed first."""
-
-from __future__ import annotations
+"""Every general cause that ipytriage knows. Of two entries that rank equally, the earlier is listed first."""
 
 from . import (
     aborts,

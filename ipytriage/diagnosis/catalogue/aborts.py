@@ -1,14 +1,11 @@
 """Uncaught C++ exceptions, and native code that ends the process on purpose."""
 
-from __future__ import annotations
-
-from dataclasses import replace
-
 from ...common.fatal_lines import Kind
-from ..entry import Depth, Entry, Finding, LiveExample, Tells, died_of, dies_in, either, found, says
+from ..entry import Depth, Entry, Explains, Finding, LiveExample, died_of, dies_in, either, found, says
 from ..facts import Facts
 from ..remedies import native, workers
 
+_SENT_TO_END = ("SIGTERM", "SIGXCPU", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _TERMINATE = (
     r"^(?:std::terminate|__cxxabiv1::__terminate|__gnu_cxx::__verbose_terminate|__cxa_call_terminate"
     r"|terminate @ ucrtbase)"
@@ -27,40 +24,30 @@ def _uncaught(facts: Facts) -> Finding | None:
     named = f"Nothing caught {error.type}: {error.message[:200]}".removesuffix(": ") if error else None
     what = None if error else facts.find(r"what\(\):")
     alone = None if facts.live else what
-    return found(
-        "certain",
-        message or named or facts.crash.quote(_TERMINATE, 12) or alone,
-        named,
-        what,
-        facts.stack.where,
-    )
+    basis = message or named or facts.crash.quote(_TERMINATE, 12) or alone
+    return found("certain", basis, named, what, facts.stack.where)
 
 
-def _last_words(facts: Facts, kind: Kind, wording: str) -> Finding | None:
-    """A finding that quotes the fatal line of that kind, and then its gist by itself, since the line can be long."""
-    lines = [line for line in facts.fatal if line.kind == kind]
-    if not lines:
+def _fatal_line(facts: Facts, kind: Kind, wording: str) -> Finding | None:
+    """Quote the first fatal line of that kind, and then its gist by itself, since the line can be long."""
+    line = next((line for line in facts.fatal if line.kind == kind), None)
+    if line is None:
         return None
-    line = lines[0]
     gist = f"{wording}: `{line.what[:300].replace('`', chr(39))}`" if line.what else None
     return found("certain", facts.text.hit_at(line.index, line.before), gist, facts.stack.where)
 
 
 def _failed_check(facts: Facts) -> Finding | None:
-    """Some libraries raise the same words as an exception."""
-    if facts.own_exception and not facts.signal:
+    if facts.own_exception and not facts.signal:  # Some libraries put the same words in an exception.
         return None
     frame = facts.crash.quote(r"^_*(?:GI_+)?assert_(?:fail|rtn)|LogMessageFatal|^_?Py_FatalError", 8)
-    quoted = _last_words(facts, "check", "The condition that did not hold")
+    quoted = _fatal_line(facts, "check", "The condition that did not hold")
     return quoted or found("certain", frame, facts.last_output, facts.death)
 
 
 def _panic(facts: Facts) -> Finding | None:
-    return _last_words(facts, "panic", "The panic's message") or found(
-        "certain",
-        facts.find(r"PanicException: ", r"panic in a function that cannot unwind"),
-        facts.stack.where,
-    )
+    raised = facts.find(r"PanicException: ", r"panic in a function that cannot unwind")
+    return _fatal_line(facts, "panic", "The panic's message") or found("certain", raised, facts.stack.where)
 
 
 def _abort(facts: Facts) -> Finding | None:
@@ -72,8 +59,8 @@ def _abort(facts: Facts) -> Finding | None:
 def _stops_at_import(facts: Facts) -> Finding | None:
     if facts.signal != "SIGABRT" or not facts.importing:
         return None
-    finding = found("likely", facts.importing, facts.last_output, facts.death)
-    return finding and replace(finding, depth=Depth.ECHO + 0.5)  # Any message that names a cause comes first.
+    # The lower depth puts any message that names a cause first.
+    return found("likely", facts.importing, facts.last_output, facts.death, depth=Depth.CONSEQUENCE + 0.5)
 
 
 def _fortran_stop(facts: Facts) -> Finding | None:
@@ -81,16 +68,14 @@ def _fortran_stop(facts: Facts) -> Finding | None:
         return None
     if facts.live and facts.report.outcome not in ("exited", "crashed"):
         return None
-    return found(
-        "likely",
-        facts.find(
-            r"^forrtl: (?:error|severe) ",
-            r"On entry to \w+ {0,6}parameter number {1,3}\d+ had an illegal value",
-            r"^Fortran runtime error: ",
-            r"^ERROR STOP\b",
-            r"MPI_ABORT was invoked on rank",
-        ),
+    message = facts.find(
+        r"^forrtl: (?:error|severe) ",
+        r"On entry to \w+ {0,6}parameter number {1,3}\d+ had an illegal value",
+        r"^Fortran runtime error: ",
+        r"^ERROR STOP\b",
+        r"MPI_ABORT was invoked on rank",
     )
+    return found("likely", message)
 
 
 def _exit_called(facts: Facts) -> Finding | None:
@@ -103,23 +88,11 @@ def _exit_called(facts: Facts) -> Finding | None:
 
 def _killed(facts: Facts) -> Finding | None:
     scheduler = facts.find(r"CANCELLED AT .{0,40}DUE TO (?:PREEMPTION|NODE FAILURE)")
-    outside = facts.signal in (
-        "SIGTERM",
-        "SIGXCPU",
-        "SIGQUIT",
-        "SIGKILL",
-        "SIGUSR1",
-        "SIGUSR2",
-        "SIGALRM",
-    )
-    if facts.report.stopped_by or not (scheduler or outside):
+    if facts.report.stopped_by or not (scheduler or facts.signal in _SENT_TO_END):
         return None
-    spared = (
-        "The system's count of out-of-memory kills did not rise"
-        if facts.report.memory.oom_killed is False
-        else None
-    )
-    return found("certain" if scheduler else "likely", scheduler or facts.death, spared)
+    no_oom = facts.report.memory.oom_killed is False
+    count = "The system's count of out-of-memory kills did not rise" if no_oom else None
+    return found("certain" if scheduler else "likely", scheduler or facts.death, count)
 
 
 def _died_somehow(facts: Facts) -> Finding | None:
@@ -129,16 +102,16 @@ def _died_somehow(facts: Facts) -> Finding | None:
         r"session crashed for an unknown reason",
         r"DeadKernelError",
     )
-    told = None if facts.live or facts.own_exception else facts.report.message
+    stated = None if facts.live or facts.own_exception else facts.report.message
     ended = facts.report.outcome in ("crashed", "killed") and not facts.report.stopped_by
-    return found("possible", message or (facts.death or told if ended else None))
+    return found("possible", message or (facts.death or stated if ended else None))
 
 
 ENTRIES = (
     Entry(
         "thread-not-joined",
         "cpp-exception",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A C++ thread was torn down while it was still running",
         "std::terminate ran with no exception in flight. Either a std::thread was destroyed before it was "
         "joined, or a daemon thread was inside C++ code when the interpreter shut down and ended it.",
@@ -151,15 +124,14 @@ ENTRIES = (
         (workers.JOIN_DAEMONS, *workers.WITHOUT_WORKERS),
         "Stop and join background threads before the program ends. With torch.distributed, call "
         "destroy_process_group() too.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "pure-virtual-call",
         "cpp-exception",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A C++ object was used during or after its destruction",
-        "A virtual method was called on an object whose derived part is gone, often by a thread that "
-        "outlived it.",
+        "A virtual method was called on an object whose derived part is gone, often by a thread that outlived it.",
         either(
             says("pure virtual method called", "Pure virtual function called"),
             dies_in(r"cxa_pure_virtual", 12, "certain"),
@@ -167,12 +139,12 @@ ENTRIES = (
         "pure virtual method called\nAborted (core dumped)",
         (workers.JOIN_DAEMONS, native.GUARD),
         "Keep the Python object that owns it in a variable until its threads have finished.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "uncaught-cpp-exception",
         "cpp-exception",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A C++ exception was thrown where nothing catches it",
         "An exception that leaves a C++ thread, a destructor or a plain C interface never becomes a Python "
         "exception: the runtime aborts. Its type and text say what went wrong.",
@@ -180,7 +152,7 @@ ENTRIES = (
         "terminate called after throwing an instance of 'std::out_of_range'\n  what():  map::at",
         (native.OTHER_VERSION, native.ISOLATE),
         "Start from the exception's text. try/except in Python cannot catch it.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "qt-platform",
@@ -204,7 +176,7 @@ ENTRIES = (
     Entry(
         "failed-check",
         "native-exit",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A native library stopped at a failed check of its own",
         "An assert or a fatal log message ended the process on purpose. The text names the "
         "condition that did not hold.",
@@ -213,12 +185,12 @@ ENTRIES = (
         (native.OTHER_VERSION, native.ISOLATE),
         "If the condition is about your input, correct that. Otherwise it is a bug in the library, or a build that "
         "does not suit this machine.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "rust-panic",
         "native-exit",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A Rust extension panicked",
         "It met a state that its authors had ruled out, and its message says which. A panic reaches Python as a "
         "PanicException, which `except Exception` does not catch, or it aborts the process.",
@@ -226,7 +198,7 @@ ENTRIES = (
         "thread '<unnamed>' panicked at src/rows.rs:52:9:\nindex out of bounds: the len is 3 but the index is 7",
         (native.OTHER_VERSION, native.RUST_BACKTRACE),
         "Follow the panic's message. If it is not about your input, it is a bug in the extension.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "abort-at-import",
@@ -240,7 +212,7 @@ ENTRIES = (
         (native.OTHER_VERSION, native.TORCH_FIRST),
         "Import it alone in a new interpreter. If that works, change the order of the imports, or the version of one "
         "of the two packages.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "internal-error",
@@ -256,12 +228,12 @@ ENTRIES = (
         'RuntimeError: rows > 0 INTERNAL ASSERT FAILED at "aten/src/ATen/native/Grid.cpp":84',
         (native.OTHER_VERSION,),
         "Check the shapes, types and devices of the arguments at that line.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "library-stopped",
         "native-exit",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A Fortran or MPI library stopped the process",
         "LAPACK, Fortran's runtime and MPI end the whole process on an error. A NaN or an empty matrix "
         "given to a LAPACK routine is a common reason.",
@@ -269,37 +241,36 @@ ENTRIES = (
         "** On entry to DLASCL parameter number 4 had an illegal value",
         (native.ISOLATE,),
         "Check the arguments with numpy.isfinite(). For MPI, read the lines that the named rank printed first.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "exit-called",
         "native-exit",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The process was ended by a call to exit()",
         "Some C and Fortran libraries handle an error by printing a line and exiting, which Python cannot "
         "catch. os._exit() does the same.",
         _exit_called,
         LiveExample("import ctypes\nctypes.CDLL(None).exit(3)"),
         next_step="Its last output usually names the bad input. Check for that before the call, or skip the item.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "abort",
         "native-exit",
         Depth.FALLBACK,
         "The cause is unknown: native code aborted the process",
-        "A library met something that it could not go on from. It nearly always prints the reason just "
-        "before.",
+        "A library met something that it could not go on from. It nearly always prints the reason just before.",
         _abort,
         "Aborted (core dumped)",
         (native.OTHER_VERSION, native.ISOLATE),
         "Read the lines on stderr just before the abort. In a plain notebook they are in the server's log.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "job-time-limit",
         "killed",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The scheduler ended the job at its time limit",
         "The job ran for longer than it had asked for. If its output had stopped well before that, it was hanging.",
         says(r"CANCELLED AT .{0,40}DUE TO TIME LIMIT", r"walltime .{0,30}exceeded"),
@@ -317,7 +288,7 @@ ENTRIES = (
         died_of("SIGHUP"),
         "torch.distributed.elastic.multiprocessing.api.SignalException: Process 412 got signal: 1",
         next_step="Start the job inside tmux or screen, or with setsid.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "killed-from-outside",
@@ -340,6 +311,6 @@ ENTRIES = (
         "The kernel appears to have died. It will restart automatically.",
         (native.ISOLATE, native.OOM_LOG.also(lambda facts: not facts.text.mentions("core dumped"))),
         "Run the cell again with %%isolate on its first line.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
 )

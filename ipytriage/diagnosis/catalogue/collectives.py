@@ -1,10 +1,8 @@
 """GPUs and ranks that wait for each other."""
 
-from __future__ import annotations
-
 import re
 
-from ..entry import Depth, Entry, Finding, Tells, either, found, says
+from ..entry import Depth, Entry, Explains, Finding, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native
 from ..stacks import LAUNCHER
@@ -28,10 +26,8 @@ _SAME_CALLS = (
 def _data_parallel(facts: Facts) -> Finding | None:
     if not facts.hung or not gpu.uses_data_parallel(facts) or facts.interrupted:
         return None
-    frame = next(
-        filter(None, (s.quote(r"nn/parallel/(?!distributed)|/cuda/(?:nccl|comm)\.py") for s in facts.stuck)),
-        None,
-    )
+    frames = (stack.quote(r"nn/parallel/(?!distributed)|/cuda/(?:nccl|comm)\.py") for stack in facts.stuck)
+    frame = next(filter(None, frames), None)
     if facts.live and (not frame or len(facts.report.memory.devices) < 2):
         return None
     return found("likely", frame or facts.mentions(r"\bDataParallel\b"), facts.hang_words, facts.stack.where)
@@ -74,7 +70,7 @@ def _in_different_collectives(facts: Facts) -> Finding | None:
 
 
 def _job_hangs(facts: Facts) -> Finding | None:
-    """A pasted hang whose stacks, if it has any, show only a launcher or a wait for the GPU."""
+    """Match a pasted hang whose stacks, if it has any, show only a launcher or a wait for the GPU."""
     if facts.live or not facts.hung or not (facts.report.outcome == "hung" or facts.stack.wait):
         return None
     if any(stack.wait == "collective" or stack.has(_COLLECTIVE, 12) for stack in facts.stuck):
@@ -143,34 +139,31 @@ ENTRIES = (
         "The rank that reports the timeout is the one that waited. Another had died, had run out of "
         "batches, was busy alone, or skipped the call. If it is the very first collective, suspect the "
         "transport between the GPUs.",
-        lambda facts: found(
-            "certain",
-            facts.find(
-                r"Watchdog caught collective operation timeout",
-                r"ran for \d+ milliseconds before timing out",
-                r"Timed out waiting \d+ ?ms for (?:send|recv)",
-                r"Some NCCL operations have failed or timed out",
-                r"gloo/.{0,80}Read timeout",
-                r"but not all of them arrived on time",
-                r"watchdog got stuck for",
-                r"Heartbeat monitor timed out",
-                r"NCCL (?:operation timed out|timeout)",
-                r"Timeout at NCCL work",
-                r"Received a dump signal due to a collective timeout",
-                r"Observed flight recorder dump signal from another rank",
-            ),
+        says(
+            r"Watchdog caught collective operation timeout",
+            r"ran for \d+ milliseconds before timing out",
+            r"Timed out waiting \d+ ?ms for (?:send|recv)",
+            r"Some NCCL operations have failed or timed out",
+            r"gloo/.{0,80}Read timeout",
+            r"but not all of them arrived on time",
+            r"watchdog got stuck for",
+            r"Heartbeat monitor timed out",
+            r"NCCL (?:operation timed out|timeout)",
+            r"Timeout at NCCL work",
+            r"Received a dump signal due to a collective timeout",
+            r"Observed flight recorder dump signal from another rank",
         ),
         "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5120, OpType=ALLREDUCE, "
         "Timeout(ms)=600000) ran for 600041 milliseconds before timing out.",
         (*_REMEDIES, _NO_P2P, _NCCL_LOG),
         f"{_SAME_CALLS} If one rank was only slow, as in preparing data or saving, do that work beforehand, or give "
         "init_process_group() a longer timeout.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "rendezvous-timeout",
         "collective-hang",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The ranks never all met",
         "Fewer processes arrived than world_size says, or they cannot reach the master's address and port.",
         says(
@@ -181,14 +174,12 @@ ENTRIES = (
             r"connection to the C10d store has failed",
             r"Gloo connectFullMesh failed",
             r"Error: connect\(\) timed out",
-            r"(?:RuntimeError|DistStoreError|DistNetworkError|got error): (?:Socket Timeout|wait timeout "
-            r"after)",
+            r"(?:RuntimeError|DistStoreError|DistNetworkError|got error): (?:Socket Timeout|wait timeout after)",
         ),
-        "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 clients "
-        "joined.",
+        "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 clients joined.",
         (_NCCL_LOG,),
         "Check WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every node, and that every rank started.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "waiting-in-collective",
@@ -233,6 +224,6 @@ ENTRIES = (
         "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.7]:4411",
         (gpu.DDP_JOIN, _NCCL_LOG),
         "Find the rank whose log ends first, and read its last lines.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
 )

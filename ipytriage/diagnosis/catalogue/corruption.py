@@ -1,8 +1,6 @@
 """A damaged heap, and reference counts gone wrong."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Finding, LiveExample, Rule, Tells, dies_in, either, found, says
+from ..entry import Depth, Entry, Explains, Finding, LiveExample, Rule, dies_in, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..text import Hit
@@ -34,7 +32,7 @@ _DAMAGE = (
     r"\b(?:0x)?c0000374\b",
     r"^==\d+== Invalid free\(\)",
 )
-# A checker stops at the faulty access itself, which the allocator cannot do.
+# A memory checker such as AddressSanitizer stops at the faulty access itself, which the allocator cannot do.
 _USE_AFTER_FREE = (
     r"AddressSanitizer: heap-use-after-free",
     r"is \d+ bytes inside a block of size [\d,]+ free'd",
@@ -44,16 +42,14 @@ _OUT_OF_BOUNDS = (
     r"^==\d+== Invalid write of size",
 )
 _DEBUG_HOOKS = (r"bad (?:trailing|leading) pad byte", r"bad ID: Allocated using API", "Debug memory block at")
-_OVERRUN = (
-    r"stack smashing detected",
-    r"\* buffer overflow detected",
-)
+_OVERRUN = (r"stack smashing detected", r"\* buffer overflow detected")
 _ALLOCATOR = (
     r"^_*(?:GI_+)?(?:libc_)?(?:int_)?(?:malloc|c?free|realloc|calloc|memalign|posix_memalign)"
     r"(?:_(?:\w*(?:consolidate|chunk)|check|zone_\w+|tiny|small|medium|large))?(?:\.\S+)? "
     r"|^(?:unlink_chunk|tcache_\w+|munmap_chunk|arena_for_chunk|_PyObject_(?:Malloc|Free)|pymalloc_\w+)\b"
     r"|^(?:nanov2|szone|tiny|small)_(?:malloc|free)|^szone_error"
 )
+_COLLECTOR = r"^(?:visit_decref|visit_reachable|subtract_refs|update_refs|move_unreachable)\b"
 _CHECK_FAILED = r"^malloc_(?:printerr|report|zone_error|vreport)"
 # In a libc without symbols, only the allocator's public function shows as the caller of abort().
 _STRIPPED_CHECK = r"^_*(?:libc_)?(?:malloc|c?free|realloc|calloc) @ .*\blibc[.-]"
@@ -64,7 +60,7 @@ _FIND_THE_WRITER = (
 )
 
 
-def _complaint(facts: Facts) -> Hit | str | None:
+def _allocator_error(facts: Facts) -> Hit | str | None:
     frames = f"{_CHECK_FAILED}|{_STRIPPED_CHECK}" if facts.signal == "SIGABRT" else _CHECK_FAILED
     return facts.find(*_DOUBLE_FREE, *_BAD_POINTER, *_DAMAGE) or facts.crash.quote(frames, 8)
 
@@ -84,17 +80,14 @@ def _checker_says(*patterns: str) -> Rule:
 
 
 def _in_worker(facts: Facts) -> Finding | None:
-    worker = facts.in_worker or facts.find(r"DataLoader worker .{0,30}killed by signal: Abort")
-    return (
-        found("likely", _complaint(facts), "It happened in a worker process", _noticed(facts))
-        if worker
-        else None
-    )
+    if not (facts.in_worker or facts.find(r"DataLoader worker .{0,30}killed by signal: Abort")):
+        return None
+    return found("likely", _allocator_error(facts), "It happened in a worker process", _noticed(facts))
 
 
 def _in_backward(facts: Facts) -> Finding | None:
     backward = facts.stack.quote(r"autograd::Engine::|^_engine_run_backward |^backward @ .*torch/")
-    return found("certain", _complaint(facts), backward, _noticed(facts)) if backward else None
+    return found("certain", _allocator_error(facts), backward, _noticed(facts)) if backward else None
 
 
 def _singleton(facts: Facts) -> Finding | None:
@@ -145,17 +138,13 @@ ENTRIES = (
                 r"Fatal Python error: .{0,60}(?:refcount|deallocat|deletion of interned)",
                 r"gc_refs.{0,12}(?:!=|>) 0.{0,6}failed",
             ),
-            dies_in(
-                r"^(?:visit_decref|visit_reachable|subtract_refs|update_refs|move_unreachable)\b",
-                4,
-                "possible",
-            ),
+            dies_in(_COLLECTOR, 4, "possible"),
         ),
         "Fatal Python error: GC object already tracked",
         (native.GUARD, native.RESUME),
         "In a notebook, `%triage locate` looks for the line that loses references. Otherwise upgrade or remove "
         "the compiled packages one at a time.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "use-after-free",
@@ -214,7 +203,7 @@ ENTRIES = (
             native.OTHER_VERSION,
         ),
         _FIND_THE_WRITER,
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "buffer-overrun",
@@ -232,24 +221,23 @@ ENTRIES = (
         "*** stack smashing detected ***: terminated",
         (native.GUARD,),
         "Compare each buffer's length and dtype with the function's declaration.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "double-free",
         "heap-corruption",
         Depth.ERROR,
         "Memory was freed twice, or its header was overwritten",
-        "Two owners each freed the same block: two threads, two copies of one handle, or two libraries that "
-        "bring the same symbols. A write past the end of the block before it looks the same to the "
-        "allocator.",
-        lambda facts: found("certain", facts.find(*_DOUBLE_FREE), _noticed(facts)),
+        "Two owners each freed the same block: two threads, two copies of one handle, or two libraries that bring "
+        "the same symbols. A write past the end of the block before it looks the same to the allocator.",
+        says(*_DOUBLE_FREE, note=_noticed),
         LiveExample(
             "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.malloc.restype = ctypes.c_void_p\n"
-            "block = ctypes.c_void_p(libc.malloc(900))\nlibc.free(block); libc.free(block)"
+            "block = ctypes.c_void_p(libc.malloc(900))\nlibc.free(block)\nlibc.free(block)"
         ),
         (*_REMEDIES, workers.ONE_THREAD),
         _FIND_THE_WRITER,
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "invalid-free",
@@ -258,11 +246,11 @@ ENTRIES = (
         "free() was given a pointer that malloc() never returned",
         "Either the block's header was overwritten earlier, or the block came from another allocator, as "
         "when two libraries bring different C++ runtimes or one is run under a preloaded tcmalloc.",
-        lambda facts: found("certain", facts.find(*_BAD_POINTER), _noticed(facts)),
+        says(*_BAD_POINTER, note=_noticed),
         "munmap_chunk(): invalid pointer\nAborted (core dumped)",
         (*_REMEDIES, native.TORCH_FIRST),
         _FIND_THE_WRITER,
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "heap-damaged",
@@ -271,25 +259,24 @@ ENTRIES = (
         "The allocator found its own records overwritten",
         "Native code wrote past the end of a block, or into one that was already freed. The allocator "
         "notices only when it next touches that block, so the line shown is usually the victim.",
-        lambda facts: found("certain", _complaint(facts), _noticed(facts)),
+        lambda facts: found("certain", _allocator_error(facts), _noticed(facts)),
         "corrupted size vs. prev_size\nAborted (core dumped)",
         (*_REMEDIES, workers.ONE_THREAD),
         _FIND_THE_WRITER,
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "crash-in-allocator",
         "heap-corruption",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The allocator itself crashed",
-        "malloc and free fault only on a damaged heap or a wild pointer, so the bug is in code that ran "
-        "earlier.",
+        "malloc and free fault only on a damaged heap or a wild pointer, so the bug is in code that ran earlier.",
         lambda facts: found("likely", facts.crash.quote_top(_ALLOCATOR), facts.death, _noticed(facts)),
         "Program received signal SIGSEGV, Segmentation fault.\n"
         "#0  0x00007ffff7a9c1d2 in _int_malloc () from /lib64/libc.so.6\n"
         "#1  0x00007ffff7a9e78c in malloc () from /lib64/libc.so.6",
         _REMEDIES,
         _FIND_THE_WRITER,
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
 )

@@ -1,26 +1,20 @@
 """Errors inside GPU kernels, after which the CUDA context is dead."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Finding, Rule, Tells, found, says
+from ..entry import Depth, Entry, Explains, Rule, either, says
 from ..facts import Facts
 from ..remedies import gpu, workers
 
 _FIND_IT = (gpu.ON_CPU, *gpu.BLOCKING)
-_FAILED = r".{0,250}failed"
 
 
-def late_line(facts: Facts) -> str | None:
+def _late_error_note(facts: Facts) -> str | None:
     if facts.variable("CUDA_LAUNCH_BLOCKING") == "1" or not facts.stack.frames:
         return None
     return "GPU errors come late: without CUDA_LAUNCH_BLOCKING=1 the line shown may not be the faulty one"
 
 
-def _kernel_says(*patterns: str) -> Rule:
-    def rule(facts: Facts) -> Finding | None:
-        return found("certain", facts.find(*patterns), late_line(facts))
-
-    return rule
+def gpu_says(*patterns: str) -> Rule:
+    return says(*patterns, note=_late_error_note)
 
 
 ENTRIES = (
@@ -31,7 +25,7 @@ ENTRIES = (
         "A class label is outside the range of the model's outputs",
         "Every target must be at least 0 and below the number of classes, or equal to ignore_index. Labels "
         "that count from 1, a mask value of 255 and a last layer that is too narrow all break this.",
-        _kernel_says(
+        gpu_says(
             r"\b(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes",
             r"Assertion.{0,60}target.{0,40}(?:n_classes|out of bounds)",
         ),
@@ -47,7 +41,7 @@ ENTRIES = (
         "An index is outside an embedding or a selected dimension",
         "A token id is not below the embedding's size, as after adding tokens without resizing it, or it is "
         "negative, as a padding label is, or a sequence is longer than the position embedding.",
-        _kernel_says(r"srcIndex < srcSelectDimSize", r"vectorized gather kernel index out of bounds"),
+        gpu_says(r"srcIndex < srcSelectDimSize", r"vectorized gather kernel index out of bounds"),
         "Indexing.cu:1308: indexSelectLargeIndex: block: [41,0,0], thread: [96,0,0] "
         "Assertion `srcIndex < srcSelectDimSize` failed.",
         _FIND_IT,
@@ -60,10 +54,11 @@ ENTRIES = (
         Depth.CAUSE,
         "A tensor was indexed out of bounds on the GPU",
         "An index given to [], gather, scatter or one_hot does not fit the dimension that it selects from.",
-        _kernel_says(
-            rf"Assertion.{{0,160}}index out of bounds{_FAILED}",
+        gpu_says(
+            r"Assertion.{0,160}index out of bounds.{0,250}failed",
             r"Assertion.{0,5}(?:indexValue|idx_dim|dstIndex) (?:>=|<)",
-            r"\] Assertion.{0,5}(?:index|idx) (?:>=|<)",  # After a GPU thread's number. Eigen's has none.
+            # The bracket ends a GPU thread's number, which Eigen's assertion on the host does not have.
+            r"\] Assertion.{0,5}(?:index|idx) (?:>=|<)",
         ),
         "IndexKernel.cu:92: operator(): block: [0,0,0], thread: [1,0,0] Assertion `-sizes[i] <= index && "
         'index < sizes[i] && "index out of bounds"` failed.',
@@ -76,7 +71,7 @@ ENTRIES = (
         "A probability is NaN or outside 0 to 1",
         "Binary cross-entropy and sampling check their inputs. A missing sigmoid breaks the check, and so "
         "does a NaN from a diverged model or an overflow in float16.",
-        _kernel_says(
+        gpu_says(
             r"Assertion.{0,5}(?:input >= 0\.|(?:input|target)_val >= zero) &&",
             r"Assertion.{0,5}probability tensor contains",
             r"Assertion.{0,80}(?:cumdist\[size - 1\] > |>= zero|0 <= p[1-4] )",
@@ -93,22 +88,19 @@ ENTRIES = (
         "A check failed inside a GPU kernel",
         "Nearly always a label or an index is out of range. Every later CUDA call in the process fails "
         "too, whatever it is, so only the first error counts.",
-        lambda facts: found(
-            "certain",
-            facts.find(r"thread: ?\[\d+, ?\d+, ?\d+\] Assertion")
-            or facts.find(
+        either(
+            gpu_says(r"thread: ?\[\d+, ?\d+, ?\d+\] Assertion"),
+            gpu_says(
                 r"device-side assert triggered",
                 r"CUDA_ERROR_ASSERT",
                 r"Device-side assertion [`']",
                 r"HSA_STATUS_ERROR_EXCEPTION",
             ),
-            late_line(facts),
         ),
         "RuntimeError: CUDA error: device-side assert triggered",
         _FIND_IT,
-        "The kernel prints the condition that failed on stderr. In a plain notebook that is the server's "
-        "log.",
-        tells=Tells.MECHANISM,
+        "The kernel prints the condition that failed on stderr. In a plain notebook that is the server's log.",
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "gpu-hardware",
@@ -133,7 +125,7 @@ ENTRIES = (
         "A GPU kernel touched memory that is not its own",
         "An index was not checked, a tensor is on another device than the kernel, a tensor of more than "
         "2^31 elements overflowed an index, or a custom kernel has a bug. Every later CUDA call fails too.",
-        _kernel_says(
+        gpu_says(
             r"illegal memory access",
             r"CUDA_ERROR_ILLEGAL_ADDRESS",
             r"HSA_STATUS_ERROR_MEMORY_(?:APERTURE_VIOLATION|FAULT)",
@@ -145,7 +137,7 @@ ENTRIES = (
         ),
         "RuntimeError: CUDA error: an illegal memory access was encountered",
         (*gpu.BLOCKING, gpu.ON_CPU, workers.SMALLER_BATCH, gpu.NO_CUDNN, gpu.ONE_GPU, *gpu.SANITIZERS),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "kernel-fault",
@@ -154,9 +146,8 @@ ENTRIES = (
         "A GPU kernel faulted",
         "It used a misaligned or wild address, or ran into a bad instruction. If that happens at random "
         "places in code that works elsewhere, suspect the card, its power or its cooling.",
-        _kernel_says(
-            r"\b(?:cuda|hip)\b.{0,60}(?:misaligned address|hardware stack error"
-            r"|invalid program counter)",
+        gpu_says(
+            r"\b(?:cuda|hip)\b.{0,60}(?:misaligned address|hardware stack error|invalid program counter)",
             r"an illegal instruction was encountered",
             r"unspecified launch failure",
             r"Warp (?:Misaligned Address|Illegal Instruction)",
@@ -166,7 +157,7 @@ ENTRIES = (
         ),
         "RuntimeError: CUDA error: misaligned address",
         (*gpu.BLOCKING, gpu.ON_CPU, gpu.NO_CUDNN, *gpu.SANITIZERS, *gpu.GPU_HEALTH),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "kernel-timeout",

@@ -1,11 +1,9 @@
-"""Errors from cuBLAS, cuDNN, NCCL and the CUDA runtime, which are often echoes of something earlier."""
+"""Errors from cuBLAS, cuDNN, NCCL and the CUDA runtime, which are often consequences of an earlier one."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Finding, Tells, found, says
+from ..entry import Depth, Entry, Explains, Finding, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
-from .cuda_errors import late_line
+from .cuda_errors import gpu_says
 
 
 def _not_compiled(facts: Facts) -> Finding | None:
@@ -24,7 +22,7 @@ ENTRIES = (
     Entry(
         "library-handle",
         "cuda-library-error",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "cuBLAS or cuDNN could not start",
         "The library sets itself up at its first use. It fails if the GPU is nearly full, if an earlier kernel has "
         "already failed on a bad index, or if its version does not fit the driver or the other CUDA libraries.",
@@ -36,12 +34,12 @@ ENTRIES = (
         ),
         "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
         (gpu.ON_CPU, *gpu.BLOCKING, workers.SMALLER_BATCH, *gpu.WHO_HOLDS_GPU, native.NO_LIBRARY_PATH_IF_SET),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "cudnn-no-algorithm",
         "cuda-library-error",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "cuDNN found no way to run the operation",
         "Most often too little memory is left for its workspace. Otherwise the input is too large, not "
         "contiguous or of a type that it lacks, or the wrong cuDNN is loaded.",
@@ -53,51 +51,43 @@ ENTRIES = (
         ),
         "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution",
         (workers.SMALLER_BATCH, gpu.NO_CUDNN.only(workers.trains), native.NO_LIBRARY_PATH_IF_SET),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "cudnn-error",
         "cuda-library-error",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The cause is unknown: a call to cuDNN or MIOpen failed",
         "The status rarely names the cause. It can echo an earlier kernel's failure, a full GPU, or a "
         "build that does not fit this GPU.",
-        lambda facts: found(
-            "certain",
-            facts.find(
-                r"CUDNN_STATUS_(?!SUCCESS)\w+",
-                r"cuDNN (?:Frontend )?error:",
-                r"miopenStatus(?!Success)",
-                r"MIOpen Error: ",
-            ),
-            late_line(facts),
+        gpu_says(
+            r"CUDNN_STATUS_(?!SUCCESS)\w+",
+            r"cuDNN (?:Frontend )?error:",
+            r"miopenStatus(?!Success)",
+            r"MIOpen Error: ",
         ),
         "RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
         (gpu.NO_CUDNN, *gpu.BLOCKING, gpu.ON_CPU, workers.SMALLER_BATCH, native.NO_LIBRARY_PATH_IF_SET),
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "cublas-error",
         "cuda-library-error",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The cause is unknown: a call to one of the GPU's maths libraries failed",
         "A matrix product is often just the first call after a kernel that failed on a bad index. Other "
         "causes are shapes that do not match, NaN in a solver's input, and a second copy of the library.",
-        lambda facts: found(
-            "certain",
-            facts.find(
-                r"\b(?:CU|HIP|ROC)(?:BLAS|SOLVER|SPARSE|RAND)_STATUS_(?!SUCCESS)\w+",
-                r"cublas runtime error",
-                r"cuFFT error",
-                r"CUFFT_(?:INTERNAL_ERROR|EXEC_FAILED|INVALID_SIZE|ALLOC_FAILED)",
-                r"Blas \w+ launch failed",
-                r"cublasLt ran into an error",
-            ),
-            late_line(facts),
+        gpu_says(
+            r"\b(?:CU|HIP|ROC)(?:BLAS|SOLVER|SPARSE|RAND)_STATUS_(?!SUCCESS)\w+",
+            r"cublas runtime error",
+            r"cuFFT error",
+            r"CUFFT_(?:INTERNAL_ERROR|EXEC_FAILED|INVALID_SIZE|ALLOC_FAILED)",
+            r"Blas \w+ launch failed",
+            r"cublasLt ran into an error",
         ),
         "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm(handle, ...)`",
         (gpu.ON_CPU, *gpu.BLOCKING, native.NO_LIBRARY_PATH_IF_SET, workers.SMALLER_BATCH),
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "nccl-duplicate-gpu",
@@ -112,7 +102,7 @@ ENTRIES = (
     Entry(
         "nccl-error",
         "cuda-library-error",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The cause is unknown: an NCCL call failed",
         "The status is only a category. Behind it is an earlier GPU error, too little shared memory, the wrong "
         "network interface, or peer-to-peer transport that does not work.",
@@ -126,7 +116,7 @@ ENTRIES = (
         (gpu.NCCL_LOG, gpu.NO_P2P, *workers.if_shm_is_used(workers.LARGER_SHM), gpu.ONE_GPU),
         "The first `NCCL WARN` line in NCCL's own log names the cause. For ranks in separate containers, use "
         "`docker run --network=host`.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "gpu-unavailable",
@@ -151,7 +141,7 @@ ENTRIES = (
         "RuntimeError: CUDA error: invalid device ordinal",
         (*gpu.WHO_HOLDS_GPU, *gpu.GPU_HEALTH),
         "Compare the device's number with `nvidia-smi -L` and CUDA_VISIBLE_DEVICES, which renumbers from 0.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "launch-configuration",
@@ -163,7 +153,7 @@ ENTRIES = (
         "RuntimeError: CUDA error: invalid configuration argument",
         (workers.SMALLER_BATCH, *gpu.BLOCKING),
         "Print the shapes at that line.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "kernel-too-large",
@@ -184,9 +174,9 @@ ENTRIES = (
         "A call that cannot be recorded ran while a CUDA graph was being captured",
         "During capture nothing may wait for the GPU: no .item(), .cpu() or print of a tensor, and no shape "
         "that depends on the data. Every later call fails too, until the capture ends.",
-        lambda facts: (
-            found("certain", facts.find(r"operation not permitted when stream is capturing"))
-            or found("possible", facts.find(r"failed due to a previous error during capture"))
+        either(
+            says(r"operation not permitted when stream is capturing"),
+            says(r"failed due to a previous error during capture", confidence="possible"),
         ),
         "torch.AcceleratorError: CUDA error: operation not permitted when stream is capturing",
         next_step="Run the same code once without CUDA graphs, and move the call in the first traceback out of "
@@ -203,7 +193,7 @@ ENTRIES = (
         "ptxas fatal   : Ptx assembly aborted due to errors",
         (native.OTHER_VERSION,),
         "Read the compiler's first error above, and check that this version supports your GPU.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "cuda-error",
@@ -225,6 +215,6 @@ ENTRIES = (
         ),
         "RuntimeError: CUDA error: unknown error",
         (*gpu.BLOCKING, gpu.ON_CPU, *gpu.GPU_HEALTH),
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
 )

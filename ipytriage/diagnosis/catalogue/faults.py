@@ -1,10 +1,8 @@
 """Stack overflows, bus errors, illegal instructions and arithmetic traps."""
 
-from __future__ import annotations
-
 import collections
 
-from ..entry import Depth, Entry, Finding, LiveExample, Tells, died_of, found
+from ..entry import Depth, Entry, Explains, Finding, LiveExample, died_of, found
 from ..facts import Facts
 from ..remedies import native, workers
 from ..stacks import Stack, describe, is_interpreter
@@ -14,7 +12,7 @@ _BLAS = r"openblas|_(?:HASWELL|SKYLAKEX|COOPERLAKE|ZEN|NEOVERSE\w+)\b|^gotoblas_
 
 
 def _recursion(stack: Stack) -> tuple[int, str] | None:
-    """How often the commonest function is on the stack, and its name."""
+    """Count how often the commonest function is on the stack, and name it."""
     counts: collections.Counter[str] = collections.Counter()
     for index, frame in enumerate(stack.frames):
         cycle = stack.frames[max(index + 1 - frame.period, 0) : index + 1] if frame.repeats else ()
@@ -43,11 +41,11 @@ def _stack_overflow(facts: Facts) -> Finding | None:
         return found("certain", message or guard, repeated)
     if facts.signal not in ("SIGSEGV", "SIGBUS", None):
         return None
-    # A paste holds the top of the stack only, so there a shorter run has to do.
+    # A paste holds the top of the stack only, so fewer repeats are enough there.
     deep = count >= _DEEP or (not facts.live and count >= max(16, len(facts.crash.frames) / 5))
-    told = facts.find(r"^The backtrace is over \d+ frames deep", r"^The innermost frame lies past the end")
-    if told and facts.crash.frames:
-        return found("likely", told, repeated, facts.death)
+    stated = facts.find(r"^The backtrace is over \d+ frames deep", r"^The innermost frame lies past the end")
+    if stated and facts.crash.frames:
+        return found("likely", stated, repeated, facts.death)
     return found("likely", repeated, facts.death) if deep else None
 
 
@@ -57,12 +55,8 @@ def _truncated(facts: Facts) -> Finding | None:
         return None
     if fault and (fault.kind == "truncated-mapping" or fault.mapping):
         where = f"The address is in a mapping of {fault.mapping or 'a file'}"
-        return found(
-            "certain" if fault.kind == "truncated-mapping" else "likely",
-            where,
-            facts.death,
-            facts.stack.where,
-        )
+        is_sure = fault.kind == "truncated-mapping"
+        return found("certain" if is_sure else "likely", where, facts.death, facts.stack.where)
     mapped = facts.mentions(r"(?:\b|_)(?:memmap|mmap|lmdb|mmap_mode|from_file)\b")
     return found("likely", facts.death, mapped, facts.stack.where) if mapped else None
 
@@ -104,7 +98,7 @@ ENTRIES = (
         "Fatal Python error: Cannot recover from stack overflow.",
         (native.LARGE_STACK, native.RECURSION_LIMIT),
         "If the recursion is yours, replace it by a loop, or store the chain as a flat list.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "truncated-mapping",
@@ -139,7 +133,7 @@ ENTRIES = (
         ),
         "Check whether a mapped file or an installed package changed during the run. `df -h /dev/shm` shows whether "
         "shared memory is full.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "blas-wrong-cpu",
@@ -177,7 +171,7 @@ ENTRIES = (
         (native.PLAIN_KERNELS, native.NO_MKLDNN, *native.CPU_CHECKS, native.ISOLATE),
         "Rebuild the innermost library on this machine, or install a build for a plainer CPU. "
         "In a virtual machine, pass the host's CPU type through.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "division-overflow",
@@ -204,6 +198,6 @@ ENTRIES = (
         "Floating point exception (core dumped)",
         (native.ISOLATE, native.NO_MKLDNN, native.OTHER_VERSION),
         "Look for a zero among the shapes and integer arguments of the innermost call.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
 )

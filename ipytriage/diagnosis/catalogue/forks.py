@@ -1,6 +1,4 @@
-"""What does not survive a fork."""
-
-from __future__ import annotations
+"""Libraries, locks and handles that do not survive a fork."""
 
 import itertools
 import re
@@ -23,6 +21,7 @@ _CUDA_INIT = (
     r"CUDA_ERROR_NOT_INITIALIZED",
 )
 _AUTOGRAD = r"Unable to handle autograd's threading in combination with fork"
+_OPENMP_CALLER = r"^GOMP_parallel|^gomp_team_(?:start|end)|^__kmpc_fork"
 _OPENMP_LIBRARY = re.compile(r"lib[gi]?omp")
 _WITHOUT_FORK = (*workers.WITHOUT_WORKERS, workers.SPAWN, workers.THREAD_POOL)
 
@@ -32,15 +31,11 @@ def _stuck_workers(facts: Facts) -> list[Stack]:
 
 
 def _our_fork(facts: Facts) -> Finding | None:
-    if (
-        facts.report.backend != "fork"
-        or facts.in_worker
-        or facts.text.mentions(*_IN_LOADER, "RemoteTraceback")
-    ):
+    in_worker = facts.in_worker or facts.text.mentions(*_IN_LOADER, "RemoteTraceback")
+    if facts.report.backend != "fork" or in_worker:
         return None
-    return found(
-        "likely", facts.find(*_CUDA_FORKED, *_CUDA_INIT, _AUTOGRAD), "The cell ran on the fork back end"
-    )
+    message = facts.find(*_CUDA_FORKED, *_CUDA_INIT, _AUTOGRAD)
+    return found("likely", message, "The cell ran on the fork back end")
 
 
 def _cuda_init(facts: Facts) -> Finding | None:
@@ -56,28 +51,20 @@ def _openmp(facts: Facts) -> Finding | None:
     if (missing := _missing_pool(facts)) and _OPENMP_LIBRARY.match(missing[0]):
         return missing[1]
     for stack in facts.stuck:
-        if stack.wait != "openmp" or (
-            not stack.has(r"^GOMP_parallel|^gomp_team_(?:start|end)|^__kmpc_fork") and not stack.python
-        ):
+        if stack.wait != "openmp" or not (stack.python or stack.has(_OPENMP_CALLER)):
             continue
-        team = any(
-            other.has(r"^gomp_thread_start|^__kmp_launch")
-            for other in facts.stuck
-            if other.thread.pid == stack.thread.pid
-        )
         if stack in _stuck_workers(facts):
-            return found(
-                "likely", stack.where, f"{stack.title} waits at an OpenMP barrier in a forked process"
-            )
-        if not team:
-            return found(
-                "likely", stack.where, "It waits at an OpenMP barrier, and no OpenMP thread is shown"
-            )
+            evidence = f"{stack.title} waits at an OpenMP barrier in a forked process"
+            return found("likely", stack.where, evidence)
+        own = (other for other in facts.stuck if other.thread.pid == stack.thread.pid)
+        if not any(other.has(r"^gomp_thread_start|^__kmp_launch") for other in own):
+            evidence = "It waits at an OpenMP barrier, and no OpenMP thread is shown"
+            return found("likely", stack.where, evidence)
     return None
 
 
 def _missing_pool(facts: Facts) -> tuple[str, Finding] | None:
-    """A forked worker waits in a library whose threads only its parent has. Gives that library too."""
+    """Match a forked worker that waits in a library whose threads only its parent has, and name the library."""
     parents = [stack for stack in facts.stuck if stack.thread.role == "child"]
     for stack in _stuck_workers(facts):
         pool = _pool_of(stack) if stack.wait and stack.thread.tid == stack.thread.pid else None
@@ -86,14 +73,13 @@ def _missing_pool(facts: Facts) -> tuple[str, Finding] | None:
             continue
         if theirs := [one for one in parents if one.thread.tid != one.thread.pid and _pool_of(one) == pool]:
             threads = f"Its parent has {len(theirs)} of that pool's threads, and the worker has none"
-            return pool, Finding(
-                "likely", (f"{stack.title} waits in {pool}", threads, stack.where or stack.title)
-            )
+            evidence = (f"{stack.title} waits in {pool}", threads, stack.where or stack.title)
+            return pool, Finding("likely", evidence)
     return None
 
 
 def _pool_of(stack: Stack) -> str | None:
-    """The library in which a thread waits, unless that is one of Python's own modules."""
+    """Name the library in which a thread waits, unless that is one of Python's own modules."""
     if stack.has(r"^(?:result|wait|as_completed|_worker) @ .*concurrent/futures/(?:_base|thread)\.py", 3):
         return "concurrent.futures"
     inner = itertools.takewhile(lambda frame: frame.kind == "native", stack.frames)
@@ -114,32 +100,27 @@ def _warned_of_pool(facts: Facts) -> Finding | None:
 
 def _opencv(facts: Facts) -> Finding | None:
     # A pasted native stack does not show the fork, but the words around it may.
-    told = (
-        None if facts.live else facts.mentions(r"\bworkers?\b", "num_workers", r"\bfork", "multiprocessing")
-    )
-    stacks = facts.stuck if told else _stuck_workers(facts)
+    words = (r"\bworkers?\b", "num_workers", r"\bfork", "multiprocessing")
+    mention = None if facts.live else facts.mentions(*words)
+    stacks = facts.stuck if mention else _stuck_workers(facts)
     frames = (stack.quote(r"^cv::|/cv2[./]|libopencv") for stack in stacks if stack.wait)
-    return found("likely", next(filter(None, frames), None), told or "It waits there, in a forked worker")
+    return found("likely", next(filter(None, frames), None), mention or "It waits there, in a forked worker")
 
 
 def _held_lock(facts: Facts) -> Finding | None:
     for stack in _stuck_workers(facts):
         own = [s for s in facts.stuck if s.thread.pid == stack.thread.pid and s.user]
         if stack.wait == "lock" and own == [stack] and stack.has(_FORKED) and not stack.idle:
-            return found(
-                "likely",
-                stack.where,
-                "It waits for a lock, and no other thread of that worker runs your code",
-            )
+            evidence = "It waits for a lock, and no other thread of that worker runs your code"
+            return found("likely", stack.where, evidence)
     return None
 
 
 def _forked_on_macos(facts: Facts) -> Finding | None:
     if facts.signal not in ("SIGSEGV", "SIGABRT", "SIGTRAP") or facts.fatal or facts.crash.foreign:
         return None
-    forked = facts.crash.quote(_FORKED) or facts.text.mentions(
-        "gunicorn", "celery", "uwsgi", r"\bfork(?:ed)?\b"
-    )
+    words = ("gunicorn", "celery", "uwsgi", r"\bfork(?:ed)?\b")
+    forked = facts.crash.quote(_FORKED) or facts.text.mentions(*words)
     return found("likely", forked, facts.death) if forked and facts.platform.has("macos") else None
 
 
@@ -207,8 +188,7 @@ ENTRIES = (
             ),
             _forked_on_macos,
         ),
-        "objc[5120]: +[NSNumber initialize] may have been in progress in another thread when fork() was "
-        "called.",
+        "objc[5120]: +[NSNumber initialize] may have been in progress in another thread when fork() was called.",
         (workers.SPAWN, *workers.WITHOUT_WORKERS, native.OBJC_FORK),
     ),
     Entry(

@@ -1,20 +1,19 @@
 """A GPU's memory running out."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 
+from ...common.units import size_text
 from ...report import Confidence, Device, ExceptionInfo, GpuUse, Memory, Report, Sample
 from .. import timeline
-from ..causes import filling, holding
+from ..causes import exhaustion, holder_sentence
 from ..entry import Depth, Entry, Finding, found, says
 from ..facts import Facts
 from ..remedies import gpu, workers
 from ..rewrites.gradients import kept_with_graph
-from ..timeline import MIB, SIZE, size_in, size_text
+from ..timeline import MIB, SIZE, size_in
 
-_LARGE_GPU = 96 * 2**30  # It stands in for a capacity that was not pasted.
+_LARGE_GPU = 96 * 2**30  # This capacity is assumed when the message gives none.
 _FROM_TORCH = (
     r"\b(?:CUDA|HIP|XPU) out of memory",
     r"torch\.(?:cuda\.)?OutOfMemoryError",
@@ -40,13 +39,13 @@ _REMEDIES = (workers.SMALLER_BATCH, gpu.DETACH.if_in_cell, gpu.NO_GRAD, gpu.AUTO
 
 @dataclass(frozen=True)
 class _Figures:
-    """What torch's message says, in bytes. 0 stands for a figure that it does not give."""
+    """The sizes in torch's message, in bytes. 0 stands for one that it does not give."""
 
     asked: int
     total: int
     free: int
     allocated: int
-    unused: int  # Reserved by torch, and not allocated.
+    unused: int  # torch has reserved this much without allocating it.
     process: int
 
 
@@ -70,10 +69,14 @@ def _figures(facts: Facts) -> _Figures:
     )
 
 
+def _peak_use(facts: Facts) -> GpuUse:
+    fullest = timeline.fullest_gpu(facts.report.memory)
+    return fullest[1] if fullest else GpuUse()
+
+
 def _out_of_memory(facts: Facts, confidence: Confidence, *evidence: str | None) -> Finding | None:
-    largest = ", ".join(
-        f"{tensor.name} ({size_text(tensor.size)})" for tensor in facts.report.memory.tensors[:5]
-    )
+    tensors = facts.report.memory.tensors[:5]
+    largest = ", ".join(f"{tensor.name} ({size_text(tensor.size)})" for tensor in tensors)
     message = facts.find(*_FROM_TORCH, *_FROM_OTHERS)
     return found(confidence, message, *evidence, largest and f"The largest live tensors: {largest}")
 
@@ -88,7 +91,7 @@ def _huge_request(facts: Facts) -> Finding | None:
 
 
 def _kernel_holds(facts: Facts) -> Finding | None:
-    _, use = timeline.fullest_gpu(facts.report.memory) or ("", GpuUse())
+    use = _peak_use(facts)
     if not (use.kernel and use.used and use.kernel >= use.used / 4):
         return None
     share = f"The kernel itself holds {size_text(use.kernel)} of the {size_text(use.used)} in use"
@@ -97,7 +100,7 @@ def _kernel_holds(facts: Facts) -> Finding | None:
 
 def _others_hold(facts: Facts) -> Finding | None:
     figures = _figures(facts)
-    _, use = timeline.fullest_gpu(facts.report.memory) or ("", GpuUse())
+    use = _peak_use(facts)
     # torch does not count the CUDA context, which can take a gigabyte.
     own = figures.process or figures.allocated + figures.unused + 1024 * MIB
     total, others = figures.total, figures.total - figures.free - own
@@ -107,61 +110,52 @@ def _others_hold(facts: Facts) -> Finding | None:
         return None
     if not total or others < total / 4:
         return None
-    return _out_of_memory(
-        facts, "likely", f"About {size_text(others)} of {size_text(total)} is held outside this process"
-    )
+    share = f"About {size_text(others)} of {size_text(total)} is held outside this process"
+    return _out_of_memory(facts, "likely", share)
 
 
 def _graph_kept(facts: Facts) -> Finding | None:
-    holder = filling(facts).holder
+    holder = exhaustion(facts).holder
     if holder and holder.is_mostly_graph and holder.graph > 4 * holder.largest and _adds_up(facts):
-        return _out_of_memory(facts, "certain", holding(holder))
+        return _out_of_memory(facts, "certain", holder_sentence(holder))
     if not _out_of_memory(facts, "likely") or not (statement := kept_with_graph(facts.cell)):
         return None
     climb = timeline.gpu_growth(facts.report.memory)
-    if not climb:
-        return None
-    return _out_of_memory(
-        facts, "likely", climb.describe("GPU memory"), f"`{statement}` keeps each step's graph"
-    )
+    kept = f"`{statement}` keeps each step's graph"
+    return _out_of_memory(facts, "likely", climb.describe("GPU memory"), kept) if climb else None
 
 
 def _adds_up(facts: Facts) -> bool:
-    """One step's own graph is large too, but is not added to."""
-    holder = filling(facts).holder
+    """Whether the holder's line accumulates. One step's own graph is large too, but nothing is added to it."""
+    holder = exhaustion(facts).holder
     source = holder.filled_by.source if holder and holder.filled_by else None
     return bool(source and re.search(r"\+=|\.(?:append|extend)\(|\] *=", source))
 
 
 def _steady(facts: Facts) -> Finding | None:
-    if (holder := filling(facts).holder) and holder.largest < holder.size / 2 and _adds_up(facts):
-        return _out_of_memory(facts, "likely", holding(holder))
+    if (holder := exhaustion(facts).holder) and holder.largest < holder.size / 2 and _adds_up(facts):
+        return _out_of_memory(facts, "likely", holder_sentence(holder))
     climb = timeline.gpu_growth(facts.report.memory)
     return _out_of_memory(facts, "likely", climb.describe("GPU memory")) if climb and climb.steady else None
 
 
 def _fragmented(facts: Facts) -> Finding | None:
     figures = _figures(facts)
-    _, use = timeline.fullest_gpu(facts.report.memory) or ("", GpuUse())
+    use = _peak_use(facts)
     allocated, unused = figures.allocated, figures.unused
     if not allocated and use.allocated and use.reserved:
         allocated, unused = use.allocated, use.reserved - use.allocated
     if unused < max(figures.asked, allocated / 6, 256 * MIB):
         return None
-    spare = f"torch has {size_text(unused)} reserved but unused, beside {size_text(allocated)} allocated"
-    return _out_of_memory(facts, "likely", spare)
+    evidence = f"torch has {size_text(unused)} reserved but unused, beside {size_text(allocated)} allocated"
+    return _out_of_memory(facts, "likely", evidence)
 
 
 def _example(cell: str, uses: list[GpuUse]) -> Report:
     samples = tuple(Sample(float(second), 900 * MIB, {"0": use}) for second, use in enumerate(uses))
-    return Report(
-        "raised",
-        cell=cell,
-        exception=ExceptionInfo(
-            "torch.OutOfMemoryError", "CUDA out of memory. Tried to allocate 512.00 MiB."
-        ),
-        memory=Memory(samples, devices=(Device("0", total=8192 * MIB),)),
-    )
+    error = ExceptionInfo("torch.OutOfMemoryError", "CUDA out of memory. Tried to allocate 512.00 MiB.")
+    memory = Memory(samples, devices=(Device("0", total=8192 * MIB),))
+    return Report("raised", cell=cell, exception=error, memory=memory)
 
 
 _CLIMB = [GpuUse(allocated=step * 1000 * MIB) for step in range(1, 9)]
@@ -200,8 +194,7 @@ ENTRIES = (
         _kernel_holds,
         _example("model(x)", [GpuUse(used=8000 * MIB, process=4000 * MIB, kernel=4000 * MIB)]),
         _REMEDIES,
-        "In a plain cell, delete the GPU variables that you no longer need and call "
-        "torch.cuda.empty_cache().",
+        "In a plain cell, delete the GPU variables that you no longer need and call torch.cuda.empty_cache().",
     ),
     Entry(
         "gpu-held-by-others",

@@ -1,27 +1,14 @@
 """Threads that wait for ever."""
 
-from __future__ import annotations
-
 from ...report import FULL_PIPE
-from ..entry import Depth, Entry, Finding, LiveExample, Tells, found, says
+from ..entry import Depth, Entry, Explains, Finding, LiveExample, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import LAUNCHER, Stack
 
 _BARRIER = r"^_wait @ .*threading\.py|^_*pthread_barrier_wait"
-_BLOCKED = (
-    "lock",
-    "join",
-    "barrier",
-    "gil",
-    "openmp",
-    "pipe",
-    "process",
-    "queue",
-    "condition",
-    "event",
-    "future",
-)
+_BLOCKED_ON_THREAD = ("lock", "join", "barrier", "pipe", "condition")
+_BLOCKED = (*_BLOCKED_ON_THREAD, "gil", "openmp", "process", "queue", "event", "future")
 _AWAITING = ("process", "join", "pipe", "sleep")
 _LOADER = r"^_(?:try_)?get_(?:data|batch) @ .*dataloader\.py"
 _HANG = "--hang 1"
@@ -35,12 +22,10 @@ def _waiting(stack: Stack) -> str:
 
 def _gil(facts: Facts) -> Finding | None:
     for holder in facts.stuck:
-        if holder.thread.holds_gil and holder.wait in ("join", "lock", "barrier", "pipe", "condition"):
-            kin = (stack for stack in facts.stuck if stack.thread.pid == holder.thread.pid)
-            wanting = next((stack for stack in kin if stack.wait == "gil"), None)
-            return found(
-                "likely", f"{_waiting(holder)}, holding the GIL", _waiting(wanting) if wanting else None
-            )
+        if holder.thread.holds_gil and holder.wait in _BLOCKED_ON_THREAD:
+            own = (stack for stack in facts.stuck if stack.thread.pid == holder.thread.pid)
+            blocked = next((_waiting(stack) for stack in own if stack.wait == "gil"), None)
+            return found("likely", f"{_waiting(holder)}, holding the GIL", blocked)
     wanting = next((stack for stack in facts.stuck if stack.wait == "gil" and not stack.python), None)
     joining = next((stack for stack in facts.stuck if stack.wait in ("join", "lock") and stack.foreign), None)
     return found("possible", _waiting(wanting), _waiting(joining)) if wanting and joining else None
@@ -54,7 +39,7 @@ def _barrier(facts: Facts) -> Finding | None:
 
 
 def _cycle(stacks: list[Stack]) -> list[Stack]:
-    """Threads of which each is known to wait for the next."""
+    """Find a ring of threads, of which each is known to wait for the next."""
     by_tid = {stack.thread.tid: stack for stack in stacks if stack.thread.tid}
     for start in by_tid.values():
         chain = [start]
@@ -89,9 +74,7 @@ def _own_lock(facts: Facts) -> Finding | None:
 
 def _thread_died(facts: Facts) -> Finding | None:
     lines = facts.report.output if facts.live and facts.hung and not _running(facts) else ()
-    start = next(
-        (n for n in reversed(range(len(lines))) if lines[n].startswith("Exception in thread ")), None
-    )
+    start = max((n for n, line in enumerate(lines) if line.startswith("Exception in thread ")), default=None)
     if start is None or facts.stack.wait is None:
         return None
     name = lines[start].removeprefix("Exception in thread ").rstrip(":")
@@ -106,11 +89,8 @@ def _full_pipe(facts: Facts) -> Finding | None:
     awaiting = next((s for s in facts.stuck if s.user and s is not writer and s.wait in _AWAITING), None)
     if writer and (awaiting or writer.user):
         who = writer.title if writer.frames else f"The program `{writer.thread.name}`"
-        return found(
-            "likely",
-            f"{who} is blocked on a full pipe that nothing reads",
-            _waiting(awaiting) if awaiting else None,
-        )
+        evidence = f"{who} is blocked on a full pipe that nothing reads"
+        return found("likely", evidence, _waiting(awaiting) if awaiting else None)
     feeder = next((s for s in facts.stuck if s.has(r"^_feed @ ") and s.has(r"^_send(?:_bytes)? @ ", 3)), None)
     joining = next((s for s in facts.stuck if s.has(r"^join @ .*multiprocessing/process\.py")), None)
     if feeder and joining:
@@ -151,7 +131,7 @@ def _blocked(facts: Facts) -> Finding | None:
     return found("possible", facts.stack.where, facts.hang_words) if still else None
 
 
-def _told_of(facts: Facts) -> Finding | None:
+def _reported_in_words(facts: Facts) -> Finding | None:
     unseen = not facts.live and facts.report.outcome == "hung" and not facts.stack.frames
     return found("possible", facts.hang_words) if unseen else None
 
@@ -247,7 +227,7 @@ ENTRIES = (
     Entry(
         "lock-never-released",
         "deadlock",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A thread waits for a lock that no thread will release",
         "The thread holds the lock already, or whoever took it has ended without releasing it.",
         _own_lock,
@@ -257,7 +237,7 @@ ENTRIES = (
     Entry(
         "loader-stalled",
         "deadlock",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The DataLoader waits for a batch that does not come",
         "A worker is stuck or very slow. Workers are forked, so a lock or a thread pool that the parent was "
         "using, in OpenCV, HDF5 or a tokenizer for example, can block them for ever.",
@@ -268,7 +248,7 @@ ENTRIES = (
     Entry(
         "deadlock-detected",
         "deadlock",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A lock's own check found a deadlock",
         "A thread tried to join itself, to take a lock that it holds, or to import a module that another "
         "thread is importing in the opposite order.",
@@ -276,7 +256,7 @@ ENTRIES = (
         "_frozen_importlib._DeadlockError: deadlock detected by _ModuleLock('shapes.io') at 1402",
         (workers.ONE_THREAD,),
         "Import modules before starting threads, and close pools from the thread that made them.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "blocked",
@@ -297,11 +277,11 @@ ENTRIES = (
         Depth.FALLBACK,
         "The cause is unknown: the program stands still, and nothing here says where",
         "A deadlock, a wait for the network and slow work look the same from outside.",
-        _told_of,
+        _reported_in_words,
         "The script hangs after the second epoch.",
         (native.DUMP_STACKS, *workers.WITHOUT_WORKERS),
         "Paste the stacks of all its threads.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "still-running",

@@ -1,17 +1,16 @@
 """The host's memory running out."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
+from ...common.units import size_text
 from .. import timeline
-from ..causes import filling, holding
+from ..causes import exhaustion, holder_sentence
 from ..entry import Depth, Entry, Finding, LiveExample, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..rewrites.gradients import kept_with_graph
 from ..text import Hit
-from ..timeline import SIZE, size_in, size_text
+from ..timeline import SIZE, size_in
 
 _START_UP = 128 * 2**20  # Starting a few workers takes this much.
 _HUGE = 16 * 2**30
@@ -80,7 +79,7 @@ def _confirmed_kill(facts: Facts) -> Hit | str | None:
 
 
 def _exhausted(facts: Facts, *evidence: str | None) -> Finding | None:
-    """A finding for a process that ran out of memory, or was killed while its memory was near its peak."""
+    """Match a process that ran out of memory, or that was killed while its memory was near its peak."""
     report = facts.report
     if sure := _confirmed_kill(facts) or facts.find(*_REFUSED):
         return found("certain", sure, *evidence, _limit(facts))
@@ -96,20 +95,20 @@ def _exhausted(facts: Facts, *evidence: str | None) -> Finding | None:
 
 
 def _rise(facts: Facts, climb: timeline.Growth) -> str:
-    """Once it is known what holds the memory, the line that the samples caught most often is beside the point."""
-    return replace(climb, source=None if filling(facts).holder else climb.source).describe("Memory")
+    """Describe the growth. If a variable is known to hold the memory, the most sampled line is left out."""
+    return replace(climb, source=None if exhaustion(facts).holder else climb.source).describe("Memory")
 
 
 def _graph_kept(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
-    if climb and (holder := filling(facts).holder):
+    if climb and (holder := exhaustion(facts).holder):
         is_graph = holder.is_mostly_graph
-        return _exhausted(facts, holding(holder), _rise(facts, climb)) if is_graph else None
-    statement = kept_with_graph(facts.cell) if climb and not filling(facts).request else None
+        return _exhausted(facts, holder_sentence(holder), _rise(facts, climb)) if is_graph else None
+    statement = kept_with_graph(facts.cell) if climb and not exhaustion(facts).request else None
     if not (climb and statement):
         return None
     finding = _exhausted(facts, climb.describe("Memory"), f"`{statement}` keeps each step's graph")
-    return finding and Finding("likely", finding.evidence, finding.hit)
+    return finding and replace(finding, confidence="likely")
 
 
 def _workers_grow(facts: Facts) -> Finding | None:
@@ -121,18 +120,18 @@ def _workers_grow(facts: Facts) -> Finding | None:
 
 def _steady(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
-    how = filling(facts)
+    how = exhaustion(facts)
     if not climb or how.request or how.one_call or (how.holder and how.holder.is_mostly_graph):
         return None
     if how.holder:
-        return _exhausted(facts, holding(how.holder), _rise(facts, climb))
+        return _exhausted(facts, holder_sentence(how.holder), _rise(facts, climb))
     finding = _exhausted(facts, climb.describe("Memory")) if climb.steady else None
     return finding and replace(finding, confidence="likely")
 
 
 def _one_call(facts: Facts) -> Finding | None:
     climb = _host_growth(facts)
-    return _exhausted(facts, climb.describe("Memory")) if climb and filling(facts).one_call else None
+    return _exhausted(facts, climb.describe("Memory")) if climb and exhaustion(facts).one_call else None
 
 
 def _huge_request(facts: Facts) -> Finding | None:
@@ -141,7 +140,7 @@ def _huge_request(facts: Facts) -> Finding | None:
     )
     size = size_in(hit.groups[0]) if hit else 0
     if size < (facts.report.memory.limit or _HUGE):
-        request = filling(facts).request if facts.live else None
+        request = exhaustion(facts).request if facts.live else None
         return _exhausted(facts, f"One request asked for {size_text(request)}") if request else None
     return found("certain", hit, f"One request asked for {size_text(size)}", facts.stack.where)
 
@@ -166,11 +165,8 @@ def _sigkill(facts: Facts) -> Finding | None:
         r"forcefully exiting via",
     ):
         return None
-    return found(
-        "possible" if facts.live else "likely",
-        facts.find(r"killed by signal: Killed") or facts.death,
-        _limit(facts),
-    )
+    killed = facts.find(r"killed by signal: Killed") or facts.death
+    return found("possible" if facts.live else "likely", killed, _limit(facts))
 
 
 ENTRIES = (
@@ -239,8 +235,7 @@ ENTRIES = (
         "host-oom",
         Depth.CAUSE,
         "Memory grew steadily until there was none left",
-        "Something is kept from every step: a list of outputs, a cache, open figures, or a leak in a "
-        "library.",
+        "Something is kept from every step: a list of outputs, a cache, open figures, or a leak in a library.",
         _steady,
         LiveExample(
             "import time\nkept = []\nfor step in range(150):\n    kept.append(b'x' * 2**22)\n"
@@ -255,8 +250,7 @@ ENTRIES = (
         "host-oom",
         Depth.CAUSE,
         "The process was killed for using too much memory",
-        "It reached the limit of the machine, the container or the job. This is the host's RAM, not the "
-        "GPU's.",
+        "It reached the limit of the machine, the container or the job. This is the host's RAM, not the GPU's.",
         _filled,
         "[8812.40] Out of memory: Killed process 2219 (python) total-vm:41203312kB, anon-rss:15730012kB",
         (*native.MORE_MEMORY, *_REMEDIES, native.MEMORY_LIMIT),

@@ -1,17 +1,15 @@
 """Libraries that do not fit each other, the GPU or the driver."""
 
-from __future__ import annotations
-
 import itertools
 import re
 
 from ...common.packages import package_of
-from ..entry import Depth, Entry, Finding, Tells, either, found, says
+from ..entry import Depth, Entry, Explains, Finding, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native
 from ..stacks import describe
 
-# Extensions define functions in the namespaces that are left out here, and are meant to.
+# The frameworks' namespaces are left out, because extensions are meant to define functions in them.
 _NAMESPACE = re.compile(
     r"(?:google::)?(?!(?:at|c10d?|torch|caffe2|pybind11|tensorflow|google)::)(?P<name>\w+)::"
 )
@@ -19,7 +17,7 @@ _CUDA_PART = r"lib(cudnn|cublas|cusparse|cusolver|cufft|nvJitLink|nccl|cudart)"
 
 
 def _mixed_copies(facts: Facts, part: str) -> str | None:
-    """The same CUDA library, loaded partly from a wheel and partly from the system."""
+    """Describe a CUDA library that is loaded partly from a wheel and partly from the system."""
     named = [(match[1], path) for path in facts.libraries(part) if (match := re.search(_CUDA_PART, path))]
     wheels = {name: path for name, path in named if "-packages/" in path}
     for name, path in named:
@@ -88,15 +86,14 @@ def _second_interpreter(facts: Facts) -> Finding | None:
 
 
 def _calls_another_copy(facts: Facts) -> Finding | None:
-    """Adjacent frames of one C++ namespace, of which the inner is in a file that only carries a copy of it."""
+    """Match adjacent frames of one C++ namespace, of which the inner is in a file that only carries a copy of it."""
     for callee, caller in itertools.pairwise(facts.crash.foreign[:12]):
         inner, outer = (_NAMESPACE.match(frame.function or "") for frame in (callee, caller))
         if not (inner and outer and inner[0] == outer[0] and callee.library and caller.library):
             continue
         folder, _, name = callee.library.rpartition("/")
-        is_apart = folder != caller.library.rpartition("/")[0] and package_of(callee) != (
-            package_of(caller) or ""
-        )
+        other_folder = folder != caller.library.rpartition("/")[0]
+        is_apart = other_folder and package_of(callee) != (package_of(caller) or "")
         # A template is compiled into whichever file uses it.
         if is_apart and inner["name"].lower() not in name.lower() and "<" not in (callee.function or ""):
             crossing = f"{describe(caller)} called {describe(callee)}: one namespace, in two files"
@@ -113,9 +110,8 @@ ENTRIES = (
         "cuDNN comes in several files, whose versions must match each other and the framework. A copy on the "
         "system's library path, or one that another package installed, was found first.",
         _cudnn_shadowed,
-        "Could not load library libcudnn_cnn_train.so.8. Error: "
-        "/usr/local/cuda/lib64/libcudnn_cnn_train.so.8: undefined symbol: _ZN5cudnn3cnn6Engine4initEv, "
-        "version libcudnn_cnn_infer.so.8",
+        "Could not load library libcudnn_cnn_train.so.8. Error: /usr/local/cuda/lib64/libcudnn_cnn_train.so.8: "
+        "undefined symbol: _ZN5cudnn3cnn6Engine4initEv, version libcudnn_cnn_infer.so.8",
         (native.NO_LIBRARY_PATH, gpu.NO_CUDNN),
         "Take the other copy off the library path, or install the version of cuDNN that the framework asks for.",
     ),
@@ -156,8 +152,7 @@ ENTRIES = (
         "library-mismatch",
         Depth.CAUSE,
         "A module was built for another version of numpy",
-        "A module compiled against numpy 1 cannot run with numpy 2, nor one built for a newer numpy with an "
-        "older.",
+        "A module compiled against numpy 1 cannot run with numpy 2, nor one built for a newer numpy with an older.",
         says(
             r"numpy\.\w+ size changed, may indicate binary incompatibility",
             r"compiled using NumPy 1\.x cannot be run",
@@ -218,8 +213,7 @@ ENTRIES = (
         "library-mismatch",
         Depth.CAUSE,
         "This build has no code for this GPU",
-        "A wheel holds kernels for a range of GPU generations, and this GPU is newer or older than all "
-        "of them.",
+        "A wheel holds kernels for a range of GPU generations, and this GPU is newer or older than all of them.",
         _wrong_gpu,
         "RuntimeError: CUDA error: no kernel image is available for execution on the device",
         (*native.MATCHING_BUILD, native.REBUILD.only(native.extension)),
@@ -303,8 +297,7 @@ ENTRIES = (
         "library-mismatch",
         Depth.CAUSE,
         "A compiled module brought a second copy of Python with it",
-        "It is linked to another libpython than the interpreter that imports it, and that copy was never "
-        "started.",
+        "It is linked to another libpython than the interpreter that imports it, and that copy was never started.",
         _second_interpreter,
         ">>> import shapes\nFatal Python error: PyThreadState_Get: no current thread",
         (native.REBUILD,),
@@ -313,7 +306,7 @@ ENTRIES = (
     Entry(
         "operators-not-loaded",
         "library-mismatch",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "An extension's compiled operators are not loaded",
         "The package went on without its compiled part, which failed to load or was built without this "
         "operator. It is usually built for another torch, or for another device.",
@@ -361,6 +354,6 @@ ENTRIES = (
         ),
         "Install the package that provides the file or the symbol, in the version that the message names. "
         "`ldd` on the module's file shows which libraries it finds, and where.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
 )

@@ -1,6 +1,4 @@
-"""What `%triage locate` has found by re-running the cell."""
-
-from __future__ import annotations
+"""Causes that `%triage locate` has found by re-running the cell."""
 
 from dataclasses import replace
 
@@ -11,23 +9,21 @@ from ..remedies import native, values
 from .values import JIT_EXAMPLE
 
 
-def _located(kind: CauseKind, follows: bool = False) -> Rule:
+def _located(kind: CauseKind, takes_family: bool = False) -> Rule:
     def rule(facts: Facts) -> Finding | None:
         cause = facts.report.cause
         if cause is None or cause.kind != kind or cause.found_by != "re-run":
             return None
-        finding = found("certain", facts.death or "A re-run failed in the same way", facts.stack.where)
-        return finding and replace(finding, follows=follows)
+        basis = facts.death or "A re-run failed in the same way"
+        return found("certain", basis, facts.stack.where, takes_family=takes_family)
 
     return rule
 
 
 def _checked(facts: Facts) -> Finding | None:
-    cause = facts.report.cause
-    finding = (
-        found("certain", facts.death or facts.stack.where) if cause and cause.found_by == "check" else None
-    )
-    return finding and replace(finding, follows=True)
+    if not (facts.report.cause and facts.report.cause.found_by == "check"):
+        return None
+    return found("certain", facts.death or facts.stack.where, takes_family=True)
 
 
 ENTRIES = (
@@ -67,9 +63,8 @@ ENTRIES = (
         "segfault",
         Depth.LOCATED,
         "One item makes the cell fail",
-        "Other items pass, and this one fails when it is run alone. So loading in the main process would not "
-        "help.",
-        _located("item", follows=True),
+        "Other items pass, and this one fails when it is run alone. So loading in the main process would not help.",
+        _located("item", takes_family=True),
         LiveExample(
             "import ctypes\nnames = [b'a', b'b', 16, b'd']\nfor name in names:\n    ctypes.string_at(name)",
             locate=True,

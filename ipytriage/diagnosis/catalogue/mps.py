@@ -1,8 +1,6 @@
 """The limits of Apple's GPUs."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Tells, dies_in, either, says
+from ..entry import Depth, Entry, Explains, dies_in, either, says
 from ..remedies import gpu, workers
 
 _IN_METAL = dies_in(r"MetalPerformanceShaders|at::(?:native::)?mps::|AGXMetal|MTLReportFailure", 12)
@@ -60,8 +58,7 @@ ENTRIES = (
             r"not implemented on MPS device",
             r"not currently supported with MPS",
         ),
-        "NotImplementedError: The operator 'aten::_ctc_loss' is not currently implemented for the MPS "
-        "device.",
+        "NotImplementedError: The operator 'aten::_ctc_loss' is not currently implemented for the MPS device.",
         (gpu.MPS_FALLBACK, gpu.CPU_FOR_MPS),
     ),
     Entry(
@@ -76,8 +73,7 @@ ENTRIES = (
             r"\bis not supported on MPS",
             r"MPS(?: device)? does not support",
         ),
-        "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support "
-        "float64.",
+        "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.",
         (gpu.CPU_FOR_MPS,),
         "Cast to float32 before moving the tensor to the device.",
     ),
@@ -104,6 +100,6 @@ ENTRIES = (
         "MPSNDArray.mm:126: failed assertion `[MPSNDArrayDescriptor sliceDimension:withSubrange:] error'",
         (gpu.CPU_FOR_MPS, workers.ONE_THREAD),
         "The CPU raises a clear error if the input is at fault. If it does not, upgrade the framework and macOS.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
 )

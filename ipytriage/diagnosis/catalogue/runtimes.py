@@ -1,8 +1,6 @@
-"""OpenMP and MKL runtimes that do not get along."""
+"""OpenMP and MKL runtimes that conflict with each other."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Finding, found, says
+from ..entry import Depth, Entry, Finding, either, found, says
 from ..facts import Facts
 from ..remedies import native, workers
 
@@ -11,8 +9,7 @@ _ONE_RUNTIME = native.command(
     "one-openmp",
     "Install the numerical packages from one source, so that they share one OpenMP",
     "python -m threadpoolctl -i torch numpy sklearn",
-    "The command, from the package threadpoolctl, lists who brings which. Reinstall those from pip or conda "
-    "alone.",
+    "The command, from the package threadpoolctl, lists who brings which. Reinstall those from pip or conda alone.",
 )
 
 
@@ -21,9 +18,8 @@ def _two_loaded(facts: Facts) -> Finding | None:
     inside = facts.crash.quote(r"^_*kmpc?_|lib(?:iomp5|omp)\w*[.-]", 3)
     runtimes = facts.libraries(_OPENMP)
     if len(runtimes) > 1:
-        return found(
-            "likely", inside, f"These OpenMP runtimes are loaded: {', '.join(runtimes)}", facts.death
-        )
+        loaded = f"These OpenMP runtimes are loaded: {', '.join(runtimes)}"
+        return found("likely", inside, loaded, facts.death)
     # A GOMP_ function in Intel's or LLVM's runtime was called by code that was built for GNU's.
     idle = facts.crash.quote(r"^__kmp_(?:suspend|fork_barrier|launch_worker)|^GOMP_.* @ .*libi?omp", 3)
     return None if facts.live else found("likely", idle, facts.death)
@@ -50,14 +46,12 @@ ENTRIES = (
         "openmp-conflict",
         Depth.CAUSE,
         "MKL's Intel threading clashes with GNU OpenMP",
-        "torch has loaded libgomp, and MKL is set to use Intel's runtime. Worker processes inherit that "
-        "setting.",
+        "torch has loaded libgomp, and MKL is set to use Intel's runtime. Worker processes inherit that setting.",
         says(
             r"MKL_THREADING_LAYER=INTEL is incompatible",
             r"libmkl_(?:intel|gnu)_thread\.so.{0,6}: undefined symbol: (?:omp|__kmp|GOMP)",
         ),
-        "Error: mkl-service + Intel(R) MKL: MKL_THREADING_LAYER=INTEL is incompatible with libgomp.so.1 "
-        "library.",
+        "Error: mkl-service + Intel(R) MKL: MKL_THREADING_LAYER=INTEL is incompatible with libgomp.so.1 library.",
         (native.MKL_GNU, _ONE_RUNTIME),
     ),
     Entry(
@@ -66,7 +60,7 @@ ENTRIES = (
         Depth.ERROR,
         "The OpenMP runtime itself failed, probably beside a second copy",
         "When two runtimes export the same symbols, threads started by one end up in the other's code.",
-        lambda facts: _two_loaded(facts) or found("likely", facts.find(r"OMP: Error #(?:13|179)\b")),
+        either(_two_loaded, says(r"OMP: Error #(?:13|179)\b", confidence="likely")),
         "OMP: Error #179: Function pthread_mutex_init failed:",
         (workers.ONE_NATIVE_THREAD, native.TORCH_FIRST, _ONE_RUNTIME),
     ),

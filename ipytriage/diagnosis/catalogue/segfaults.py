@@ -1,10 +1,8 @@
 """Bad memory accesses on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
-from ..entry import Depth, Entry, Finding, LiveExample, Rule, Tells, either, found
+from ..entry import Depth, Entry, Explains, Finding, LiveExample, Rule, either, found
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import AT_EXIT
@@ -12,18 +10,17 @@ from .values import flawed
 
 _CLOSED = "mapping that has been closed"
 _TORCH_KERNEL = r"at::native::|at::TensorIterator|libtorch_cpu|libcaffe2|libATen|libTH\b"
+_GPU_LIBRARY = (
+    r"libcuda\.so|libcudnn|libcublas|libnccl|libnvidia|^cudnn|^cublas|libamdhip|libhsa-|librocblas|librccl"
+)
 _UNCHECKED_INDICES = r"ctc_loss|unpool|embedding_bag|_pool\w*_backward|segment_reduce|_unsafe_|pack_padded"
 
 
 def _segfault(detail: Callable[[Facts], str | None]) -> Rule:
-    """The rule for a segfault of which `detail` has something to say."""
+    """Make the rule for a segfault about which `detail` has something to say."""
     return lambda facts: (
-        found("likely", detail(facts), facts.death, facts.stack.where) if _is_segfault(facts) else None
+        found("likely", detail(facts), facts.death, facts.stack.where) if facts.signal == "SIGSEGV" else None
     )
-
-
-def _is_segfault(facts: Facts) -> bool:
-    return facts.signal == "SIGSEGV"
 
 
 def _near_null(facts: Facts) -> str | None:
@@ -32,14 +29,14 @@ def _near_null(facts: Facts) -> str | None:
     return "The address is null, or a small offset from it" if null else None
 
 
-def _in_line(facts: Facts, pattern: str) -> str | None:
-    """A crash in an OpenMP thread shows the operator only in the thread that called it."""
+def _in_operator(facts: Facts, pattern: str) -> str | None:
+    """Search the sibling threads too, since a crash in an OpenMP thread shows the operator only in its caller."""
     stack = next((s for s in (facts.stack, *facts.siblings) if s.has(pattern, 14)), None)
     return stack.quote(pattern, 14) if stack else None
 
 
 def _sparse(facts: Facts) -> str | None:
-    frame = _in_line(facts, r"(?i)^(?:mkl_|at::|torch::)\S*(?:sparse|spmm|csr|coalesce)")
+    frame = _in_operator(facts, r"(?i)^(?:mkl_|at::|torch::)\S*(?:sparse|spmm|csr|coalesce)")
     made = facts.code.mentions(r"torch\.sparse_\w+_tensor\(", r"torch\.sparse\.")
     in_torch = not facts.stack.foreign or facts.stack.has(f"{_TORCH_KERNEL}|mkl", 4)
     return frame or (f"The code makes a sparse tensor: `{made.quote}`" if made and in_torch else None)
@@ -76,7 +73,7 @@ def _caught_by_ctypes(facts: Facts) -> Finding | None:
 
 
 def _general(facts: Facts) -> Finding | None:
-    if not _is_segfault(facts):
+    if facts.signal != "SIGSEGV":
         return None
     return found("certain", facts.death, facts.stack.where, _near_null(facts))
 
@@ -85,10 +82,9 @@ ENTRIES = (
     Entry(
         "sparse-index",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A sparse tensor or matrix holds an index out of range",
-        "torch and scipy do not check sparse indices unless asked to, and their kernels use them as "
-        "addresses.",
+        "torch and scipy do not check sparse indices unless asked to, and their kernels use them as addresses.",
         either(flawed("sparse"), _segfault(_sparse)),
         LiveExample(
             "import torch\ncolumns = torch.tensor([0, 10**11])\n"
@@ -101,7 +97,7 @@ ENTRIES = (
     Entry(
         "freed-storage",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A tensor or array was used after its storage was freed or resized",
         "Resizing a storage leaves every view of it with its old shape, pointing at memory that is gone. "
         "Offloading and sharding code does this on purpose, and must restore the storage before any use.",
@@ -115,7 +111,7 @@ ENTRIES = (
     Entry(
         "closed-mapping",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "An array was used after its mapping was closed",
         "An array over an mmap or a SharedMemory block does not keep it open. Once the block is closed or "
         "garbage-collected, the array points at nothing.",
@@ -129,11 +125,11 @@ ENTRIES = (
     Entry(
         "unchecked-index",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "An operator that trusts its indices was probably given one out of range",
         "A few of torch's CPU kernels use labels, lengths or offsets as addresses without checking them. "
         "The crash comes and goes with the batch that holds the bad value.",
-        _segfault(lambda facts: _in_line(facts, _UNCHECKED_INDICES)),
+        _segfault(lambda facts: _in_operator(facts, _UNCHECKED_INDICES)),
         LiveExample(
             "import torch\nscores = torch.randn(9, 1, 5).log_softmax(2)\n"
             "torch.nn.functional.ctc_loss(scores, torch.tensor([[1, 2**42]]), [9], [2])"
@@ -143,7 +139,7 @@ ENTRIES = (
     Entry(
         "crash-at-import",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A compiled module crashed while it was being imported",
         "It was built against other versions than those installed, or it clashes with a library that was "
         "imported before it, such as a second C++ runtime, protobuf or LLVM.",
@@ -154,12 +150,12 @@ ENTRIES = (
         '  File "<frozen importlib._bootstrap_external>", line 1233 in create_module',
         (native.OTHER_VERSION, native.TORCH_FIRST, native.REBUILD, native.NO_LIBRARY_PATH_IF_SET),
         "Import the module alone in a new interpreter. If that works, the order of imports is the cause.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "crash-at-exit",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The process crashed while shutting down",
         "The program's own work was over. A destructor or a thread that was still running used something "
         "that had already been torn down.",
@@ -169,21 +165,16 @@ ENTRIES = (
         "#1  0x00007ffff7c45495 in __run_exit_handlers () from /lib64/libc.so.6",
         (workers.JOIN_DAEMONS.only(workers.uses_threads), native.OTHER_VERSION),
         "Close pools, loaders and process groups, and delete native objects, before the program ends.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "crash-in-gpu-library",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A GPU library crashed on the host",
         "The fault is inside the GPU's driver, its runtime or one of its maths libraries. Most often these come from "
         "different installations, or their versions do not suit the driver or this GPU.",
-        _segfault(
-            lambda facts: facts.stack.quote(
-                r"libcuda\.so|libcudnn|libcublas|libnccl|libnvidia|^cudnn|^cublas|libamdhip|libhsa-|librocblas|librccl",
-                3,
-            )
-        ),
+        _segfault(lambda facts: facts.stack.quote(_GPU_LIBRARY, 3)),
         "Program received signal SIGSEGV, Segmentation fault.\n"
         "#0  0x00007fff8a1c02f1 in ?? () from /usr/lib/x86_64-linux-gnu/libcuda.so.1",
         (
@@ -193,20 +184,19 @@ ENTRIES = (
             native.OTHER_VERSION,
             *native.MATCHING_BUILD,
         ),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "foreign-call",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A function called through ctypes or cffi used a bad pointer",
         "Nothing checks such a call. Without argtypes and restype, ctypes cuts a 64-bit pointer to 32 bits. "
         "A pointer also goes bad when its tensor, array or callback is freed, or when a length is too large.",
         either(_segfault(_foreign_call), _caught_by_ctypes),
         LiveExample("import ctypes\nctypes.string_at(16)"),
         (workers.FORK, native.GUARD, native.KEEP_GIL.only(lambda facts: facts.stack.has(r"^_?Py", 2))),
-        "Compare argtypes, restype and each length with the C declaration, and keep the buffers in "
-        "variables.",
+        "Compare argtypes, restype and each length with the C declaration, and keep the buffers in variables.",
     ),
     Entry(
         "segfault",
@@ -229,15 +219,14 @@ ENTRIES = (
         ),
         "In a notebook, `%triage locate` re-runs the cell to find the line or the item behind it, and "
         "`%triage minimize` shrinks the cell to what it needs to crash.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "native-backtrace",
         "segfault",
         Depth.FALLBACK,
         "The cause is unknown: the backtrace does not say how the process ended",
-        "The frames show where the program was. The line above them, with the signal or the message, says "
-        "why.",
+        "The frames show where the program was. The line above them, with the signal or the message, says why.",
         lambda facts: (
             None if facts.signal or not facts.crash.foreign else found("possible", facts.crash.where)
         ),
@@ -245,6 +234,6 @@ ENTRIES = (
         "#1  0x00007fffd2a41f02 in tile_render () from /env/lib/libtiles.so",
         (native.ISOLATE,),
         "Paste the lines before the backtrace too.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
 )

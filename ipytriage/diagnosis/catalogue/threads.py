@@ -1,8 +1,6 @@
-"""Races between threads, and the GIL not held."""
+"""Races between threads, and native code that uses Python without the GIL."""
 
-from __future__ import annotations
-
-from ..entry import Depth, Entry, Finding, Tells, either, found, says
+from ..entry import Depth, Entry, Explains, Finding, either, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..stacks import Stack
@@ -11,7 +9,7 @@ _GENERATOR = r"THRandom_|mt19937|CPUGenerator\w*::random"
 _PYTHON_THREAD = r"^(?:t_bootstrap|thread_run|pythread_wrapper)\b|^_bootstrap(?:_inner)? @ .*threading\.py"
 _TAKING_GIL = r"^(?:take_gil|PyEval_(?:Acquire|Restore)Thread|_?PyThreadState_Get)\b"
 _REPLICA = r"^_worker @ .*parallel_apply\.py"
-# These libraries are made to be called from many threads, so company in them proves nothing.
+# These libraries are made to be called from many threads, so finding several inside one proves nothing.
 _THREAD_SAFE = ("libtorch", "libc10", "libgomp", "libiomp", "libomp", "libmkl", "_multiarray_umath", "libzmq")
 _REMEDIES = (workers.ONE_THREAD, workers.LOCK_THE_CALL, workers.THREADS_IN_TURN, gpu.ONE_GPU)
 
@@ -35,17 +33,19 @@ def _same_code(facts: Facts) -> Finding | None:
         return None
     library = _library(crash)
     others = [stack for stack in facts.siblings if stack.python or stack.has(_PYTHON_THREAD)]
-    company = [stack for stack in others if library and _library(stack) == library and not stack.idle]
-    if company:
-        together = f"{len(company) + 1} threads were inside {library} at once"
-        return found("likely", together, crash.where, company[0].where, facts.death)
+    in_library = [stack for stack in others if library and _library(stack) == library and not stack.idle]
+    if in_library:
+        together = f"{len(in_library) + 1} threads were inside {library} at once"
+        return found("likely", together, crash.where, in_library[0].where, facts.death)
     if not crash.python or not crash.has(_PYTHON_THREAD):
         return None
     own = crash.user if library and crash.user else crash.python[0]
-    twins = [s for s in others if any((f.file, f.function) == (own.file, own.function) for f in s.python)]
-    if not twins:
+    in_function = [
+        s for s in others if any((f.file, f.function) == (own.file, own.function) for f in s.python)
+    ]
+    if not in_function:
         return None
-    together = f"{len(twins) + 1} threads were running {own.function} at once"
+    together = f"{len(in_function) + 1} threads were running {own.function} at once"
     return found("likely" if library else "possible", together, crash.where, facts.death)
 
 
@@ -65,8 +65,7 @@ def _no_gil(facts: Facts) -> Finding | None:
         r"called without holding the GIL",
         r"PyGILState_Check\(\) failure",
         r"while the GIL is either not held or invalid",
-        r"Fatal Python error: .{0,60}(?:NULL tstate|GIL is not locked|thread state|tstate "
-        r"mix-up|auto-releasing)",
+        r"Fatal Python error: .{0,60}(?:NULL tstate|GIL is not locked|thread state|tstate mix-up|auto-releasing)",
     )
     if not message and (taking := facts.crash.quote(_TAKING_GIL, 2)):
         return found("likely", taking, facts.death, facts.stack.where) if facts.signal == "SIGSEGV" else None
@@ -107,9 +106,8 @@ ENTRIES = (
         "Fatal Python error: PyThreadState_Get: the function must be called with the GIL held, but the GIL "
         "is released (the current Python thread state is NULL)",
         (native.KEEP_GIL, native.REBUILD),
-        "In the extension, take the GIL around the call (PyGILState_Ensure, or pybind11's "
-        "gil_scoped_acquire).",
-        tells=Tells.MECHANISM,
+        "In the extension, take the GIL around the call (PyGILState_Ensure, or pybind11's gil_scoped_acquire).",
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "daemon-thread-at-exit",
@@ -180,7 +178,7 @@ ENTRIES = (
     Entry(
         "replica-race",
         "thread-race",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "One of DataParallel's replica threads crashed",
         "DataParallel runs forward() in one thread for each GPU. Anything that the replicas share, such as "
         "a cache, a generator or an extension's static state, is used by all of them at once.",
@@ -198,7 +196,7 @@ ENTRIES = (
         "Several threads were in the same native code when one crashed",
         "Native calls release the GIL, so Python threads really do run them at once. A library with global "
         "state, or one handle used by all the threads, is then corrupted.",
-        lambda facts: _same_code(facts) or _alone_in_thread(facts),
+        either(_same_code, _alone_in_thread),
         'Thread 3 "python" received signal SIGSEGV, Segmentation fault.\n'
         "Thread 3 (Thread 0x7f3be17fe700 (LWP 412)):\n"
         "#0  0x00007f3bd04c11f0 in tile_cache_find () from /env/lib/libtiles.so\n"

@@ -1,8 +1,4 @@
-"""What is wrong with the values that reached the call, as the dying process found them."""
-
-from __future__ import annotations
-
-from dataclasses import replace
+"""Bad values that reached the failing call, as the dying process found them."""
 
 from ...report import Confidence, Flaw, FlawKind
 from ..causes import flaw_sentence
@@ -17,28 +13,26 @@ JIT_EXAMPLE = LiveExample(
 _LOCATE = "`%triage locate` re-runs the cell to find the line that {}."
 
 
-def about(
+def _blame(
     facts: Facts, flaws: list[Flaw], confidence: Confidence, depth: float = Depth.CAUSE
 ) -> Finding | None:
-    """A finding that rests on these flaws, in the family of whatever the death looks like without them."""
+    """Make a finding that rests on these flaws. It is certain if the faulting address belongs to one of them."""
     if not flaws:
         return None
     at_fault = [flaw for flaw in flaws if flaw.at_fault]
     shown = [*at_fault, *(flaw for flaw in flaws if not flaw.at_fault)][:3]
     owned = f"The address that faulted belongs to `{at_fault[0].name}`" if at_fault else None
     first, *rest = map(flaw_sentence, shown)
-    finding = found(
-        "certain" if at_fault else confidence, first, *rest, owned, facts.death, facts.stack.where
-    )
-    return finding and replace(finding, depth=depth, flaw=shown[0])
+    evidence = (*rest, owned, facts.death, facts.stack.where)
+    return found("certain" if at_fault else confidence, first, *evidence, depth=depth, flaw=shown[0])
 
 
 def flawed(kind: FlawKind, detail: str = "") -> Rule:
-    """The rule for a flaw that is enough to crash whatever uses the value."""
+    """Make the rule for a flaw that is enough to crash whatever uses the value."""
 
     def rule(facts: Facts) -> Finding | None:
         flaws = [flaw for flaw in facts.report.flaws if flaw.kind == kind and detail in flaw.detail]
-        return about(facts, flaws, "likely") if facts.signal else None
+        return _blame(facts, flaws, "likely") if facts.signal else None
 
     return rule
 
@@ -50,54 +44,46 @@ def _callback(facts: Facts) -> Finding | None:
 
 def _in_closure(facts: Facts) -> bool:
     python = next((index for index, frame in enumerate(facts.crash.frames) if frame.kind == "python"), 0)
-    inner = facts.crash.frames[:python]
-    return any(
-        "closure" in (frame.function or "") or "CallPythonObject" in (frame.function or "") for frame in inner
-    )
+    inner = [frame.function or "" for frame in facts.crash.frames[:python]]
+    return any("closure" in name or "CallPythonObject" in name for name in inner)
 
 
 def _is_in_one_call(facts: Facts) -> bool:
     """Whether the cell was stopped in native code, on a line that it had not left for half of its time."""
     report, frame = facts.report, facts.report.user_frame
-    late = [
-        sample for sample in report.memory.samples if sample.t > (report.duration or 0) / 2 and sample.line
-    ]
+    late = [one.line for one in report.memory.samples if one.t > (report.duration or 0) / 2 and one.line]
     is_native = any(stack.foreign and stack.wait is None for stack in facts.stuck)
-    return bool(
-        frame and is_native and (facts.in_worker or all(sample.line == frame.line for sample in late))
-    )
+    return bool(frame and is_native and (facts.in_worker or all(line == frame.line for line in late)))
 
 
-def _odds(facts: Facts) -> Confidence:
-    """For a value that sound programs have too. An illegal instruction more often means another kind of CPU."""
+def _confidence(facts: Facts) -> Confidence:
+    """Rate a value that sound programs have too. An illegal instruction more often means another kind of CPU."""
     return "possible" if facts.signal == "SIGILL" else "likely"
 
 
 def _not_finite(facts: Facts) -> Finding | None:
     flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "nan"]
     if facts.hung:
-        return about(facts, flaws, "likely") if _is_in_one_call(facts) else None
-    # Masks and bounds hold inf on purpose.
-    sure = any("NaN" in flaw.detail for flaw in flaws)
-    return (
-        about(facts, flaws, _odds(facts) if sure else "possible", Depth.ECHO + 0.5) if facts.signal else None
-    )
+        return _blame(facts, flaws, "likely") if _is_in_one_call(facts) else None
+    has_nan = any("NaN" in flaw.detail for flaw in flaws)  # Masks and bounds hold inf on purpose.
+    confidence = _confidence(facts) if has_nan else "possible"
+    return _blame(facts, flaws, confidence, Depth.CONSEQUENCE + 0.5) if facts.signal else None
 
 
 def _empty(facts: Facts) -> Finding | None:
     flaws = [flaw for flaw in facts.report.flaws if flaw.kind == "empty"]
     fits = facts.signal or _is_in_one_call(facts)
-    return about(facts, flaws, _odds(facts), Depth.ECHO + 0.4) if fits else None
+    return _blame(facts, flaws, _confidence(facts), Depth.CONSEQUENCE + 0.4) if fits else None
 
 
 def _jitted(facts: Facts) -> Finding | None:
-    """Compiled code that belongs to no library has no name either."""
+    """Match a fault in machine code that belongs to no library, in a process that has loaded numba."""
     top = next((frame for frame in facts.crash.frames if frame.kind == "native"), None)
     is_jitted = top is not None and not top.library and facts.libraries(r"/numba/")
     if not is_jitted or facts.signal not in ("SIGSEGV", "SIGBUS"):
         return None
-    finding = found("likely", "The fault is in code that numba compiled", facts.death, facts.stack.where)
-    return finding and replace(finding, follows=True)
+    basis = "The fault is in code that numba compiled"
+    return found("likely", basis, facts.death, facts.stack.where, takes_family=True)
 
 
 ENTRIES = (
@@ -153,16 +139,16 @@ ENTRIES = (
         "and the next call jumps into whatever is there now.",
         _callback,
         LiveExample(
-            "import ctypes\nprototype = ctypes.CFUNCTYPE(None)\n"
+            "import ctypes, gc\nprototype = ctypes.CFUNCTYPE(None)\n"
             "address = int(ctypes.cast(prototype(print), ctypes.c_void_p).value)\n"
-            "import gc; gc.collect()\nlater = prototype(address)\nlater()"
+            "gc.collect()\nlater = prototype(address)\nlater()"
         ),
         next_step="Keep a reference to the callback in a variable for as long as the library may call it.",
     ),
     Entry(
         "nan-input",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The call was given NaN or inf",
         "Native code seldom checks for them. Cast to an integer they become a wild index, and an iteration that "
         "compares with them never converges.",
@@ -177,7 +163,7 @@ ENTRIES = (
     Entry(
         "empty-input",
         "segfault",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The call was given an empty input",
         "An input with no elements has no first element and often no buffer, and is the case that a library's "
         "tests most often miss.",

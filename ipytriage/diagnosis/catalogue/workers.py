@@ -1,18 +1,16 @@
 """Workers that die, and the shared memory and descriptors that they run out of."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
+from ...common.units import size_text
 from .. import timeline
 from ..causes import flaw_sentence
-from ..entry import Depth, Entry, Finding, Tells, found, says
+from ..entry import Depth, Entry, Explains, Finding, found, says
 from ..facts import Facts
 from ..remedies import gpu, native, workers
 from ..remedy import on
-from ..timeline import size_text
 
-DEATHS = (
+_DEATHS = (
     r"DataLoader worker \(pid.{0,200}(?:exited unexpectedly|is killed by signal)",
     r"DataLoader worker (?:exited unexpectedly|is killed by signal)",
     r"Unexpected (?:segmentation fault|floating-point exception) encountered in worker",
@@ -24,8 +22,8 @@ DEATHS = (
     r"WorkerLostError",
     r"KilledWorker",
 )
-# Supervisors say these however a process ended, an ordinary exception included.
-_NOTICED = (
+# Supervisors print these however a process ended, even if it was by an ordinary exception.
+_FROM_SUPERVISOR = (
     r"ChildFailedError",
     r"process (?:with PID )?\d+ terminated with (?:exit code|code|signal)",
     r"Pin memory thread exited unexpectedly",
@@ -62,16 +60,11 @@ def _shm_use(facts: Facts) -> str | None:
 def _shm_full(facts: Facts) -> Finding | None:
     memory, fault = facts.report.memory, facts.report.fault
     if fault and fault.mapping and facts.signal == "SIGBUS":
-        in_shm = fault.mapping.startswith("/dev/shm/")
-        return (
-            found("likely", f"The fault is in {fault.mapping}", facts.death, _shm_use(facts))
-            if in_shm
-            else None
-        )
+        where = f"The fault is in {fault.mapping}" if fault.mapping.startswith("/dev/shm/") else None
+        return found("likely", where, facts.death, _shm_use(facts))
     if message := facts.find(*_SHM_FULL):
-        return found(
-            "likely" if "bus error" in message.quote.lower() else "certain", message, _shm_use(facts)
-        )
+        is_bus_error = "bus error" in message.quote.lower()
+        return found("likely" if is_bus_error else "certain", message, _shm_use(facts))
     full = memory.shm_limit and timeline.peak(memory.samples, lambda s: s.shm) >= 0.9 * memory.shm_limit
     failed = facts.death if facts.signal == "SIGBUS" else facts.find("No space left on device")
     return found("likely", failed, _shm_use(facts)) if full else None
@@ -88,32 +81,29 @@ def _batch_descriptors(facts: Facts) -> Finding | None:
     message = facts.find(
         r"received 0 items of ancdata", r"Too many open files\. Communication with the workers"
     )
-    if not message and (
-        workers.uses_loader(facts) or facts.text.mentions("/torch_", "torch/multiprocessing")
-    ):
+    shares_tensors = workers.uses_loader(facts) or facts.text.mentions("/torch_", "torch/multiprocessing")
+    if not message and shares_tensors:
         message = facts.find("Too many open files")
     return found("certain", message, _descriptor_use(facts))
 
 
 def _cannot_start(facts: Facts) -> Finding | None:
-    """Unpickling a saved model gives the same AttributeError, so a worker has to be in sight."""
-    worker = facts.text.mentions(*DEATHS, r"spawn\.py", "PoolWorker") or facts.any_stack(r"/spawn\.py")
+    """Unpickling a saved model gives the same AttributeError, so the report must also show a worker."""
+    worker = facts.text.mentions(*_DEATHS, r"spawn\.py", "PoolWorker") or facts.any_stack(r"/spawn\.py")
     missing = facts.find(r"Can't get attribute .{0,80} on <module '__(?:mp_)?main__'") if worker else None
     return found("certain", missing or facts.find(r"finished its bootstrapping phase"))
 
 
 def _worker_death(facts: Facts) -> Finding | None:
-    death = facts.death if facts.in_worker else None
-    return found(
-        "certain", facts.find(*DEATHS) or death, death, facts.stack.where if facts.in_worker else None
-    )
+    death, where = (facts.death, facts.stack.where) if facts.in_worker else (None, None)
+    return found("certain", facts.find(*_DEATHS) or death, death, where)
 
 
 def _death_in_container(facts: Facts) -> Finding | None:
-    """A live report has measured the memory, and a paste with a signal or an error of its own says more."""
+    """Guess only for a paste with no signal or error of its own. A live report has measured the memory."""
     if facts.live or facts.signal or facts.own_exception or not facts.platform.has("docker", "kubernetes"):
         return None
-    return found("likely", facts.find(*DEATHS), "It ran in a container")
+    return found("likely", facts.find(*_DEATHS), "It ran in a container")
 
 
 def _worker_crash(facts: Facts) -> Finding | None:
@@ -153,8 +143,7 @@ ENTRIES = (
             r"failed to extend /dev/shm/nccl",
             r"posix_fallocate failed ?: No space left",
         ),
-        "node1:77:91 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-x1Yz to 9637892 "
-        "bytes",
+        "node1:77:91 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-x1Yz to 9637892 bytes",
         (*workers.LARGER_SHM, gpu.NO_NCCL_SHM),
     ),
     Entry(
@@ -175,15 +164,12 @@ ENTRIES = (
         "The process has too many files open",
         "Files, sockets or pools are opened faster than they are closed. The line that failed is only the "
         "first to find no descriptor left.",
-        lambda facts: found(
-            "certain",
-            facts.find(
-                "Too many open files",
-                r"\[Errno 24\]",
-                "Error: too many fds",
-                r"filedescriptor out of range in select",
-            ),
-            _descriptor_use(facts),
+        says(
+            "Too many open files",
+            r"\[Errno 24\]",
+            "Error: too many fds",
+            r"filedescriptor out of range in select",
+            note=_descriptor_use,
         ),
         "OSError: [Errno 24] Too many open files: 'frames/0912.png'",
         (workers.MORE_DESCRIPTORS,),
@@ -204,8 +190,7 @@ ENTRIES = (
             r"Shared memory manager connection has timed out",
             confidence="likely",
         ),
-        "RuntimeError: unable to mmap 128 bytes from file </torch_907_118_65011>: Cannot allocate memory "
-        "(12)",
+        "RuntimeError: unable to mmap 128 bytes from file </torch_907_118_65011>: Cannot allocate memory (12)",
         (workers.COPY_BATCHES, *workers.WITHOUT_WORKERS, workers.MORE_DESCRIPTORS, *workers.LARGER_SHM),
     ),
     Entry(
@@ -239,12 +224,12 @@ ENTRIES = (
             native.OTHER_VERSION,
             native.ISOLATE,
         ),
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "worker-at-container-limit",
         "worker-died",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "A worker died, probably at one of the container's limits",
         "Workers hand over their batches through shared memory, of which a container has 64 MB unless told "
         "otherwise. They are also the first to be killed when the container's own memory runs out.",
@@ -252,12 +237,12 @@ ENTRIES = (
         "In Docker:\nRuntimeError: DataLoader worker (pid(s) 25) exited unexpectedly",
         (*workers.LARGER_SHM, *workers.WITHOUT_WORKERS, workers.LESS_PREFETCH, native.OOM_LOG),
         "Check `df -h /dev/shm` and the container's memory limit, and look above this error for the worker's own.",
-        tells=Tells.MECHANISM,
+        explains=Explains.MECHANISM,
     ),
     Entry(
         "worker-died",
         "worker-died",
-        Depth.ECHO,
+        Depth.CONSEQUENCE,
         "The cause is unknown: a worker process died",
         "The parent knows only that it is gone. The usual reasons are a kill for lack of memory, too little "
         "shared memory in a container, a native crash, or a failure to start.",
@@ -272,7 +257,7 @@ ENTRIES = (
             native.OOM_LOG,
         ),
         "Look above this error for the worker's own output. Without workers, the real error shows directly.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
     Entry(
         "rank-failed",
@@ -280,9 +265,9 @@ ENTRIES = (
         Depth.FALLBACK,
         "The cause is unknown: one process of a distributed job or a server failed",
         "The launcher's or the server's notice names the process, not the reason.",
-        lambda facts: None if facts.own_exception else found("possible", facts.find(*_NOTICED)),
+        lambda facts: None if facts.own_exception else found("possible", facts.find(*_FROM_SUPERVISOR)),
         "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with exit code 1",
         next_step="Read that process's own output, further up in the log.",
-        tells=Tells.SYMPTOM,
+        explains=Explains.SYMPTOM,
     ),
 )

@@ -1,1 +1,1 @@
-"""What can be done about a diagnosis. One remedy serves many catalogue entries."""
+"""The remedies, by subject. The entries of the catalogue choose among them."""

@@ -1,7 +1,5 @@
 """Remedies for GPUs and for memory that training holds."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..facts import Facts
@@ -11,7 +9,7 @@ from ..rewrites.settings import run_first
 from .workers import trains
 
 _NEEDS_GPU = (
-    r"\b(?:vllm|sglang|deepspeed|megatron|unsloth|bitsandbytes|xformers|flash_attn|tensorrt|nvdiffrast|triton)\b",
+    "vllm|sglang|deepspeed|megatron|unsloth|bitsandbytes|xformers|flash_attn|tensorrt|nvdiffrast|triton"
 )
 
 
@@ -20,13 +18,13 @@ def uses_data_parallel(facts: Facts) -> bool:
     return bool(named or facts.any_stack(r"nn/parallel/(?:data_parallel|parallel_apply)\.py"))
 
 
-def uses_cudnn(facts: Facts) -> bool:
+def _uses_cudnn(facts: Facts) -> bool:
     return bool(facts.stack.has(r"(?i)cudnn") or facts.find("CUDNN_STATUS", "cuDNN error", "cudnn"))
 
 
 def _on_gpu(facts: Facts) -> bool:
     """Whether the work is on a GPU, and could be done without one."""
-    if not facts.live and facts.surroundings.mentions(*_NEEDS_GPU):
+    if not facts.live and facts.surroundings.mentions(rf"\b(?:{_NEEDS_GPU})\b"):
         return False
     if not facts.live or facts.report.memory.devices:
         return trains(facts)
@@ -103,7 +101,7 @@ _HIP_BLOCKING = Remedy(
     when=on("amd"),
 )
 BLOCKING = (_CUDA_BLOCKING, _HIP_BLOCKING)
-SANITIZER = Remedy(
+_SANITIZER = Remedy(
     "compute-sanitizer",
     "Find the faulty kernel with compute-sanitizer",
     "reveals",
@@ -119,13 +117,13 @@ NO_CUDNN = Remedy(
     "Convolutions and recurrent layers are slower.",
     run_first("torch", _NO_CUDNN),
     f"import torch\n{_NO_CUDNN}",
-    when=uses_cudnn,
+    when=_uses_cudnn,
 )
 SANITIZERS = (
-    SANITIZER,
+    _SANITIZER,
     replace(
-        SANITIZER,
-        shell=f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER.shell}",
+        _SANITIZER,
+        shell=f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 {_SANITIZER.shell}",
         when=lambda facts: trains(facts) and facts.platform.allows("linux"),
     ),
 )

@@ -1,7 +1,5 @@
 """Remedies for crashes in native code on the CPU, and for the installation."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..facts import Facts
@@ -24,7 +22,7 @@ RESUME = Remedy(
     "The bug stays. The turn that died runs again, with its side effects.",
     concurrency.resumable_loop,
     "import ipytriage\n\nfor epoch in ipytriage.resumable(range(epochs)):\n    train_one_epoch()",
-    # A standby would inherit the damage that has built up, and a new interpreter does not.
+    # A standby would inherit the damage that has built up, whereas a new interpreter starts clean.
     options=("--retry", "3", "--backend", "fresh"),
 )
 ISOLATE = Remedy(
@@ -93,14 +91,13 @@ MORE_TIME = Remedy(
     shell="sbatch --time=HH:MM:SS JOB.sh",
     when=on("slurm"),
 )
-_SPARSE = "torch.sparse.check_sparse_tensor_invariants.enable()"
 SPARSE_CHECKS = Remedy(
     "sparse-invariants",
     "Check sparse tensors' indices as they are made",
     "reveals",
     "Making a sparse tensor is slower.",
     native.check_sparse_tensors,
-    f"import torch\n{_SPARSE}",
+    "import torch\ntorch.sparse.check_sparse_tensor_invariants.enable()",
 )
 NO_MMAP = Remedy(
     "no-mmap",
@@ -178,7 +175,7 @@ OPENBLAS_KERNELS = (
         ),
     ),
 )
-CPU_FLAGS = Remedy(
+_CPU_FLAGS = Remedy(
     "cpu-flags",
     "Compare this CPU's instruction sets with those that the library needs",
     "reveals",
@@ -186,8 +183,8 @@ CPU_FLAGS = Remedy(
     shell='python -c "import numpy; numpy.show_runtime()"',
 )
 CPU_CHECKS = (
-    CPU_FLAGS,
-    replace(CPU_FLAGS, shell="lscpu | grep -i -e 'model name' -e flags", when=on("linux")),
+    _CPU_FLAGS,
+    replace(_CPU_FLAGS, shell="lscpu | grep -i -e 'model name' -e flags", when=on("linux")),
 )
 TORCH_FIRST = Remedy(
     "import-torch-first",
@@ -206,7 +203,7 @@ NO_LIBRARY_PATH = Remedy(
     env={"LD_LIBRARY_PATH": ""},
     shell="unset LD_LIBRARY_PATH  # Before starting Jupyter or the script.",
 )
-# For a failure that has other causes too, something has to show a second copy of the libraries.
+# This variant is for failures with other causes too, so it needs a sign of a second copy of the libraries.
 NO_LIBRARY_PATH_IF_SET = NO_LIBRARY_PATH.only(
     lambda facts: (
         facts.variable("LD_LIBRARY_PATH")
@@ -261,7 +258,7 @@ NO_GUI = Remedy(
 
 
 def command(name: str, title: str, shell: str, cost: str = "The kernel must be restarted.") -> Remedy:
-    """A change to the installation, which no cell can make."""
+    """Make the remedy for a change to the installation, which no cell can make."""
     return Remedy(name, title, "fixes", cost, shell=shell)
 
 
@@ -270,7 +267,7 @@ def _owner(facts: Facts) -> str | None:
 
 
 def extension(facts: Facts) -> str | None:
-    """The package that failed, unless it is one that others are built against."""
+    """Name the package that failed, unless it is one that others are built against."""
     return None if _owner(facts) in ("torch", "numpy") else _owner(facts)
 
 

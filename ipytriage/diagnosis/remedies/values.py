@@ -1,7 +1,5 @@
 """Remedies for a bad value or a bad item, and libraries' checking modes."""
 
-from __future__ import annotations
-
 from ..remedy import Remedy
 from ..rewrites import items, native
 from ..rewrites.settings import run_first
@@ -36,11 +34,7 @@ ANOMALY = Remedy(
     when=lambda facts: facts.code.mentions(r"\.backward\("),
 )
 SKIP_ITEM = Remedy(
-    "skip-item",
-    "Skip the bad item",
-    "avoids",
-    "Another item may be bad too.",
-    items.skip_item,
+    "skip-item", "Skip the bad item", "avoids", "Another item may be bad too.", items.skip_item
 )
 REPLACE_ITEM = Remedy(
     "replace-item",

@@ -1,7 +1,5 @@
 """Remedies for DataLoaders, processes and threads."""
 
-from __future__ import annotations
-
 from ..facts import Facts
 from ..remedy import Remedy, on
 from ..rewrites import concurrency, loaders
@@ -22,7 +20,7 @@ def uses_torch(facts: Facts) -> bool:
 
 
 def trains(facts: Facts) -> bool:
-    """Whether advice about batches and gradients has anything to rest on. In a cell, a rewrite shows that."""
+    """Whether advice about batches and gradients may apply. For a live cell, the rewrite itself decides that."""
     return facts.live or facts.platform.has("torch")
 
 
@@ -42,7 +40,7 @@ NO_WORKERS = Remedy(
     "loader = DataLoader(dataset, batch_size=batch_size, num_workers=0)",
     when=uses_loader,
 )
-NO_WORKERS_ANYWHERE = Remedy(
+_NO_WORKERS_ANYWHERE = Remedy(
     "num-workers-0-everywhere",
     "Give every DataLoader num_workers=0 while the cell runs",
     "avoids",
@@ -50,7 +48,7 @@ NO_WORKERS_ANYWHERE = Remedy(
     loaders.without_any_workers,
     when=_has_workers,
 )
-WITHOUT_WORKERS = (NO_WORKERS, NO_WORKERS_ANYWHERE)
+WITHOUT_WORKERS = (NO_WORKERS, _NO_WORKERS_ANYWHERE)
 OPEN_IN_WORKER = Remedy(
     "open-in-worker",
     "Let each worker open its own files and connections",
@@ -139,7 +137,7 @@ LARGER_SHM = (
 
 
 def if_shm_is_used(remedies: tuple[Remedy, ...]) -> tuple[Remedy, ...]:
-    """For a failure that has other causes too, something has to point to a container or to shared memory."""
+    """Offer the remedies only if something points to a container or to shared memory."""
 
     def is_pointed_to(facts: Facts) -> bool:
         named = facts.text.find("/dev/shm", "shared memory") or uses_loader(facts)
@@ -163,7 +161,7 @@ SPAWN = Remedy(
     "Workers start slowly, and what they run must be importable: move it from the notebook to a .py file.",
     concurrency.spawn_workers,
     'import multiprocessing\nmultiprocessing.set_start_method("spawn", force=True)',
-    when=lambda facts: not facts.platform.has("windows"),  # It has no other way to start them.
+    when=lambda facts: not facts.platform.has("windows"),  # Windows always spawns its workers.
 )
 THREAD_POOL = Remedy(
     "threads-for-processes",

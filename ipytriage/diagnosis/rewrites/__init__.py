@@ -1,1 +1,1 @@
-"""Rewrites of the user's cell that keep its comments and layout. Each gives None if it does not apply."""
+"""Rewrites of the user's cell that keep its comments and layout. Each returns None if it does not apply."""

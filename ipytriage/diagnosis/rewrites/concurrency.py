@@ -1,14 +1,10 @@
 """Rewrites of threads, pools and start methods."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator
 
-from .blocks import wrap
-from .cell import CellSource, Edit
-from .nodes import argument, integer, last_name
+from .cell import SIMPLE_STATEMENTS, CellSource, Edit, argument, integer, last_name, wrap
 from .settings import change_inherited, change_literals, looked_up, named_values
 
 _COUNT = (
@@ -26,7 +22,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def one_thread(cell: CellSource) -> str | None:
-    """Pools get one worker, and whatever counts the threads becomes 1."""
+    """Give each pool one worker, and set whatever counts the threads to 1."""
     sizes = _thread_counts(cell)
     counts = "|".join([_COUNT, *(size.id for size in sizes if isinstance(size, ast.Name))])
 
@@ -54,21 +50,18 @@ def one_thread(cell: CellSource) -> str | None:
 
 
 def _thread_counts(cell: CellSource) -> list[ast.expr]:
-    """The sizes of barriers and of the split of work among threads, and the arguments that these come from."""
-    sizes = [
-        size for part in cell.parts for c in part.calls("Barrier") if (size := argument(c, "parties", 0))
-    ]
-    if any(part.calls("Thread") for part in cell.parts):
-        splits = (call for part in cell.parts for call in part.calls("chunk|tensor_split|array_split"))
-        for call in splits:
-            functional = cell.dotted(call).rpartition(".")[0] in ("torch", "numpy", "np")
-            sizes += call.args[functional : functional + 1]
+    """Find the sizes of barriers and of the split of work among threads, and the arguments that they come from."""
+    sizes = [size for call in cell.all_calls("Barrier") if (size := argument(call, "parties", 0))]
+    if cell.all_calls("Thread"):
+        for call in cell.all_calls("chunk|tensor_split|array_split"):
+            position = 1 if cell.dotted(call).rpartition(".")[0] in ("torch", "numpy", "np") else 0
+            sizes += call.args[position : position + 1]
     names = {size.id for size in sizes if isinstance(size, ast.Name)}
     return sizes + [value for name, value in cell.passed() if name in names or re.fullmatch(_COUNT, name)]
 
 
 def threads_in_turn(cell: CellSource) -> str | None:
-    """Each thread is joined as soon as it has started."""
+    """Join each thread as soon as it has started."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("start") if part.calls("join") else ():
@@ -80,18 +73,17 @@ def threads_in_turn(cell: CellSource) -> str | None:
             elif isinstance(around, ast.ListComp):
                 yield part.replace(call, f"{part.text(call)} or {join}")
 
-    threaded = cell.inherited("Thread") or any(part.calls("Thread") for part in cell.parts)
+    threaded = cell.inherited("Thread") or cell.all_calls("Thread")
     return cell.rewrite(edits) if threaded else None
 
 
 def lock_the_call(cell: CellSource) -> str | None:
-    """The line that crashed runs under one lock."""
+    """Run the line that crashed under a lock."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.stmt):
-            simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return))
-            inside = any(isinstance(outer, ast.FunctionDef) for outer in part.ancestors(node))
-            if simple and inside and part.ran(node, cell.frames[:1]) and part.indentation(node):
+            inside = isinstance(node, SIMPLE_STATEMENTS) and part.is_inside(node, (ast.FunctionDef,))
+            if inside and part.ran(node, cell.frames[:1]) and part.indentation(node):
                 yield from wrap(part, node, node, "with native_lock:")
 
     return cell.rewrite(edits, needs=[*cell.imports("threading"), "native_lock = threading.RLock()"])
@@ -120,12 +112,12 @@ def threads_for_processes(cell: CellSource) -> str | None:
         "Pool": "from multiprocessing.pool import ThreadPool",
         "ProcessPoolExecutor": "from concurrent.futures import ThreadPoolExecutor",
     }
-    used = [line for name, line in needs.items() if any(part.calls(name) for part in cell.parts)]
+    used = [line for name, line in needs.items() if cell.all_calls(name)]
     return cell.rewrite(edits, needs=used)
 
 
 def spawn_workers(cell: CellSource) -> str | None:
-    """Only where workers run imported code: a spawned process cannot find what a notebook defines."""
+    """Use spawn only if workers run imported code, since a spawned process cannot find what a notebook defines."""
     own_objects = any(name.startswith("__main__.") for v in cell.variables for name in v.types)
     if own_objects or cell.definitions or any(isinstance(node, _DEFINITIONS) for node in cell.parent):
         return None
@@ -165,13 +157,13 @@ def join_daemon_threads(cell: CellSource) -> str | None:
 
 
 def resumable_loop(cell: CellSource) -> str | None:
-    """The cell's main loop goes on after its last finished turn."""
+    """Make the cell's main loop resume after its last finished iteration."""
     loops = [(part, node) for part in cell.parts for node in sorted(part.nodes(ast.For), key=part.span)]
-    # The outermost one that was running, or else the cell's longest.
+    # The main loop is the outermost one that was running, or else the cell's longest.
     running = ((part, loop) for frame in cell.frames[::-1] for part, loop in loops if part.ran(loop, [frame]))
     own = [(part, loop) for part, loop in loops if loop in cell.tree.body]
     chosen = next(running, None) or max(own, key=lambda pair: len(cell.text(pair[1])), default=None)
-    if chosen is None or any(part.calls("resumable") for part in cell.parts):
+    if chosen is None or cell.all_calls("resumable"):
         return None
     home, loop = chosen
     edit = home.replace(loop.iter, f"ipytriage.resumable({home.as_argument(loop.iter)})")

@@ -1,14 +1,10 @@
 """Rewrites of where a model runs."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator
 
-from .blocks import wrap
-from .cell import CellSource, Edit
-from .nodes import argument, integer, keyword, last_name
+from .cell import CellSource, Edit, argument, integer, keyword, last_name, wrap
 
 _ACCELERATOR = re.compile(r"(?:cuda|mps)(?::\d+)?")
 _RANKS = ("rank", "local_rank", "gpu", "gpu_id", "device_id")
@@ -16,7 +12,7 @@ _DDP = "DistributedDataParallel|DDP"
 
 
 def on_the_cpu(cell: CellSource) -> str | None:
-    """The CPU's kernels check their indices, and raise at the line that is wrong."""
+    """Move the work to the CPU, whose kernels check their indices and raise at the line that is wrong."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.Constant):
@@ -36,22 +32,17 @@ def on_the_cpu(cell: CellSource) -> str | None:
             if isinstance(call.func, ast.Attribute):
                 yield Edit(part.span(call.func)[1] - len("cuda"), part.span(call)[1], "cpu()")
 
-    lines = [
-        f'{v.name} = type({v.name})("cpu")' for v in cell.inherited("device") if v.facts.get("type") != "cpu"
-    ]
+    devices = [device.name for device in cell.inherited("device") if device.facts.get("type") != "cpu"]
+    lines = [f'{name} = type({name})("cpu")' for name in devices]
     for variable in cell.inherited("str"):
-        if _ACCELERATOR.fullmatch(
-            str(variable.facts.get("value", "cuda" * ("device" in variable.name.lower())))
-        ):
+        guess = "cuda" if "device" in variable.name.lower() else ""
+        if _ACCELERATOR.fullmatch(str(variable.facts.get("value", guess))):
             lines.append(f'{variable.name} = "cpu"')
-    for tensor in cell.inherited("Tensor"):
-        if tensor.facts.get("device") != "cpu":
-            lines.append(f"{tensor.name}.data = {tensor.name}.data.cpu()")
+    tensors = [tensor.name for tensor in cell.inherited("Tensor") if tensor.facts.get("device") != "cpu"]
+    lines += [f"{name}.data = {name}.data.cpu()" for name in tensors]
     wrapped = {model.name for model in cell.inherited("DataParallel")}
-    for model in cell.inherited("Module"):
-        lines.append(
-            f"{model.name} = {model.name}.module.cpu()" if model.name in wrapped else f"{model.name}.cpu()"
-        )
+    for name in (model.name for model in cell.inherited("Module")):
+        lines.append(f"{name} = {name}.module.cpu()" if name in wrapped else f"{name}.cpu()")
     for optimizer in cell.inherited("Optimizer"):
         # Loading moves the optimiser's state to wherever its parameters are now.
         lines.append(f"{optimizer.name}.load_state_dict({optimizer.name}.state_dict())")
@@ -59,7 +50,7 @@ def on_the_cpu(cell: CellSource) -> str | None:
 
 
 def one_gpu(cell: CellSource) -> str | None:
-    """DataParallel with one device calls the model directly, and `model.module` keeps working."""
+    """Give DataParallel one device, so that it calls the model directly and `model.module` keeps working."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("DataParallel"):
@@ -75,24 +66,16 @@ def one_gpu(cell: CellSource) -> str | None:
 
 
 def join_uneven_inputs(cell: CellSource) -> str | None:
-    """The loop that feeds a DistributedDataParallel model runs under its `join()`."""
-
+    """Run the loop that feeds a DistributedDataParallel model under the model's `join()`."""
     models = {model.name for model in cell.inherited("DistributedDataParallel")}
-    for part in cell.parts:
-        made = part.calls(_DDP)
-        models |= {last_name(node.targets[0]) for node in part.nodes(ast.Assign) if node.value in made}
+    models |= {name for part in cell.parts for name in part.assigned_from(_DDP)}
 
-    def edits(part: CellSource) -> Iterator[Edit]:
+    def edits(part: CellSource) -> list[Edit]:
         for call in part.nodes(ast.Call):
-            outer = list(part.ancestors(call))
-            loop = next((node for node in outer if isinstance(node, (ast.For, ast.While))), None)
-            joined = any(
-                isinstance(node, ast.With) and last_name(node.items[0].context_expr).lower() == "join"
-                for node in outer
-            )
-            if last_name(call) in models and loop and not joined:
-                yield from wrap(part, loop, loop, f"with {part.text(call.func)}.join():")
-                return
+            loop = next((up for up in part.ancestors(call) if isinstance(up, (ast.For, ast.While))), None)
+            if last_name(call) in models and loop and not part.is_under(call, "join", "Join"):
+                return wrap(part, loop, loop, f"with {part.text(call.func)}.join():")
+        return []
 
     return cell.rewrite(edits)
 
@@ -104,16 +87,13 @@ def find_unused_parameters(cell: CellSource) -> str | None:
 
 
 def random_on_device(cell: CellSource) -> str | None:
-    """`torch.randn(n).cuda()` draws on the GPU in the first place."""
+    """Make `torch.randn(n).cuda()` draw on the GPU in the first place."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for draw in part.calls("randn|rand|randint|randperm"):
             move = part.parent.get(part.parent[draw])
-            if (
-                not isinstance(move, ast.Call)
-                or not part.dotted(draw).startswith("torch.")
-                or keyword(draw, "device")
-            ):
+            on_cpu = part.dotted(draw).startswith("torch.") and not keyword(draw, "device")
+            if not (on_cpu and isinstance(move, ast.Call)):
                 continue
             if last_name(move) == "cuda" and not move.args:
                 yield part.set_argument(draw, "device", '"cuda"')

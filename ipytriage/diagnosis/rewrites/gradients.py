@@ -1,38 +1,33 @@
 """Rewrites that stop a loop from keeping every step's autograd graph."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 
-from .blocks import wrap
-from .cell import CellSource, Edit
+from .cell import CellSource, Edit, last_name, wrap
 from .graphs import AutogradUses
-from .nodes import last_name
 
 _LOOPS = (ast.For, ast.While, ast.AsyncFor, ast.ListComp)
 _TRAINS = r"backward|grad|step|fit|train"
 
 
 def detach_kept(cell: CellSource) -> str | None:
-    """What a loop sums or collects is detached, unless the total is differentiated later."""
+    """Detach what a loop sums or collects, unless the total is differentiated later."""
     return cell.rewrite(
         lambda part: [part.replace(v, f"{part.operand(v)}.detach()") for v in _kept(cell, part)]
     )
 
 
 def kept_with_graph(cell: CellSource) -> str | None:
-    """The first statement that keeps a graph from one turn of a loop to the next."""
+    """Quote the first statement that keeps a graph from one iteration of a loop to the next."""
     for part in cell.parts:
         for value in _kept(cell, part):
-            statement = next(node for node in part.ancestors(value) if isinstance(node, ast.stmt))
-            return " ".join(part.text(statement).split())
+            return " ".join(part.text(part.statement_of(value)).split())
     return None
 
 
 def without_gradients(cell: CellSource) -> str | None:
-    """Only for a cell that does not train."""
-    if any(part.calls(_TRAINS) for part in cell.parts) or cell.calls("no_grad|inference_mode"):
+    """Run the statements that call a model under no_grad, provided that the cell does not train."""
+    if cell.all_calls(_TRAINS) or cell.calls("no_grad|inference_mode"):
         return None
     graph = AutogradUses(cell, cell)
     heavy = [
@@ -40,7 +35,7 @@ def without_gradients(cell: CellSource) -> str | None:
         for statement in cell.tree.body
         if not isinstance(statement, (ast.FunctionDef, ast.ClassDef))
         and any(
-            isinstance(node, ast.Call) and (graph.made_by(node) or last_name(node) in graph.users)
+            isinstance(node, ast.Call) and (graph.made_by(node) or last_name(node) in graph.model_callers)
             for node in ast.walk(statement)
         )
     ]
@@ -50,15 +45,14 @@ def without_gradients(cell: CellSource) -> str | None:
 
 
 def in_half_precision(cell: CellSource) -> str | None:
-    """Each run of assignments that call a model or a loss goes under autocast."""
+    """Put each run of assignments that call a model or a loss under autocast."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         graph = AutogradUses(cell, part)
         runs: list[list[ast.stmt]] = []
         for node in sorted(part.nodes(ast.Assign), key=part.span):
             forward = any(isinstance(n, ast.Call) and graph.made_by(n) for n in ast.walk(node.value))
-            in_class = any(isinstance(outer, ast.ClassDef) for outer in part.ancestors(node))
-            if not forward or in_class or part.indentation(node) is None:
+            if not forward or part.is_inside(node, (ast.ClassDef,)) or part.indentation(node) is None:
                 continue
             last = runs[-1][-1] if runs else None
             if last and last.end_lineno == node.lineno - 1 and last.col_offset == node.col_offset:
@@ -68,21 +62,17 @@ def in_half_precision(cell: CellSource) -> str | None:
         for run in runs:
             yield from wrap(part, run[0], run[-1], 'with torch.autocast("cuda", dtype=torch.bfloat16):')
 
-    if any(part.calls("autocast") for part in cell.parts):
+    if cell.all_calls("autocast"):
         return None
     return cell.rewrite(edits, needs=cell.imports("torch"))
 
 
 def _kept(cell: CellSource, part: CellSource) -> Iterator[ast.expr]:
+    """Find the expressions with a graph that a loop keeps."""
     graph = AutogradUses(cell, part)
     for holder, value in _accumulations(part):
-        outer = list(part.ancestors(value))
-        in_loop = any(isinstance(node, _LOOPS) for node in (value, *outer))
-        switched_off = any(
-            isinstance(node, ast.With)
-            and last_name(node.items[0].context_expr) in ("no_grad", "inference_mode")
-            for node in outer
-        )
+        in_loop = isinstance(value, _LOOPS) or part.is_inside(value, _LOOPS)
+        switched_off = part.is_under(value, "no_grad", "inference_mode")
         if in_loop and not switched_off and not graph.feeds_backward(holder):
             yield from filter(graph.carried_by, _items(value))
 
@@ -95,15 +85,14 @@ def _items(value: ast.expr) -> list[ast.expr]:
 
 
 def _accumulations(cell: CellSource) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Pair each total or container with the value that is added to it."""
     for node in cell.nodes(ast.AugAssign):
         yield node.target, node.value
     for statement in cell.nodes(ast.Assign):
         target, value = statement.targets[0], statement.value
         if isinstance(value, ast.BinOp):
             for own, other in ((value.left, value.right), (value.right, value.left)):
-                if any(
-                    ast.unparse(node) == ast.unparse(target) for node in (own, *ast.iter_child_nodes(own))
-                ):
+                if ast.unparse(target) in map(ast.unparse, (own, *ast.iter_child_nodes(own))):
                     yield target, other
                     break
         elif isinstance(target, ast.Subscript):

@@ -1,15 +1,12 @@
 """Rewrites of the loops and datasets through which items reach the line that failed."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...report import Frame
-from .cell import CellSource, Edit
-from .nodes import argument, last_name
+from .cell import CellSource, Edit, argument, last_name
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAPS = "map|imap|imap_unordered|starmap"
@@ -22,6 +19,8 @@ def {name}_without_bad_items(self, index, get_item={name}.__getitem__):
 
 @dataclass(frozen=True)
 class Loop:
+    """A `for` statement, a comprehension or a pool's map, with the expression that gives its items."""
+
     part: CellSource
     items: ast.expr
     is_map: bool = False  # A pool takes all the items at once, so its progress through them tells nothing.
@@ -32,12 +31,12 @@ class Loop:
         return self.part.source[start : self.part.line_end(start)].strip()
 
     def wrapped(self, template: str) -> Edit:
-        """`template` has {} in the place of the items."""
+        """Replace the loop's items by the template, in which {} stands for them."""
         return self.part.replace(self.items, template.replace("{}", self.part.as_argument(self.items), 1))
 
 
 def running_loops(cell: CellSource, frames: Sequence[Frame]) -> list[Loop]:
-    """Those around the lines of the frames, which come innermost first. The outermost loop is first."""
+    """Find the loops around the frames' lines, outermost first. The frames come innermost first."""
     found: list[Loop] = []
     for frame in reversed(frames):
         for part in cell.parts:
@@ -52,8 +51,9 @@ def _loops_of(part: CellSource, node: ast.AST) -> list[Loop]:
         return [Loop(part, node.iter)]
     if isinstance(node, _COMPREHENSIONS):
         return [Loop(part, one.iter) for one in node.generators if not one.is_async]
-    is_map = isinstance(node, ast.Call) and re.fullmatch(_MAPS, last_name(node)) and len(node.args) == 2
-    return [Loop(part, node.args[1], is_map=True)] if is_map and isinstance(node, ast.Call) else []
+    if isinstance(node, ast.Call) and re.fullmatch(_MAPS, last_name(node)) and len(node.args) == 2:
+        return [Loop(part, node.args[1], is_map=True)]
+    return []
 
 
 def with_loops(
@@ -85,13 +85,12 @@ def skip_item(cell: CellSource) -> str | None:
 
 
 def replace_item(cell: CellSource) -> str | None:
-    """For a dataset whose loader is made out of the cell's sight, or that reaches it through another dataset."""
+    """Patch a dataset whose loader is made elsewhere, or that reaches its loader through another dataset."""
     item = cell.cause.item if cell.cause else None
     if not (item and item.dataset) or skip_item(cell):
         return None
-    patch = _REPLACE.format(
-        name=item.dataset, index=item.index, neighbour=item.index - 1 if item.index else 1
-    )
+    neighbour = item.index - 1 if item.index else 1
+    patch = _REPLACE.format(name=item.dataset, index=item.index, neighbour=neighbour)
     own = next((node for node in cell.tree.body if getattr(node, "name", None) == item.dataset), None)
     if own:
         return cell.apply([cell.append_line(own, f"\n{patch}")])
@@ -114,25 +113,23 @@ def list_items(cell: CellSource) -> str | None:
 
 
 def _instead_of_failure(cell: CellSource, code: str, needs: Sequence[str]) -> str | None:
-    """The cell up to its statement that failed, and then this code."""
+    """Replace the statement that failed, and all that follows it, by this code."""
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    failed = (
-        node for node in cell.tree.body if not isinstance(node, definitions) and cell.ran(node, cell.frames)
-    )
-    if (statement := next(failed, None)) is None:
-        return None
-    return cell.apply([Edit(cell.span(statement)[0], len(cell.source), code)], needs)
+    for node in cell.tree.body:
+        if not isinstance(node, definitions) and cell.ran(node, cell.frames):
+            return cell.apply([Edit(cell.span(node)[0], len(cell.source), code)], needs)
+    return None
 
 
 def _instances(cell: CellSource, name: str) -> set[str]:
-    """The variables that hold an instance of this class."""
+    """Find the variables that hold an instance of this class."""
     made = (node for node in cell.nodes(ast.Assign) if isinstance(node.value, ast.Call))
     own = {last_name(node.targets[0]) for node in made if last_name(node.value) == name}
     return own | {variable.name for variable in cell.inherited(re.escape(name))}
 
 
 def _loaded_datasets(cell: CellSource, name: str) -> list[ast.expr]:
-    """The instance that the cell gives to a DataLoader. With two of them, it is not known whose item is bad."""
+    """Find the instance that the cell gives to a DataLoader. If there are two, whose item is bad is unknown."""
     given = filter(None, (argument(call, "dataset", 0) for call in cell.calls(r"\w*DataLoader")))
     own = _instances(cell, name)
     found = [one for one in given if last_name(one) == name or (isinstance(one, ast.Name) and one.id in own)]
@@ -140,7 +137,7 @@ def _loaded_datasets(cell: CellSource, name: str) -> list[ast.expr]:
 
 
 def _dataset_expression(cell: CellSource, name: str) -> str | None:
-    """The bad dataset itself if the cell has a name for it, or else the only one that is being loaded."""
+    """Name the bad dataset itself if the cell has a name for it, or else the only one that is being loaded."""
     if datasets := _loaded_datasets(cell, name):
         return cell.text(datasets[0])
     loaders = cell.inherited("DataLoader")

@@ -1,21 +1,18 @@
-"""Rewrites of DataLoaders, made in the cell or before it."""
-
-from __future__ import annotations
+"""Rewrites of DataLoaders, whether the cell or an earlier one made them."""
 
 import ast
 import re
 from collections.abc import Iterator
 
-from .blocks import wrap
-from .cell import CellSource, Edit
-from .nodes import argument, integer, keyword, last_name
+from .cell import CellSource, Edit, argument, integer, keyword, last_name, wrap
 from .settings import change_inherited, change_literals, looked_up, named_values, set_keywords
 
 _LOADER = r"\w*DataLoader"
 _WORKERS = r"(?:dataloader_)?num_workers"
+_WORKERS_POSITION = 5  # `num_workers` is DataLoader's sixth parameter.
 _BATCH_SIZE = r"(?:\w+_)?(?:batch_?size|bs|bsz)|chunk_?size"
 _BATCH = rf"{_BATCH_SIZE}|(?:(?:train|val|eval|test|micro|mini)_?)?batch"
-# DataLoader refuses these without workers.
+# DataLoader refuses other values of these parameters when it has no workers.
 _NEED_WORKERS = {
     "persistent_workers": "False",
     "prefetch_factor": "None",
@@ -46,11 +43,11 @@ def without_workers(cell: CellSource) -> str | None:
 
 
 def without_any_workers(cell: CellSource) -> str | None:
-    """For loaders that a container, an object or a library holds."""
+    """Patch DataLoader itself, to reach the loaders that a container, an object or a library holds."""
     body = [node for node in cell.tree.body if getattr(node, "module", None) != "__future__"]
-    iterated = {last_name(loop.iter) for part in cell.parts for loop in part.nodes(ast.For)}
-    indexed = (node.value for part in cell.parts for node in part.nodes(ast.Subscript))
-    spread = (item.value for part in cell.parts for item in part.nodes(ast.keyword) if item.arg is None)
+    iterated = {last_name(loop.iter) for loop in cell.all_nodes(ast.For)}
+    indexed = (node.value for node in cell.all_nodes(ast.Subscript))
+    spread = (item.value for item in cell.all_nodes(ast.keyword) if item.arg is None)
     hiding = iterated | set(map(last_name, (*indexed, *spread)))
     hidden = any(variable.name in hiding for variable in cell.inherited(_HOLDERS))
     if not body or (without_workers(cell) and not hidden):
@@ -61,9 +58,8 @@ def without_any_workers(cell: CellSource) -> str | None:
 def _no_workers(cell: CellSource) -> Iterator[Edit]:
     loaders = cell.calls(_LOADER)
     for call in cell.nodes(ast.Call):
-        count = argument(call, "num_workers", 5 if call in loaders else None) or argument(
-            call, "dataloader_num_workers"
-        )
+        position = _WORKERS_POSITION if call in loaders else None
+        count = argument(call, "num_workers", position) or argument(call, "dataloader_num_workers")
         if count is None or integer(count) == 0:
             continue
         yield cell.replace(count, "0")
@@ -109,9 +105,8 @@ def smaller_batch(cell: CellSource) -> str | None:
                 yield part.replace(size, f"max({part.operand(size)} // 2, 1)")
 
     def look_ups(part: CellSource) -> list[Edit]:
-        return [
-            part.replace(node, f"max({part.text(node)} // 2, 1)") for node in looked_up(part, _BATCH_SIZE)
-        ]
+        sizes = looked_up(part, _BATCH_SIZE)
+        return [part.replace(size, f"max({part.text(size)} // 2, 1)") for size in sizes]
 
     lines = change_inherited(cell, _BATCH, half)
     for loader in cell.inherited("DataLoader"):
@@ -125,7 +120,7 @@ def smaller_batch(cell: CellSource) -> str | None:
 def less_prefetching(cell: CellSource) -> str | None:
     def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls(_LOADER):
-            count = argument(call, "num_workers", 5)
+            count = argument(call, "num_workers", _WORKERS_POSITION)
             if count is not None and integer(count) != 0:
                 yield part.replace(count, "1")
                 yield part.set_argument(call, "prefetch_factor", "1")
@@ -136,64 +131,61 @@ def less_prefetching(cell: CellSource) -> str | None:
 
 def without_pinning(cell: CellSource) -> str | None:
     loaders = [loader.name for loader in cell.inherited("DataLoader") if loader.facts.get("pin_memory")]
-    return cell.rewrite(
-        set_keywords("pin_memory", "False"), [f"{name}.pin_memory = False" for name in loaders]
-    )
+    lines = [f"{name}.pin_memory = False" for name in loaders]
+    return cell.rewrite(set_keywords("pin_memory", "False"), lines)
 
 
 def copy_kept_batches(cell: CellSource) -> str | None:
-    """A batch from a worker holds a descriptor and shared memory for as long as it is kept."""
+    """Copy each batch that is kept, because one from a worker holds a descriptor and shared memory."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for call in part.calls("append|extend"):
             loops = [node for node in part.ancestors(call) if isinstance(node, ast.For)]
-            items = {n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
-            if len(call.args) == 1 and _holds(call.args[0], items):
+            if len(call.args) == 1 and _holds(call.args[0], [loop.target for loop in loops]):
                 yield part.replace(call.args[0], f"deepcopy({part.text(call.args[0])})")
         for node in part.nodes(ast.ListComp):
-            batches = (source.target for source in node.generators if _is_loader(cell, part, source.iter))
-            if _holds(
-                node.elt, {n.id for batch in batches for n in ast.walk(batch) if isinstance(n, ast.Name)}
-            ):
+            batches = [source.target for source in node.generators if _is_loader(cell, part, source.iter)]
+            if _holds(node.elt, batches):
                 yield part.replace(node.elt, f"deepcopy({part.text(node.elt)})")
         for call in part.calls("list|tuple"):
             if len(call.args) == 1 and _is_loader(cell, part, call.args[0]):
                 yield part.replace(call.args[0], f"map(deepcopy, {part.text(call.args[0])})")
 
-    return cell.rewrite(edits, needs=["from copy import deepcopy"]) if uses_workers(cell) else None
+    return cell.rewrite(edits, needs=["from copy import deepcopy"]) if _uses_workers(cell) else None
 
 
 def _is_loader(cell: CellSource, part: CellSource, node: ast.expr) -> bool:
-    made = part.calls(_LOADER)
-    names = {last_name(found.targets[0]) for found in part.nodes(ast.Assign) if found.value in made}
-    return node in made or last_name(node) in names | {loader.name for loader in cell.inherited("DataLoader")}
+    names = part.assigned_from(_LOADER) | {loader.name for loader in cell.inherited("DataLoader")}
+    return node in part.calls(_LOADER) or last_name(node) in names
 
 
-def _holds(node: ast.expr, names: set[str]) -> bool:
+def _holds(node: ast.expr, targets: list[ast.expr]) -> bool:
+    """Whether the expression keeps one of the loops' target variables, or a part of one, as it is."""
     if isinstance(node, (ast.Tuple, ast.List)):
-        return any(_holds(item, names) for item in node.elts)
+        return any(_holds(item, targets) for item in node.elts)
     if isinstance(node, ast.Subscript):
-        return _holds(node.value, names)
+        return _holds(node.value, targets)
+    names = {name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)}
     return isinstance(node, ast.Name) and node.id in names
 
 
-def uses_workers(cell: CellSource) -> bool:
+def _uses_workers(cell: CellSource) -> bool:
     counts = [value for part in cell.parts for value in named_values(part, _WORKERS)]
-    counts += [call.args[5] for part in cell.parts for call in part.calls(_LOADER) if len(call.args) > 5]
+    counts += [arg for call in cell.all_calls(_LOADER) for arg in call.args[_WORKERS_POSITION:][:1]]
     earlier = any(loader.facts.get("num_workers") for loader in cell.inherited("DataLoader"))
     return earlier or any(integer(count) != 0 for count in counts)
 
 
 def dataset_per_worker(cell: CellSource) -> str | None:
-    """Each worker builds the dataset again, and so opens its own handles instead of using its parent's."""
-    classes = {node.name for part in cell.parts for node in part.nodes(ast.ClassDef)}
+    """Make each worker build the dataset again, so that it uses its own handles and not its parent's."""
+    classes = {node.name for node in cell.all_nodes(ast.ClassDef)}
     made = {last_name(node.targets[0]): node.value for node in cell.nodes(ast.Assign)}
     edits = []
     for call in cell.calls(_LOADER):
         dataset = argument(call, "dataset", 0)
         dataset = made.get(dataset.id) if isinstance(dataset, ast.Name) else dataset
         own = isinstance(dataset, ast.Call) and last_name(dataset) in classes
-        if dataset and own and not keyword(call, "worker_init_fn") and uses_workers(cell):
+        if dataset and own and not keyword(call, "worker_init_fn") and _uses_workers(cell):
             rebuild = f"lambda _: vars(get_worker_info().dataset).update(vars({cell.text(dataset)}))"
             edits.append(cell.set_argument(call, "worker_init_fn", rebuild))
     return cell.apply(edits, ["from torch.utils.data import get_worker_info"]) if edits else None

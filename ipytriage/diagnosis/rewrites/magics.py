@@ -1,7 +1,5 @@
 """Makes a cell parse as Python without moving any of its Python."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import textwrap
@@ -23,14 +21,16 @@ _TOKEN = re.compile(
 
 
 def unindented(source: str) -> str:
-    """IPython runs a cell that is indented as a whole."""
+    """Dedent a cell that is indented as a whole, as IPython does before it runs one."""
     return textwrap.dedent(source) if source[:1] in (" ", "\t") else source
 
 
 def as_python(source: str, with_names: bool = False) -> tuple[str | None, int]:
-    """The source with IPython's syntax replaced by Python of the same length, and where the body starts
-    below any cell magics. The source is None under a magic whose body is not Python.
-    `with_names` keeps only the lines in place, and makes each magic a tuple of the names that it reads."""
+    """Replace IPython's syntax by Python of the same length, and find where the body starts below any cell magics.
+
+    The source that is returned is None under a magic whose body is not Python. With `with_names`, each magic becomes
+    a tuple of the names that it reads, so lines keep their numbers but offsets change.
+    """
     position = 0
     while magic := _CELL_MAGIC.match(source, position):
         if magic[1] not in _RUNS_PYTHON:

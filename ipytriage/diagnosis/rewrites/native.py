@@ -1,12 +1,9 @@
 """Rewrites of how the cell uses mappings, recursion and C libraries."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 
-from .cell import CellSource, Edit
-from .nodes import argument, last_name
+from .cell import SIMPLE_STATEMENTS, CellSource, Edit, argument, last_name
 from .settings import set_keywords
 
 _WRITING_MODES = ("w+", "r+", "write", "readwrite")
@@ -17,10 +14,19 @@ for earlier in [{}]:  # These were made before the checks were on.
         torch.sparse_coo_tensor(earlier._indices(), earlier._values(), earlier.shape)
     elif earlier.layout == torch.sparse_csr:
         torch.sparse_csr_tensor(earlier.crow_indices(), earlier.col_indices(), earlier.values(), earlier.shape)"""
+_ON_LARGE_STACK = """
+def on_large_stack(function):
+    previous = threading.stack_size(2**30)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+    finally:
+        threading.stack_size(previous)
+"""
 
 
 def without_mmap(cell: CellSource) -> str | None:
-    """Read-only mappings become copies in memory."""
+    """Replace read-only mappings by copies in memory."""
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for item in part.nodes(ast.keyword):
@@ -38,10 +44,8 @@ def without_mmap(cell: CellSource) -> str | None:
             if isinstance(mode, ast.Constant) and mode.value not in _WRITING_MODES:
                 yield part.replace(call, f"{part.text(call)}.copy()")
 
-    lines = [
-        f"{v.name} = {v.name}.copy()" for v in cell.inherited("memmap") if v.facts.get("mode") in ("r", "c")
-    ]
-    return cell.rewrite(edits, lines)
+    arrays = [array.name for array in cell.inherited("memmap") if array.facts.get("mode") in ("r", "c")]
+    return cell.rewrite(edits, [f"{name} = {name}.copy()" for name in arrays])
 
 
 def copy_on_write(cell: CellSource) -> str | None:
@@ -54,7 +58,7 @@ def copy_on_write(cell: CellSource) -> str | None:
 
 
 def copy_first(cell: CellSource) -> str | None:
-    """The variable in read-only memory is copied just before the statement that wrote to it."""
+    """Copy the variable in read-only memory just before the statement that wrote to it."""
     flaw = next((flaw for flaw in cell.flaws if flaw.kind == "read-only" and flaw.name.isidentifier()), None)
     if flaw is None or not cell.frames:
         return None
@@ -62,12 +66,8 @@ def copy_first(cell: CellSource) -> str | None:
 
     def edits(part: CellSource) -> Iterator[Edit]:
         for node in part.nodes(ast.stmt):
-            is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return))
-            if (
-                is_simple
-                and part.ran(node, cell.frames[:1])
-                and (margin := part.indentation(node)) is not None
-            ):
+            wrote = isinstance(node, SIMPLE_STATEMENTS) and part.ran(node, cell.frames[:1])
+            if wrote and (margin := part.indentation(node)) is not None:
                 start = part.span(node)[0]
                 yield Edit(start, start, f"{flaw.name} = {flaw.name}.{method}()\n{margin}")
 
@@ -82,26 +82,14 @@ def default_recursion_limit(cell: CellSource) -> str | None:
 
 
 def on_a_large_stack(cell: CellSource) -> str | None:
-    """The cell's call that overflowed runs in a thread with a stack of 1 GiB."""
-    needs = [
-        *cell.imports("threading"),
-        "from concurrent.futures import ThreadPoolExecutor",
-        "",
-        "def on_large_stack(function):",
-        "    previous = threading.stack_size(2**30)",
-        "    try:",
-        "        with ThreadPoolExecutor(1) as pool:",
-        "            return pool.submit(function).result()",
-        "    finally:",
-        "        threading.stack_size(previous)",
-        "",
-    ]
+    """Run the cell's call that overflowed in a thread with a stack of 1 GiB."""
+    needs = [*cell.imports("threading"), "from concurrent.futures import ThreadPoolExecutor", _ON_LARGE_STACK]
     for node in cell.nodes(ast.stmt):
         if not isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr)) or not node.value:
             continue
         if any(isinstance(part, (ast.Await, ast.NamedExpr)) for part in ast.walk(node)):
             continue
-        nested = any(isinstance(outer, (ast.FunctionDef, ast.ClassDef)) for outer in cell.ancestors(node))
+        nested = cell.is_inside(node, (ast.FunctionDef, ast.ClassDef))
         calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
         if calls and not nested and cell.ran(node, cell.frames):
             value = cell.text(node.value) if isinstance(node.value, ast.Call) else cell.operand(node.value)
@@ -110,7 +98,7 @@ def on_a_large_stack(cell: CellSource) -> str | None:
 
 
 def release_the_gil(cell: CellSource) -> str | None:
-    """A function of a PyDLL keeps the GIL; the same address called as a plain C function releases it."""
+    """Call a PyDLL's functions, which keep the GIL, through a CDLL of the same library, which releases it."""
     libraries = {library.name for library in cell.inherited("PyDLL")} - {"pythonapi"}
 
     def held(part: CellSource) -> list[ast.Attribute]:
@@ -147,10 +135,10 @@ def torch_first(cell: CellSource) -> str | None:
 
 
 def check_sparse_tensors(cell: CellSource) -> str | None:
-    """The checks run when a tensor is made, so one from an earlier cell is made again."""
+    """Turn the checks on. They run when a tensor is made, so one from an earlier cell is made again."""
     lines = [*cell.imports("torch"), "torch.sparse.check_sparse_tensor_invariants.enable()"]
     tensors = [tensor.name for tensor in cell.inherited("Tensor")]
-    if tensors and not any(part.calls(r"sparse_\w+_tensor|to_sparse\w*") for part in cell.parts):
+    if tensors and not cell.all_calls(r"sparse_\w+_tensor|to_sparse\w*"):
         lines.append(_MAKE_AGAIN.format(", ".join(tensors)))
     if "check_sparse_tensor_invariants" in cell.source:
         return None

@@ -1,25 +1,17 @@
-"""Changing a named number wherever the cell or an earlier one sets it."""
-
-from __future__ import annotations
+"""Changes a named setting wherever the cell or an earlier one gives it a value."""
 
 import ast
 import re
 from collections.abc import Callable, Iterator
 
-from .cell import CellSource, Edit, Editor
-from .nodes import integer, last_name
+from .cell import CellSource, Edit, Editor, Rewrite, integer, last_name
 
 
 def named_values(cell: CellSource, pattern: str) -> Iterator[ast.expr]:
-    """What is given a matching name: by keyword, assignment, dictionary key or parameter default."""
+    """Find the values that a keyword, an assignment, a dictionary or a default gives to a matching name."""
     pairs: list[tuple[str, ast.expr | None]] = [(k.arg or "", k.value) for k in cell.nodes(ast.keyword)]
     pairs += [(last_name(node.target), node.value) for node in cell.nodes(ast.AnnAssign)]
-    for node in cell.nodes(ast.Assign):
-        for target in node.targets:
-            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-                pairs += zip(map(last_name, target.elts), node.value.elts, strict=False)
-            else:
-                pairs.append((last_name(target), node.value))
+    pairs += [(last_name(target), value) for target, value in cell.assignments()]
     for table in cell.nodes(ast.Dict):
         keys = (str(key.value) if isinstance(key, ast.Constant) else "" for key in table.keys)
         pairs += zip(keys, table.values, strict=True)
@@ -31,7 +23,7 @@ def named_values(cell: CellSource, pattern: str) -> Iterator[ast.expr]:
 
 
 def looked_up(cell: CellSource, pattern: str) -> list[ast.Subscript]:
-    """Reads such as `config["batch_size"]`, for a dictionary whose contents the report does not have."""
+    """Find reads such as `config["batch_size"]`, for a dictionary whose contents the report does not have."""
     reads = (node for node in cell.nodes(ast.Subscript) if isinstance(node.ctx, ast.Load))
     return [node for node in reads if re.fullmatch(pattern, last_name(node), re.IGNORECASE)]
 
@@ -46,13 +38,12 @@ def change_literals(pattern: str, change: Callable[[int], int]) -> Editor:
 
 
 def change_inherited(cell: CellSource, pattern: str, change: Callable[[int], int]) -> list[str]:
-    """Assignments for the matching numbers from earlier cells: variables, and attributes that are read."""
+    """Write assignments that change the matching variables from earlier cells, and attributes that are read."""
     read = {part.text(node) for part in cell.parts for node in part.nodes(ast.Attribute)}
     lines = []
     for variable in cell.inherited():
-        numbers = {
-            f"{variable.name}.{k}": v for k, v in variable.facts.items() if f"{variable.name}.{k}" in read
-        }
+        attributes = {f"{variable.name}.{key}": fact for key, fact in variable.facts.items()}
+        numbers = {target: fact for target, fact in attributes.items() if target in read}
         if "builtins.int" in variable.types:
             numbers = {variable.name: variable.facts.get("value", variable.facts.get("real"))}
         elif any(name.endswith(".DataLoader") for name in variable.types):
@@ -70,8 +61,6 @@ def set_keywords(name: str, value: str) -> Editor:
     ]
 
 
-def run_first(module: str, *lines: str) -> Callable[[CellSource], str | None]:
-    """The rewrite that puts lines which use `module` at the top of the cell."""
-    return lambda cell: (
-        None if lines[-1] in cell.source else cell.apply(first=[*cell.imports(module), *lines])
-    )
+def run_first(module: str, line: str) -> Rewrite:
+    """Make the rewrite that puts a line which uses `module` at the top of the cell."""
+    return lambda cell: None if line in cell.source else cell.apply(first=[*cell.imports(module), line])

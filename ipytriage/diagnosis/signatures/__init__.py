@@ -1,6 +1,4 @@
-"""Known failures of particular libraries, read from the tables in this folder. docs/traces.md gives their form."""
-
-from __future__ import annotations
+"""Reads known failures of particular libraries from the tables here. docs/traces.md gives their form."""
 
 import configparser
 import itertools
@@ -56,7 +54,7 @@ class Signature:
 
 
 def entries_in(table: str) -> Iterator[Entry]:
-    """Raises ValueError, naming the row, if one is malformed."""
+    """Read a table's rows. A malformed row raises a ValueError that names it."""
     rows = configparser.ConfigParser(interpolation=None, delimiters=["="])
     rows.read_string(table)
     return (_entry(heading, rows[heading]) for heading in rows.sections())
@@ -86,30 +84,20 @@ def _entry(heading: str, row: Mapping[str, str]) -> Entry:
     )
     code = f"{named['library']}-{named['name']}"
     title, explanation = _first_sentence(row["cause"])
-    action, next_step = _first_sentence(row["fix"])
+    next_step = " ".join(row["fix"].split()) or None
     env = dict(setting.split("=", 1) for setting in row.get("env", "").split())
     remedies: tuple[Remedy, ...] = ()
     if env or "command" in row:
+        action, rest = _first_sentence(row["fix"])
         cost = "The program has to be started again."
         remedies = (Remedy(code, action, "avoids", cost, env=env, shell=row.get("command")),)
-    else:
-        next_step = " ".join(row["fix"].split())
-    return Entry(
-        code,
-        named["family"],
-        Depth.KNOWN,
-        title,
-        explanation,
-        rule,
-        None,
-        remedies,
-        next_step or None,
-        row["source"],
-    )
+        next_step = rest or None
+    family, source = named["family"], row["source"]
+    return Entry(code, family, Depth.KNOWN, title, explanation, rule, None, remedies, next_step, source)
 
 
 def _patterns(texts: list[str]) -> tuple[str, ...]:
-    """Each text stands for itself, except that `...` stands for any part of a line."""
+    """Make patterns of plain texts, in which only `...` is special: it stands for any part of a line."""
     parts = (
         [re.escape(part.strip()).replace("\\ ", " ") for part in text.split("...")] for text in texts if text
     )
