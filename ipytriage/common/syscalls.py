@@ -11,7 +11,9 @@ from typing import Protocol
 Argument = int | bytes | bytearray
 
 AT_FDCWD = -100
-_MFD_CLOEXEC = 1
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_GET_CHILD_SUBREAPER, PR_SET_PTRACER = 1, 15, 37, 0x59616D61
+PROT_NONE, MAP_FIXED, MAP_NORESERVE, MAP_FIXED_NOREPLACE = 0, 0x10, 0x4000, 0x100000
+MFD_CLOEXEC, F_SETFD = 1, 2
 _RETURN_LONG = frozenset({"lseek", "mmap", "read", "recvfrom", "sendto", "tee", "write"})
 
 
@@ -50,7 +52,7 @@ def open_path(call: Syscalls, path: str, flags: int) -> int:
 
 def memory_file(call: Syscalls) -> int:
     """An empty file with no name. conda's builds of Python have no `os.memfd_create`."""
-    return call("memfd_create", b"ipytriage\0", _MFD_CLOEXEC)
+    return call("memfd_create", b"ipytriage\0", MFD_CLOEXEC)
 
 
 def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool = False) -> None:
@@ -59,7 +61,7 @@ def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool 
         call("dup3", source, number, 0 if inheritable else os.O_CLOEXEC)
         call("close", source)
     elif inheritable:
-        call("fcntl", number, 2, 0)  # F_SETFD
+        call("fcntl", number, F_SETFD, 0)
 
 
 def put_dead_descriptor(call: Syscalls, number: int) -> None:

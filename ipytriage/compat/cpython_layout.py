@@ -1,13 +1,14 @@
-"""Where this interpreter keeps its threads, frames and code.
+"""The offsets at which this interpreter keeps its threads, frames, code objects and strings.
 
-The offsets move even between patch releases, so they are not tabled: the monitor runs the same interpreter as
-the child, and finds each by searching its own structures for a value that it knows.
+Most of them move even between patch releases, so no table lists them. The monitor runs the same interpreter as the
+process that it reads, and finds each offset by searching its own structures for a value that it knows.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 import threading
 import types
@@ -16,34 +17,78 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.maps import own_place
+from .checks import UnsupportedVersionError
 
 _RUNTIME_SPAN, _INTERPRETER_SPAN, _THREAD_SPAN, FRAME_SPAN = 1024, 16384, 256, 104
-_FRAME_DATA = 24  # In a frame object, from Python 3.11: the pointer to the frame itself.
-# Up to 3.12 each call of the interpreter has a record on the C stack. These are the offsets of the thread's
-# pointer to it, and within it, of its frame and of the record before.
+CODE_SPAN = types.CodeType.__basicsize__  # From Python 3.11 the bytecode follows at this offset.
+# These members lie at the same offsets in every supported version. A string has its `length` at OB_SIZE.
+OB_TYPE, OB_SIZE, TP_FLAGS, UNICODE_STATE = 8, 16, 168, 32
+Py_TPFLAGS_UNICODE_SUBCLASS = 1 << 28
+GIL_LOCKED = 8  # In `struct _gil_runtime_state`, `locked` is this far past `last_holder`.
+_F_FRAME, _F_LASTI = 24, 96  # A frame object has the first from Python 3.11, and the second before that.
+# The data of a compact string or of a bytes object follows a head of this size.
+ASCII_HEAD, BYTES_HEAD = sys.getsizeof("") - 1, sys.getsizeof(b"") - 1
+_TEXT_HEAD = sys.getsizeof(chr(200) * 2) - 3
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+TRAMPOLINE_FILES = (
+    "<interpreter trampoline>",
+    "<shim>",
+    "__init__",
+)  # The interpreter's own frames name these.
+IMMORTAL_COUNT = struct.pack("n", 2**40)  # A reference count that no program runs down.
+# Up to 3.12 each call of the interpreter has a `_PyCFrame` on the C stack. These are the offsets of the thread's
+# `cframe`, and of that record's `current_frame` and `previous`.
 C_FRAMES = {(3, 10): (48, None, 8), (3, 11): (56, 8, 16), (3, 12): (56, 0, 8)}.get(sys.version_info[:2])
 
 
 @dataclass(frozen=True)
 class Layout:
-    runtime: tuple[str, int] | None
-    code_type: int  # From the runtime.
-    interpreter: int
-    first_thread: int
-    gil: tuple[
-        bool, int
-    ]  # Whether it is in the interpreter, as against the runtime, and where its holder is.
-    next_thread: int
-    ident: int
-    tid: int  # In the C library's record of a thread.
-    frame: int | None  # None where the record on the C stack has it.
-    code: int
-    previous: int
-    instruction: int
-    filename: int
-    name: int
-    line_table: int
-    first_line: int
+    """Each offset has the C member that it stands for beside it."""
+
+    runtime: tuple[str, int] | None  # The library that holds `_PyRuntime`, and its offset there.
+    code_type: int  # The distance from `_PyRuntime` to `PyCode_Type`.
+    interpreter: int  # _PyRuntime.interpreters.head
+    first_thread: int  # PyInterpreterState.threads.head
+    gil_in_interpreter: bool  # Before Python 3.12 the GIL is in `_PyRuntime`.
+    gil_holder: int  # gil.last_holder
+    next_thread: int  # PyThreadState.next
+    ident: int  # PyThreadState.thread_id
+    tid: int  # The C library's pthread.tid
+    frame: int | None  # PyThreadState.current_frame, or None where the `_PyCFrame` has it.
+    code: int  # _PyInterpreterFrame.f_executable
+    previous: int  # _PyInterpreterFrame.previous
+    instruction: int  # _PyInterpreterFrame.instr_ptr
+    filename: int  # PyCodeObject.co_filename
+    name: int  # PyCodeObject.co_name
+    line_table: int  # PyCodeObject.co_linetable
+    first_line: int  # PyCodeObject.co_firstlineno
+
+    def code_of(self, frame: bytes) -> int:
+        """The address of the code object, given a frame's first FRAME_SPAN bytes."""
+        return word_at(frame, self.code) & ~1  # From 3.14 the low bit is a tag.
+
+    def lasti_of(self, frame: bytes) -> int:
+        """How many bytes into its bytecode a frame has come."""
+        if sys.version_info < (3, 11):
+            return int.from_bytes(frame[self.instruction :][:4], "little", signed=True) * 2
+        return word_at(frame, self.instruction) - self.code_of(frame) - CODE_SPAN
+
+
+def word_at(data: bytes, offset: int) -> int:
+    return int.from_bytes(data[offset : offset + 8], "little")
+
+
+def string_data(head: bytes, most: int) -> tuple[int, int, str]:
+    """The offset, size and encoding of a string's first `most` characters, given its first ASCII_HEAD bytes."""
+    width, is_ascii = head[UNICODE_STATE] >> 2 & 7, head[UNICODE_STATE] & 0x40
+    size = min(word_at(head, OB_SIZE), most) * width
+    return ASCII_HEAD if is_ascii else _TEXT_HEAD, size, _ENCODINGS.get(width, "latin-1")
+
+
+@functools.cache
+def mortal_singletons() -> list[tuple[str, int] | None]:
+    """The places of the reference counts of None, True and False, on versions where those can reach zero."""
+    return [own_place(id(one)) for one in (None, True, False)] if sys.version_info < (3, 12) else []
 
 
 def _numbers(address: int, span: int, form: Any = ctypes.c_uint64) -> list[int]:
@@ -54,37 +99,42 @@ def _offset(address: int, span: int, value: int) -> int:
     return [word & ~1 for word in _numbers(address, span)].index(value) * 8  # From 3.14 the low bit is a tag.
 
 
-def _api(name: str) -> Callable[[], int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_void_p)((name, ctypes.pythonapi))
+def _api(name: str, *parameters: Any) -> Callable[..., int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *parameters)((name, ctypes.pythonapi))
 
 
 def _data(frame: types.FrameType) -> int:
-    return id(frame) if sys.version_info < (3, 11) else _numbers(id(frame) + _FRAME_DATA, 8)[0]
+    return id(frame) if sys.version_info < (3, 11) else _numbers(id(frame) + _F_FRAME, 8)[0]
 
 
 def discover() -> Layout:
-    """Raises ValueError on an interpreter that is laid out in some other way."""
+    try:
+        return _discover()
+    except (ValueError, AttributeError) as error:
+        raise UnsupportedVersionError.of("Python", f"its structures have another layout ({error})") from None
+
+
+def _discover() -> Layout:
     runtime = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
     interpreter, thread = _api("PyInterpreterState_Head")(), _api("PyThreadState_Get")()
-    first_thread, gil, next_thread = _thread_offsets(runtime, interpreter, thread)
+    first_thread, gil_in_interpreter, gil_holder, next_thread = _thread_offsets(runtime, interpreter, thread)
     frame = sys._getframe()
     caller, code = frame.f_back, frame.f_code
     assert caller is not None
-    own = list(
-        (ctypes.c_uint64 * (_THREAD_SPAN // 8)).from_address(thread)
-    )  # Read while this frame is current.
+    # The thread's state is read here and not in a helper, so that it points to this frame.
+    own = list((ctypes.c_uint64 * (_THREAD_SPAN // 8)).from_address(thread))
     if sys.version_info < (3, 11):
-        instruction = 96
+        instruction = _F_LASTI
     else:
-        position = id(caller.f_code) + types.CodeType.__basicsize__ + caller.f_lasti
-        instruction = _offset(_data(caller), FRAME_SPAN, position)
-    span = types.CodeType.__basicsize__
+        instruction = _offset(_data(caller), FRAME_SPAN, id(caller.f_code) + CODE_SPAN + caller.f_lasti)
+    marked = code.replace(co_firstlineno=7654321)
     return Layout(
         runtime=own_place(runtime),
         code_type=id(types.CodeType) - runtime,
         interpreter=_offset(runtime, _RUNTIME_SPAN, interpreter),
         first_thread=first_thread,
-        gil=gil,
+        gil_in_interpreter=gil_in_interpreter,
+        gil_holder=gil_holder,
         next_thread=next_thread,
         ident=own.index(threading.get_ident()) * 8,
         tid=tid_offset(),
@@ -92,21 +142,17 @@ def discover() -> Layout:
         code=_offset(_data(frame), FRAME_SPAN, id(code)),
         previous=_offset(_data(frame), FRAME_SPAN, _data(caller)),
         instruction=instruction,
-        filename=_offset(id(code), span, id(code.co_filename)),
-        name=_offset(id(code), span, id(code.co_name)),
-        line_table=_offset(id(code), span, id(code.co_linetable)),
-        first_line=_first_line_offset(code, span),
+        filename=_offset(id(code), CODE_SPAN, id(code.co_filename)),
+        name=_offset(id(code), CODE_SPAN, id(code.co_name)),
+        line_table=_offset(id(code), CODE_SPAN, id(code.co_linetable)),
+        first_line=_numbers(id(marked), CODE_SPAN, ctypes.c_int32).index(marked.co_firstlineno) * 4,
     )
 
 
-def _first_line_offset(code: types.CodeType, span: int) -> int:
-    marked = code.replace(co_firstlineno=7654321)
-    return _numbers(id(marked), span, ctypes.c_int32).index(7654321) * 4
-
-
 def tid_offset() -> int:
-    """Where the C library keeps a thread's id, from the address that `threading.get_ident` gives."""
-    if threading.get_native_id() == 1:  # A container's first process would find a flag of the same value.
+    """The offset of a thread's id in the C library's record of it, whose address `threading.get_ident` gives."""
+    # In a container's first process, the search would find a flag that is 1 too.
+    if threading.get_native_id() == 1:
         found: list[int] = []
         (other := threading.Thread(target=lambda: found.append(tid_offset()))).start()
         other.join()
@@ -116,9 +162,10 @@ def tid_offset() -> int:
 
 @functools.cache
 def drop_request_offsets() -> tuple[list[int], list[int]]:
-    """In the interpreter and in a thread: the flags that a thread sets once it has waited for the GIL.
+    """Find the flags, in the interpreter's state and in a thread's, by which a waiting thread asks for the GIL.
 
-    They are what changes while this thread holds it in C. No bytecode runs in between, or it would let go.
+    They are the bytes that change while this thread holds the GIL in C code. No bytecode may run between the two
+    copies, because it would release the GIL, so all the steps are calls that `map` makes.
     """
     starts = _api("PyInterpreterState_Head")(), _api("PyThreadState_Get")()
     holding, gate = ctypes.PyDLL(None), threading.Lock()
@@ -144,8 +191,11 @@ def drop_request_offsets() -> tuple[list[int], list[int]]:
     return in_interpreter, in_thread
 
 
-def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, tuple[bool, int], int]:
-    """Look while a second thread runs, and again while it waits: the GIL's holder changes, the list does not."""
+def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, bool, int, int]:
+    """Find the thread list and the GIL, by comparing the memory while a second thread runs and while it waits.
+
+    The GIL's holder changes between the two, and the head of the list does not.
+    """
 
     def look() -> list[list[int]]:
         return [_numbers(runtime, _RUNTIME_SPAN), _numbers(interpreter, _INTERPRETER_SPAN)]
@@ -157,9 +207,7 @@ def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, tup
 
     seen: list[tuple[int, list[list[int]]]] = []
     barrier, helper = threading.Barrier(2), threading.Thread(target=second)
-    newest = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
-        ("PyInterpreterState_ThreadHead", ctypes.pythonapi)
-    )(interpreter)
+    newest = _api("PyInterpreterState_ThreadHead", ctypes.c_void_p)(interpreter)
     helper.start()
     barrier.wait()
     try:
@@ -171,6 +219,38 @@ def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, tup
     pairs = [list(zip(old, new, strict=True)) for old, new in zip(during, after, strict=True)]
     for inside in (False, True):
         for index, pair in enumerate(pairs[inside][:-1]):
-            if pair == (other, main) and after[inside][index + 1] & 0xFFFFFFFF == 1:  # `locked` follows.
-                return pairs[1].index((other, other)) * 8, (inside, index * 8), next_thread
+            # The next member is `locked`.
+            if pair == (other, main) and after[inside][index + 1] & 0xFFFFFFFF == 1:
+                return pairs[1].index((other, other)) * 8, inside, index * 8, next_thread
     raise ValueError("the GIL was not found")
+
+
+def self_test() -> None:
+    """Read this function's caller and some objects by their offsets, and compare that with what Python says."""
+    layout, caller = discover(), sys._getframe(1)
+    frame, code = ctypes.string_at(_data(caller), FRAME_SPAN), ctypes.string_at(id(caller.f_code), CODE_SPAN)
+    table = word_at(code, layout.line_table)
+
+    def word(address: int) -> int:
+        return _numbers(address, 8)[0]
+
+    def string(address: int) -> str:
+        offset, size, encoding = string_data(ctypes.string_at(address, ASCII_HEAD), 4096)
+        return ctypes.string_at(address + offset, size).decode(encoding)
+
+    results = {
+        "frames": (layout.code_of(frame), layout.lasti_of(frame)) == (id(caller.f_code), caller.f_lasti),
+        "code objects": string(word_at(code, layout.name)) == caller.f_code.co_name,
+        "bytes": ctypes.string_at(table + BYTES_HEAD, word(table + OB_SIZE)) == caller.f_code.co_linetable,
+        "strings": all(string(id(text)) == text for text in ("ascii", "größe", "大小", "💥!")),
+        "types": word(word(id("") + OB_TYPE) + TP_FLAGS) & Py_TPFLAGS_UNICODE_SUBCLASS,
+        "singletons": all(mortal_singletons()),
+        "requests to drop the GIL": any(drop_request_offsets()),
+    }
+    if C_FRAMES:  # The current `_PyCFrame` has an outer one, and from 3.11 it points to a frame.
+        record = ctypes.c_uint64.from_address(_api("PyThreadState_Get")() + C_FRAMES[0]).value
+        results["C frames"] = word(record + C_FRAMES[2]) and (
+            C_FRAMES[1] is None or word(record + C_FRAMES[1])
+        )
+    if wrong := [name for name, is_right in results.items() if not is_right]:
+        raise UnsupportedVersionError.of("Python", f"its {' and '.join(wrong)} have another layout")

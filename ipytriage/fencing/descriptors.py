@@ -24,7 +24,7 @@ Version = tuple[int, int, int] | None  # A file's inode, size and time of change
 # A database keeps part of its state in files whose names are its own with one of these endings.
 COMPANIONS = ("-journal", "-wal", "-shm", ".wal")
 MOST_UNREAD = 2**17
-_FIONREAD, _SPLICE_F_NONBLOCK = 0x541B, 2
+FIONREAD, SPLICE_F_NONBLOCK = 0x541B, 2
 _CLOCK_TICK = 0.011  # Many file systems stamp all writes within one tick of the system's clock alike.
 _ANONYMOUS: dict[str, Kind] = {"anon_inode:[eventpoll]": "epoll", "anon_inode:[eventfd]": "eventfd"}
 _LOCK = re.compile(r"^lock:\s+\d+: (FLOCK|POSIX|OFDLCK) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)
@@ -32,7 +32,7 @@ _WATCH = re.compile(r"^tfd: +(\d+) events: +(\w+) data: +(\w+)", re.MULTILINE)
 _COUNT = re.compile(r"eventfd-count: +(\w+)")
 # In `struct tcp_info`: tcpi_bytes_acked, tcpi_bytes_received, tcpi_notsent_bytes and tcpi_bytes_sent.
 _TCP_COUNTERS = struct.Struct("120xQQ8xI52xQ")
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _UDIAG_SHOW_PEER, _UNIX_DIAG_PEER = 4, 20, 4, 2
+NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, UDIAG_SHOW_PEER, UNIX_DIAG_PEER = 4, 20, 4, 2
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def main_file(path: str) -> str:
 
 def unread_size(call: Syscalls, number: int) -> int:
     size = bytearray(4)
-    return 0 if call("ioctl", number, _FIONREAD, size) < 0 else int(struct.unpack("i", size)[0])
+    return 0 if call("ioctl", number, FIONREAD, size) < 0 else int(struct.unpack("i", size)[0])
 
 
 def peek(call: Syscalls, found: Descriptor) -> bytes | None:
@@ -142,7 +142,7 @@ def peek(call: Syscalls, found: Descriptor) -> bytes | None:
         got = call("recvfrom", found.number, data, size, socket.MSG_PEEK | socket.MSG_DONTWAIT, 0, 0)
     elif (got := call("pipe2", ends, os.O_CLOEXEC | os.O_NONBLOCK)) == 0:
         reader, writer = struct.unpack("ii", ends)
-        call("tee", found.number, writer, size, _SPLICE_F_NONBLOCK)
+        call("tee", found.number, writer, size, SPLICE_F_NONBLOCK)
         got = call("read", reader, data, size)
         call("close", reader)
         call("close", writer)
@@ -198,15 +198,15 @@ def _address(call: Syscalls, name: str, number: int) -> bytes:
 
 def _unix_peers(inode: int, unnamed: bool) -> Iterator[int]:
     """The inode at the other end. Where the system will not say, the two ends of a pair are neighbours."""
-    question = struct.pack("BBxxIIIq", socket.AF_UNIX, 0, 2**32 - 1, inode, _UDIAG_SHOW_PEER, -1)
+    question = struct.pack("BBxxIIIq", socket.AF_UNIX, 0, 2**32 - 1, inode, UDIAG_SHOW_PEER, -1)
     with (
         suppress(OSError, struct.error),
-        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as link,
     ):
-        link.send(struct.pack("IHH8x", 16 + len(question), _SOCK_DIAG_BY_FAMILY, 1) + question)
+        link.send(struct.pack("IHH8x", 16 + len(question), SOCK_DIAG_BY_FAMILY, 1) + question)
         kind, attribute, peer = struct.unpack_from("4xH28xHI", link.recv(256))
-        if kind == _SOCK_DIAG_BY_FAMILY:
-            yield from [peer] if attribute == _UNIX_DIAG_PEER else []
+        if kind == SOCK_DIAG_BY_FAMILY:
+            yield from [peer] if attribute == UNIX_DIAG_PEER else []
             return
     yield from (inode - 1, inode + 1) if unnamed else ()
 

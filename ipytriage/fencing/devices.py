@@ -9,13 +9,19 @@ from collections.abc import Collection
 
 from ..common.logs import suppress
 from ..common.maps import Maps, read_maps
-from ..common.syscalls import Syscalls, put_dead_descriptor
+from ..common.syscalls import (
+    MAP_FIXED,
+    MAP_FIXED_NOREPLACE,
+    MAP_NORESERVE,
+    PROT_NONE,
+    Syscalls,
+    put_dead_descriptor,
+)
 from . import descriptors, processes
 
 # NVIDIA's, AMD's, and the one that WSL has for both.
 DRIVER_FILES = re.compile(r"/dev/(nvidia[^/]*|nvidia-caps[^/]*/[^/]+|kfd|dri/[^/]+|dxg)$")
-_PROT_NONE, _MAP_FIXED, _MAP_NORESERVE, _MAP_FIXED_NOREPLACE = 0, 0x10, 0x4000, 0x100000
-_UNUSABLE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+_UNUSABLE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 
 
 def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collection[int]) -> list[range]:
@@ -30,9 +36,9 @@ def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collect
     ]
     inherited = [one for one in own.of_devices() if DRIVER_FILES.search(one.path)]
     inherited += [one for one in own.shared() if one.start in pinned]
-    for mappings, placing in ((excluded, _MAP_FIXED_NOREPLACE), (inherited, _MAP_FIXED)):
+    for mappings, placing in ((excluded, MAP_FIXED_NOREPLACE), (inherited, MAP_FIXED)):
         for mapping in mappings:
-            call("mmap", mapping.start, mapping.size, _PROT_NONE, _UNUSABLE | placing, -1, 0)
+            call("mmap", mapping.start, mapping.size, PROT_NONE, _UNUSABLE | placing, -1, 0)
     numbers = [number for number, found in table.items() if DRIVER_FILES.search(found.target)]
     for number in numbers:
         put_dead_descriptor(call, number)

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from ..common.logs import log
 from ..common.maps import Mapping, Maps, read_maps
 from ..common.processes.procfs import ProcTable
 from ..common.processes.tree import is_janitor
@@ -22,7 +23,7 @@ from ..common.syscalls import Syscalls, memory_file, move_descriptor, open_path,
 from . import descriptors, shared_memory
 from .descriptors import Descriptor, FileLock, Table, main_file
 
-_EPOLL_CTL_ADD, _EPOLL_CTL_DEL, _EPOLL_CTL_MOD = 1, 2, 3
+EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD = 1, 2, 3
 _EPOLL_EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "IQ")
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -32,9 +33,7 @@ class FenceRecord:
     """A process's ties to the world, at the moment of a snapshot."""
 
     table: Table
-    kept: frozenset[
-        int
-    ]  # The descriptors that stay whatever was done with them: stdout, and ipytriage's own.
+    kept: frozenset[int]  # These descriptors, such as stdout and ipytriage's own, are never fenced.
     maps: Maps
     contents: dict[Mapping, bytes]
 
@@ -127,7 +126,7 @@ class _Fence:
 
     def watch(self, epoll: Descriptor, present: Collection[int]) -> None:
         for number, event in epoll.watches.items():
-            operation = _EPOLL_CTL_MOD if number in present else _EPOLL_CTL_ADD
+            operation = EPOLL_CTL_MOD if number in present else EPOLL_CTL_ADD
             self.call("epoll_ctl", epoll.number, operation, number, _EPOLL_EVENT.pack(*event))
 
 
@@ -135,36 +134,37 @@ def after_death(
     call: Syscalls, record: FenceRecord, others: Others, awaited: Collection[int], rewind: bool
 ) -> Losses:
     """For a standby, before any of its threads runs. `rewind` also takes back what was written to logs."""
-    fence = _Takeover(call, record, others, awaited)
+    fence = _TakeoverFence(call, record, others, awaited)
     fence.restore_table()
     fence.restore_files(rewind)
     fence.restore_connections()
     fence.restore_events()
     fence.restore_memory()
+    log("fenced descriptors %s of standby %s", sorted(fence.losses.fenced), call.pid)
     return fence.losses
 
 
-class _Takeover(_Fence):
+class _TakeoverFence(_Fence):
     def restore_table(self) -> None:
         """Close what the dead cell opened, and get back what it closed where that can be done."""
         call, now = self.call, descriptors.read_table(self.call.pid)
-        replaced = [
-            found for found in self.record.table.values() if not found.is_same_as(now.get(found.number))
-        ]
+        replaced = [old for old in self.record.table.values() if not old.is_same_as(now.get(old.number))]
         untouchable = {found.number for found in replaced}
         for found in replaced[:]:
             # A cell that redirects stdout keeps the original under another number.
-            twins = (n for n, other in now.items() if n not in untouchable and found.is_same_as(other))
-            if found.kind in ("pipe", "socket", "device") and (twin := next(twins, None)) is not None:
-                call("dup3", twin, found.number, found.flags & os.O_CLOEXEC)
+            duplicates = (n for n, other in now.items() if n not in untouchable and found.is_same_as(other))
+            if (
+                found.kind in ("pipe", "socket", "device")
+                and (duplicate := next(duplicates, None)) is not None
+            ):
+                call("dup3", duplicate, found.number, found.flags & os.O_CLOEXEC)
                 replaced.remove(found)
         for number in now.keys() - self.record.table.keys():
             call("close", number)
         for found in replaced:
             version = descriptors.version_of(found.target) if found.kind in ("file", "device") else None
-            if not (
-                version and version[0] == found.identity[1] and self.reopen(found, found.target, found.flags)
-            ):
+            is_same_file = version and version[0] == found.identity[1]
+            if not (is_same_file and self.reopen(found, found.target, found.flags)):
                 self.fence(found)
 
     def restore_files(self, rewind: bool) -> None:
@@ -212,7 +212,7 @@ class _Takeover(_Fence):
             current = now.get(found.number)
             if current and current.kind == found.kind == "epoll":
                 for number in current.watches.keys() - found.watches.keys():
-                    self.call("epoll_ctl", found.number, _EPOLL_CTL_DEL, number, 0)
+                    self.call("epoll_ctl", found.number, EPOLL_CTL_DEL, number, 0)
                 self.watch(found, current.watches)
             elif current and current.kind == found.kind == "eventfd" and current.count != found.count:
                 if current.count:
@@ -254,27 +254,22 @@ class _Takeover(_Fence):
             return self.call("flock", number, operation | fcntl.LOCK_NB) == 0
         mode = (fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK) if held else fcntl.F_UNLCK
         command = fcntl.F_SETLK if lock.family == "POSIX" else fcntl.F_OFD_SETLK
-        return (
-            self.call("fcntl", number, command, _FLOCK.pack(mode, os.SEEK_SET, lock.start, lock.length, 0))
-            == 0
-        )
+        request = _FLOCK.pack(mode, os.SEEK_SET, lock.start, lock.length, 0)
+        return self.call("fcntl", number, command, request) == 0
 
     def _drain(self, number: int) -> None:
         while size := min(descriptors.unread_size(self.call, number), descriptors.MOST_UNREAD):
             if self.call("read", number, bytearray(size), size) <= 0:
                 break
 
-    def _peer_pid(self, found: Descriptor) -> int:
-        return descriptors.socket_option(self.call, found.number, socket.SO_PEERCRED)
-
     def _is_unused(self, found: Descriptor) -> bool:
         """Only TCP counts its bytes. Of the rest, one that listens or that nobody is behind is safe."""
-        if found.kind == "socket" and descriptors.socket_option(
-            self.call, found.number, socket.SO_ACCEPTCONN
-        ):
-            return True
-        if found.kind == "socket" and is_janitor(ProcTable().command(self._peer_pid(found))):
-            return True  # Each of its requests stands alone.
+        if found.kind == "socket":
+            if descriptors.socket_option(self.call, found.number, socket.SO_ACCEPTCONN):
+                return True
+            peer = descriptors.socket_option(self.call, found.number, socket.SO_PEERCRED)
+            if is_janitor(ProcTable().command(peer)):
+                return True  # No request to torch's shared-memory manager depends on an earlier one.
         if found.traffic is not None:
             return found.traffic == descriptors.tcp_traffic(self.call, found.number)
         poll = bytearray(struct.pack("ihh", found.number, 0, 0))
@@ -290,7 +285,7 @@ def for_copy(
 
     `table` is the child kernel's own, since the copy's does not show the POSIX locks.
     """
-    fence = _Copy(call, FenceRecord.take(call, kept, table, most_saved=0), others, awaited)
+    fence = _CopyFence(call, FenceRecord.take(call, kept, table, most_saved=0), others, awaited)
     fence.separate_memory()
     fence.separate_files()
     fence.separate_connections()
@@ -298,7 +293,7 @@ def for_copy(
     return fence.losses
 
 
-class _Copy(_Fence):
+class _CopyFence(_Fence):
     def separate_memory(self) -> None:
         """The copy's own workers share the new pages with it. torch sends them the file's descriptor."""
         unnamed = list(filter(shared_memory.is_unnamed, self.record.maps.shared()))
@@ -306,9 +301,8 @@ class _Copy(_Fence):
             mappings = [mapping for mapping in unnamed if mapping.inode == inode]
             holders = [found for found in self.recorded if found.deleted and found.identity[1] == inode]
             file = memory_file(self.call)
-            self.call(
-                "ftruncate", file, holders[0].size if holders else max(m.offset + m.size for m in mappings)
-            )
+            size = holders[0].size if holders else max(one.offset + one.size for one in mappings)
+            self.call("ftruncate", file, size)
             for mapping in mappings:
                 shared_memory.detach(self.call, mapping, file if file >= 0 else None)
             for found in holders:
@@ -349,13 +343,11 @@ class _Copy(_Fence):
     def separate_events(self) -> None:
         for found in self.recorded:
             if found.kind in ("eventfd", "epoll"):
-                flags = os.O_CLOEXEC | found.flags & os.O_NONBLOCK
-                arguments = (
-                    ("eventfd", found.count, flags)
-                    if found.kind == "eventfd"
-                    else ("epoll_create1", os.O_CLOEXEC)
-                )
-                move_descriptor(self.call, self.call(*arguments), found.number, found.inheritable)
+                if found.kind == "eventfd":
+                    new = self.call("eventfd", found.count, os.O_CLOEXEC | found.flags & os.O_NONBLOCK)
+                else:
+                    new = self.call("epoll_create1", os.O_CLOEXEC)
+                move_descriptor(self.call, new, found.number, found.inheritable)
             elif found.target in ("anon_inode:inotify", "anon_inode:[timerfd]", "anon_inode:[io_uring]"):
                 self.fence(found)
         for found in self.recorded:
@@ -384,7 +376,5 @@ def _end(found: Descriptor) -> object:
 def let_go(call: Syscalls, record: FenceRecord) -> None:
     """For a standby with a table of its own, which would otherwise keep open whatever the cell closes."""
     for found in record.table.values():
-        if found.number not in record.kept and (
-            found.kind in ("pipe", "socket", "file") and not found.deleted
-        ):
+        if found.number not in record.kept and found.kind in ("pipe", "socket", "file") and not found.deleted:
             put_dead_descriptor(call, found.number)

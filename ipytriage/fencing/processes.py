@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
+from ..common.logs import log
 from ..common.processes.procfs import ProcTable
 from ..common.processes.tree import is_janitor, send_signal
 from .fence import Others
@@ -36,33 +37,35 @@ def clear_up(
     """
     holders, deadline = None, time.monotonic() + _PATIENCE
     while True:
-        doomed, spared = _sort(proxy, helpers, earlier, workers)
+        ending, spared = _partition(proxy, helpers, earlier, workers)
         if holders is None:
-            holders = Others.find([pid for pid in (*doomed, *spared) if pid in earlier], ()).held
-        if not doomed or time.monotonic() > deadline:
+            holders = Others.find([pid for pid in (*ending, *spared) if pid in earlier], ()).held
+        if not ending or time.monotonic() > deadline:
+            if ending:
+                log("processes %s have not ended, and the takeover goes on without waiting", ending)
             return Others(holders, Others.find((), spared).mapped)
-        for pid in doomed:
+        for pid in ending:
             send_signal(pid, signal.SIGKILL)
         pause()
 
 
 def descendants(root: int) -> list[int]:
-    return _sort(root, (), _TABLE.pids(), ())[1]
+    return _partition(root, (), _TABLE.pids(), ())[1]
 
 
-def _sort(
+def _partition(
     proxy: int, helpers: Collection[int], earlier: Collection[int], workers: Collection[int]
 ) -> tuple[list[int], list[int]]:
     children: dict[int, list[int]] = {}
     for pid in _TABLE.pids():
         if (entry := _TABLE.entry(pid)) and not entry.zombie and pid not in helpers:
             children.setdefault(entry.parent, []).append(pid)
-    doomed: list[int] = []
+    ending: list[int] = []
     spared: list[int] = []
     queue = [(pid, pid not in earlier) for pid in children.get(proxy, ())]
     for pid, ends in queue:  # A process shares the fate of the one that started it.
         ends = ends or pid in workers
         if not is_janitor(_TABLE.command(pid)):
-            (doomed if ends else spared).append(pid)
+            (ending if ends else spared).append(pid)
         queue += [(child, ends) for child in children.get(pid, ())]
-    return doomed, spared
+    return ending, spared

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from ..common.logs import suppress
 from ..common.maps import Mapping
-from ..common.syscalls import Syscalls
+from ..common.syscalls import MAP_FIXED, Syscalls
 
 MOST_SAVED = 256 * 2**20
 _CHUNK = 16 * 2**20
-_MAP_FIXED = 0x10
 
 
 def is_unnamed(mapping: Mapping) -> bool:
@@ -39,7 +38,7 @@ def restore_contents(pid: int, mapping: Mapping, contents: bytes) -> None:
 
 def detach(call: Syscalls, mapping: Mapping, file: int | None = None) -> None:
     """Move the contents onto private pages, or onto those of another open file."""
-    flags = _MAP_FIXED | (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if file is None else mmap.MAP_SHARED)
+    flags = MAP_FIXED | (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if file is None else mmap.MAP_SHARED)
     access = mmap.PROT_READ | mmap.PROT_WRITE
     for start in range(mapping.start, mapping.end, _CHUNK):
         size, contents = min(_CHUNK, mapping.end - start), b""

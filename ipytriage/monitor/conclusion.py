@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 
 from ..common.fatal_lines import fatal_lines
 from ..common.faulthandler_dump import FATAL, parse_dump
+from ..common.logs import log, log_exception
 from ..common.packages import packages_in
+from ..common.signals import FAULT_SIGNALS, WINDOWS_STATUSES, signal_name, signal_named
 from ..report import Memory, Notice, Outcome, Report, StopReason, Thread
 from .environment import describe_environment
-from .findings import FAULT_SIGNALS, Death, Findings, Raised, Scene
-from .stacks.blame import blame
-from .stacks.tidy import sample_with_source, tidy, with_waits
+from .findings import Death, Findings, Observation, Raised
+from .stacks.tidy import blame, sample_with_source, stuck_threads, tidy, with_waits
 
 _STOPS: dict[StopReason, Outcome] = {
     "timeout": "hung",
@@ -24,23 +25,8 @@ _STOPS: dict[StopReason, Outcome] = {
     "memory-limit": "killed",
     "interrupt": "interrupted",
 }
-_WINDOWS_FAULTS = {
-    0xC0000005: "SIGSEGV",
-    0xC00000FD: "SIGSEGV",
-    0xC000001D: "SIGILL",
-    0xC0000094: "SIGFPE",
-    0xC0000374: "SIGABRT",
-    0xC0000409: "SIGABRT",
-}
-_DUMPED_SIGNALS = {
-    "Segmentation fault": -signal.SIGSEGV,
-    "Aborted": -signal.SIGABRT,
-    "Floating": -signal.SIGFPE,
-    "Illegal instruction": -signal.SIGILL,
-    "Bus error": -getattr(signal, "SIGBUS", signal.SIGSEGV),
-}
 _ABOUT_WORKERS = re.compile(r"worker|process|EOFError|Pipe|Connection|signal|exit ?code", re.IGNORECASE)
-_ALWAYS_TOLD = ("setuid-ignored", "standby-dropped")
+_ALWAYS_SHOWN = ("setuid-ignored", "standby-dropped")
 _RECENT = 2.0  # An exception this soon after a worker's crash is taken to follow from it.
 
 
@@ -59,7 +45,8 @@ def conclude_safely(evidence: Evidence) -> Report:
     try:
         return conclude(evidence)
     except Exception as error:
-        # It was read from memory that may be corrupt, and must not cost a cell's work.
+        # The evidence was read from memory that may be corrupt, and an error here must not lose the cell's work.
+        log_exception(error)
         text = f"The stacks and the timeline could not be read ({error!r}). Run the cell again to get them."
         bare = Findings(stopped_by=evidence.findings.stopped_by, duration=evidence.findings.duration)
         report = conclude(replace(evidence, findings=bare, dump=""))
@@ -72,6 +59,7 @@ def conclude(evidence: Evidence) -> Report:
     returncode = own_death.returncode if evidence.returncode is None and own_death else evidence.returncode
     stopped_by = None if evidence.completed and returncode == 0 else findings.stopped_by
     outcome = _STOPS[stopped_by] if stopped_by else _outcome(returncode, evidence.completed, raised)
+    log("process %s: outcome %s, status %s, stopped by %s", evidence.child, outcome, returncode, stopped_by)
     report = Report(
         outcome=outcome,
         exception=raised.exception if raised else None,
@@ -80,62 +68,57 @@ def conclude(evidence: Evidence) -> Report:
         stopped_by=stopped_by,
         output=evidence.output,
     )
-    if stopped_by or (outcome == "interrupted" and findings.scene.threads):
-        scene = replace(
-            findings.scene, threads=blame(with_waits(tidy(findings.scene.threads, evidence.child)))
-        )
+    if stopped_by or (outcome == "interrupted" and findings.observation.threads):
+        observation = findings.observation
+        observation = replace(observation, threads=stuck_threads(observation.threads, evidence.child))
     elif outcome in ("crashed", "killed", "exited", "unknown"):
         death = own_death or _death_from_dump(evidence, returncode)
-        report, scene = _with_death(report, death, evidence.child)
+        report, observation = _with_death(report, death, evidence.child)
         # A launcher often ends a script that has raised and is shutting down, which says nothing of the cause.
-        if outcome == "killed" and raised and not Report(threads=scene.threads).user_frame:
-            scene = _where_raised(evidence)
+        if outcome == "killed" and raised and not Report(threads=observation.threads).user_frame:
+            observation = _where_raised(evidence)
     else:
-        scene = _where_raised(evidence)
+        observation = _where_raised(evidence)
     notices = _notices(findings, outcome)
     if worker := _dead_worker(evidence, outcome):
         if _explains(worker, report):
             report, died = _with_death(report, worker, evidence.child)
-            others = tuple(replace(thread, culprit=False) for thread in scene.threads)
+            others = tuple(replace(thread, culprit=False) for thread in observation.threads)
             if died.threads:
-                scene = replace(died, threads=died.threads + others, keepable=scene.keepable)
-        elif signal_name(worker.returncode) in FAULT_SIGNALS:
+                observation = replace(died, threads=died.threads + others, keepable=observation.keepable)
+        elif _has_crashed(worker):
             notices.append(_worker_notice(worker, evidence.child))
-    involved = packages_in(frame for thread in scene.threads if thread.culprit for frame in thread.frames)
+    involved = packages_in(
+        frame for thread in observation.threads if thread.culprit for frame in thread.frames
+    )
     return replace(
         report,
-        threads=scene.threads,
-        libraries=scene.libraries,
-        flaws=scene.flaws,
-        keepable=scene.keepable,
-        memory=replace(report.memory, holders=scene.holders),
-        environment={**describe_environment(scene.variables, involved), **findings.versions},
+        threads=observation.threads,
+        libraries=observation.libraries,
+        flaws=observation.flaws,
+        keepable=observation.keepable,
+        memory=replace(report.memory, holders=observation.holders),
+        environment={**describe_environment(observation.variables, involved), **findings.versions},
         notices=tuple(notices),
     )
 
 
 def report_from_dump(pid: int, returncode: int | None, dump: str, memory: Memory) -> Report:
     """For a process that nothing watched. Where its exit status is unknown, faulthandler names the signal."""
-    named = (number for text, number in _DUMPED_SIGNALS.items() if f"{FATAL}{text}" in dump)
-    returncode = next(named, None) if returncode is None else returncode
+    if returncode is None:
+        names = filter(None, map(signal_named, re.findall(rf"{FATAL}([\w -]+)", dump)))
+        returncode = next((-getattr(signal, name, signal.SIGSEGV) for name in names), None)
     return conclude(Evidence(pid, returncode, False, None, (), Findings(memory), dump))
 
 
-def signal_name(returncode: int | None) -> str | None:
-    if returncode is None:
-        return None
+def _fatal_signal(returncode: int | None) -> str | None:
     if sys.platform == "win32":
-        return _WINDOWS_FAULTS.get(returncode)
-    if returncode >= 0:
-        return None
-    try:
-        return signal.Signals(-returncode).name
-    except ValueError:
-        return f"SIG{-returncode}"
+        return WINDOWS_STATUSES[returncode].signal if returncode in WINDOWS_STATUSES else None
+    return signal_name(-returncode) if returncode and returncode < 0 else None
 
 
 def _outcome(returncode: int | None, completed: bool, raised: Raised | None) -> Outcome:
-    name = signal_name(returncode)
+    name = _fatal_signal(returncode)
     # Python answers an uncaught KeyboardInterrupt by dying of SIGINT.
     if raised and raised.exception.type == "KeyboardInterrupt" and name in (None, "SIGINT"):
         return "interrupted"
@@ -146,13 +129,13 @@ def _outcome(returncode: int | None, completed: bool, raised: Raised | None) -> 
     return "unknown" if returncode is None else "exited"
 
 
-def _where_raised(evidence: Evidence) -> Scene:
-    scene = evidence.raised.scene if evidence.raised else Scene()
-    return replace(scene, threads=tidy(scene.threads, evidence.child))
+def _where_raised(evidence: Evidence) -> Observation:
+    observation = evidence.raised.observation if evidence.raised else Observation()
+    return replace(observation, threads=tidy(observation.threads, evidence.child))
 
 
-def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report, Scene]:
-    name = signal_name(death.returncode)
+def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report, Observation]:
+    name = _fatal_signal(death.returncode)
     # The last one counts, since a cell may print such text long before it dies.
     fatal = list(fatal_lines(report.output))[::-1] if name in (None, *FAULT_SIGNALS) else []
     uncaught = (line.exception for line in fatal if line.exception and name == "SIGABRT")
@@ -164,50 +147,50 @@ def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report
         fault=death.fault,
         native_exception=next(uncaught, None),
     )
-    threads = with_waits(tidy(death.scene.threads, child))
+    threads = with_waits(tidy(death.observation.threads, child))
     if any(thread.culprit for thread in threads):
         threads = tuple(replace(t, wait=None) if t.culprit else t for t in threads)
         threads = tuple(sorted(threads, key=lambda thread: not thread.culprit))
     else:  # It was killed from outside.
         threads = blame(threads)
-    return report, replace(death.scene, threads=threads)
+    return report, replace(death.observation, threads=threads)
 
 
 def _death_from_dump(evidence: Evidence, returncode: int | None) -> Death:
     """Py_FatalError turns faulthandler off, and prints the same stacks on stderr."""
     threads: Sequence[Thread] = ()
-    if signal_name(returncode) in FAULT_SIGNALS:
+    if _fatal_signal(returncode) in FAULT_SIGNALS:
         for text in (evidence.dump.replace("Windows fatal exception: ", FATAL), "\n".join(evidence.output)):
             if FATAL in text and not threads:
                 threads = parse_dump(text.rpartition(FATAL)[2], evidence.child, crashed=True)
         if threads and not any(thread.culprit for thread in threads):  # It has no Python frames.
             threads = [Thread(pid=evidence.child, culprit=True), *threads]
-    return Death(evidence.child or 0, returncode or 0, time.monotonic(), Scene(tuple(threads)))
+    return Death(evidence.child or 0, returncode or 0, time.monotonic(), Observation(tuple(threads)))
 
 
 def _dead_worker(evidence: Evidence, outcome: Outcome) -> Death | None:
     """The one that the exception names, else the first that crashed, else the first that died."""
-    workers = [
-        death for death in evidence.findings.deaths if death.pid != evidence.child and _was_cut_short(death)
-    ]
+    workers = [d for d in evidence.findings.deaths if d.pid != evidence.child and _was_cut_short(d)]
     if not workers or outcome in ("crashed", "exited"):
         return None
     text = evidence.raised.exception.message if evidence.raised else ""
     numbers = set(re.findall(r"\d+", text))
-    return min(
-        workers, key=lambda d: (str(d.pid) not in numbers, signal_name(d.returncode) not in FAULT_SIGNALS)
-    )
+    return min(workers, key=lambda death: (str(death.pid) not in numbers, not _has_crashed(death)))
+
+
+def _has_crashed(death: Death) -> bool:
+    return _fatal_signal(death.returncode) in FAULT_SIGNALS
 
 
 def _was_cut_short(death: Death) -> bool:
     """A Python program that ends by itself with an error status has no Python frames left."""
-    frames = (frame for thread in death.scene.threads for frame in thread.frames)
+    frames = (frame for thread in death.observation.threads for frame in thread.frames)
     return death.returncode < 0 or any(frame.kind == "python" for frame in frames)
 
 
 def _explains(worker: Death, report: Report) -> bool:
     """Whether the cell's end follows from this death. Pools kill their workers as a matter of course."""
-    crashed = signal_name(worker.returncode) in FAULT_SIGNALS
+    crashed = _has_crashed(worker)
     if report.outcome == "raised" and report.exception:
         words = " ".join((report.exception.type, report.exception.message, *report.exception.causes))
         return bool(_ABOUT_WORKERS.search(words)) or (crashed and time.monotonic() - worker.time < _RECENT)
@@ -215,15 +198,15 @@ def _explains(worker: Death, report: Report) -> bool:
 
 
 def _worker_notice(worker: Death, child: int | None) -> Notice:
-    frame = Report(threads=tidy(worker.scene.threads, child)).user_frame
+    frame = Report(threads=tidy(worker.observation.threads, child)).user_frame
     place = f" at `{frame.source}`" if frame and frame.source else ""
-    text = f"Worker {worker.pid} died of {signal_name(worker.returncode)}{place}. Its work may be missing."
+    text = f"Worker {worker.pid} died of {_fatal_signal(worker.returncode)}{place}. Its work may be missing."
     return Notice("worker-died", text=text)
 
 
 def _notices(findings: Findings, outcome: Outcome) -> list[Notice]:
     """A cell that finished needed no stacks, so it is not told what was missing."""
-    notices = [n for n in findings.notices if outcome != "finished" or n.code in _ALWAYS_TOLD]
+    notices = [n for n in findings.notices if outcome != "finished" or n.code in _ALWAYS_SHOWN]
     if findings.untraced and outcome not in ("finished", "raised"):
         notices.append(Notice("no-trace", text=f"There are no native frames: {findings.untraced}"))
     if findings.leftovers and outcome in ("finished", "raised"):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..report import Frame, Report
+from ..common.units import size_text
+from ..report import Report
 from .memory.ceiling import Ceiling
 from .memory.gpu import open_nvml
 from .memory.nvml import Nvml, NvmlError
@@ -46,7 +47,8 @@ def doctor() -> list[Check]:
     crash, hang = _run(_CRASH), _run(_HANG, timeout=0.5)
     worker = _run(_WORKER_CRASH) if hasattr(os, "fork") else None
     remedy = next((notice.text for notice in crash.notices), "Report this, with the output of this command.")
-    names = [frame.function for frame in _frames(crash) if frame.kind == "native" and frame.function]
+    frames = crash.culprit.frames if crash.culprit else ()
+    names = [frame.function for frame in frames if frame.kind == "native" and frame.function]
     line = crash.user_frame
 
     def check(name: str, ok: object, works: str, fails: str) -> Check:
@@ -76,10 +78,6 @@ def _run(code: str, timeout: float = 30) -> Report:
         return Report.from_dict(json.loads(saved.read_text(encoding="utf-8")))
 
 
-def _frames(report: Report) -> tuple[Frame, ...]:
-    return report.culprit.frames if report.culprit else ()
-
-
 def _takeover() -> Check:
     if sys.platform != "linux":
         return Check("takeover", None, "a standby needs Linux, so cells run on the fresh back end")
@@ -101,14 +99,13 @@ def _takeover() -> Check:
 
 def _host_memory(report: Report) -> Check:
     if not report.memory.samples:
-        return Check(
-            "host memory", False, "it cannot be read here", "Use Linux, WSL or macOS for a timeline."
-        )
+        remedy = "Use Linux, WSL or macOS for a timeline."
+        return Check("host memory", False, "it cannot be read here", remedy)
     ceiling = Ceiling.find()
     if ceiling.room() is None or ceiling.limit is None:
         remedy = "Give --memory-limit to stop a cell that fills the memory."
         return Check("host memory", False, "it is sampled, but the free memory is unknown", remedy)
-    detail = f"sampled; a cell is stopped just short of the {ceiling.source}'s {_gib(ceiling.limit)}"
+    detail = f"sampled; a cell is stopped just short of the {ceiling.source}'s {size_text(ceiling.limit)}"
     return Check("host memory", True, detail)
 
 
@@ -119,10 +116,14 @@ def _gpu_memory() -> Check:
     try:
         if not isinstance(nvml, Nvml):
             raise nvml
-        cards = [f"{gpu.name} ({_gib(nvml.memory(gpu).total)})" for gpu in nvml.gpus()]
+        cards = [f"{gpu.name} ({_card_size(nvml.memory(gpu).total)})" for gpu in nvml.gpus()]
     except NvmlError as error:
         return Check("GPU memory", False, str(error), "Get `nvidia-smi` to work; it uses the same library.")
     return Check("GPU memory", bool(cards) or None, ", ".join(cards) or "the driver shows no GPU")
+
+
+def _card_size(size: int | None) -> str:
+    return "size unknown" if size is None else size_text(size)
 
 
 def _worker_resources(report: Report) -> list[Check]:
@@ -130,13 +131,9 @@ def _worker_resources(report: Report) -> list[Check]:
     if size := report.memory.shm_limit:
         remedy = "DataLoader workers need more: start the container with --shm-size=8g, or use num_workers=0."
         ok = size >= _SMALL_SHM
-        checks.append(Check("shared memory", ok, f"/dev/shm holds {_gib(size)}", None if ok else remedy))
+        checks.append(Check("shared memory", ok, f"/dev/shm holds {size_text(size)}", None if ok else remedy))
     if count := report.memory.descriptor_limit:
         ok = count >= _FEW_DESCRIPTORS
         remedy = "Run `ulimit -n 4096` before starting Jupyter."
         checks.append(Check("open files", ok, f"a process may open {count}", None if ok else remedy))
     return checks
-
-
-def _gib(size: int | None) -> str:
-    return "size unknown" if size is None else f"{size / 2**30:.3g} GiB"

@@ -19,8 +19,6 @@ from ..report import (
     Thread,
 )
 
-FAULT_SIGNALS = frozenset({"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS"})
-
 
 @dataclass(frozen=True)
 class Progress:
@@ -39,7 +37,7 @@ Event = Progress | Stalled
 
 
 @dataclass(frozen=True)
-class Scene:
+class Observation:
     """Processes at one moment."""
 
     threads: tuple[Thread, ...] = ()
@@ -57,7 +55,7 @@ class Death:
     pid: int
     returncode: int  # As subprocess gives it.
     time: float  # On the monotonic clock.
-    scene: Scene = Scene()
+    observation: Observation = Observation()
     fault: Fault | None = None
     message: str | None = None
 
@@ -69,7 +67,7 @@ class Findings:
     memory: Memory = field(default_factory=Memory)
     duration: float | None = None
     stopped_by: StopReason | None = None
-    scene: Scene = Scene()  # At the stop, or at the last snapshot.
+    observation: Observation = Observation()  # At the stop, or at the last snapshot.
     deaths: tuple[Death, ...] = ()
     notices: tuple[Notice, ...] = ()
     untraced: str | None = None  # Why there are no native frames, and what to do about it.
@@ -82,11 +80,11 @@ class Raised:
     """An exception, as the child saw it."""
 
     exception: ExceptionInfo
-    scene: Scene
+    observation: Observation
     tensors: tuple[LiveTensor, ...] = ()
     descriptors: int | None = None
     descriptor_limit: int | None = None
 
     @property
     def frames(self) -> tuple[Frame, ...]:
-        return self.scene.threads[0].frames
+        return self.observation.threads[0].frames

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Collection
 
+from ..common.logs import log
 from ..common.processes import process_table
 from ..common.processes.base import ProcessEntry
 from ..common.processes.tree import ProcessTree, send_signal
@@ -26,9 +27,8 @@ _STANDBY_DROPPED = (
 _INTERRUPTED_FOR_MEMORY = (
     "Memory has run out, so the cell was interrupted. With no standby, what it had changed so far stays."
 )
-_AUDIT_GAP = 0.05
+_MEASURING_GAP = 0.05
 _DOUBLE_CLICK = 0.3  # Two Stops within this many seconds count as one.
-_ANSWER_POLL = 0.2
 _IDLE_INTERVAL = 2.0
 _IDLE_GROWTH = 2 * 2**30  # Bytes a second that a thread may overwrite between cells.
 
@@ -58,12 +58,12 @@ class KernelTree(ProcessTree):
 
 class KernelSession(Session):
     def __init__(
-        self, limits: Limits, observer: LineSampler, ceiling: Ceiling, kept: StandbyStore, gpu: bool
+        self, limits: Limits, observer: LineSampler, ceiling: Ceiling, standbys: StandbyStore, gpu: bool
     ) -> None:
         super().__init__(limits, observer, ceiling, GpuMeter(0, gpu and has_driver(), limits.visible_gpus))
-        self._standbys, self._ceiling = kept, ceiling
+        self._standbys, self._ceiling = standbys, ceiling
         self._interrupted_instead = False
-        self._audit_due = 0.0
+        self._measuring_due = 0.0
         self._standbys_size = 0
 
     def close(self) -> None:
@@ -80,17 +80,15 @@ class KernelSession(Session):
 
     def _make_room(self, urgent: bool) -> None:
         """At the ceiling, give the standbys up if that frees enough."""
-        if (
-            self._recorder.is_at_ceiling
-            and self._standbys.all
-            and (urgent or time.monotonic() > self._audit_due)
-        ):
+        is_due = urgent or time.monotonic() > self._measuring_due
+        if self._recorder.is_at_ceiling and self._standbys.all and is_due:
             self._standbys_size = self._standbys.private_size()
-            self._audit_due = time.monotonic() + _AUDIT_GAP
+            self._measuring_due = time.monotonic() + _MEASURING_GAP
             if self._standbys_size > self._ceiling.margin:
                 self._give_up()
 
     def _give_up(self) -> None:
+        log("giving up the standbys, which hold %s bytes, because memory is short", self._standbys_size)
         self._standbys.give_up()
         self.observer.notices.append(Notice("standby-dropped", (), _STANDBY_DROPPED))
 
@@ -99,26 +97,17 @@ class IsolatedSession(KernelSession):
     def _limit_reached(self) -> StopReason | None:
         reason = super()._limit_reached()
         self._make_room(urgent=reason is not None)
-        unprotected = not self._standbys.all
-        if self._interrupted_instead or (
-            unprotected and reason == "memory-limit" and self._recorder.is_at_ceiling
-        ):
-            return None
-        return reason
+        is_out_of_room = reason == "memory-limit" and self._recorder.is_at_ceiling
+        return None if self._interrupted_instead or (is_out_of_room and not self._standbys.all) else reason
 
 
 class OrdinarySession(KernelSession):
     """It steps in only at the memory ceiling, and for a Stop that native code does not answer."""
 
     def __init__(
-        self,
-        limits: Limits,
-        observer: LineSampler,
-        ceiling: Ceiling,
-        kept: StandbyStore,
-        is_busy: bool,
+        self, limits: Limits, observer: LineSampler, ceiling: Ceiling, standbys: StandbyStore, is_busy: bool
     ) -> None:
-        super().__init__(limits, observer, ceiling, kept, gpu=is_busy)
+        super().__init__(limits, observer, ceiling, standbys, gpu=is_busy)
         self.is_busy = is_busy
         self._stops: list[float] = []  # The times of those that have not been answered.
         self._warned = False
@@ -143,7 +132,7 @@ class OrdinarySession(KernelSession):
         events = self._follow_stops() if self._stops and self._ended is None else []
         if not self.is_busy and self._ended is None:
             slack = ((self._ceiling.room() or 0) - self._ceiling.margin) / _IDLE_GROWTH
-            self.due = time.monotonic() + min(max(slack, _AUDIT_GAP), _IDLE_INTERVAL)
+            self.due = time.monotonic() + min(max(slack, _MEASURING_GAP), _IDLE_INTERVAL)
         return events
 
     def _follow_stops(self) -> list[Event]:
@@ -171,8 +160,8 @@ class OrdinarySession(KernelSession):
         used = self._recorder.timeline.last.host if self._recorder.timeline.last else 0
         is_own_work = self.is_busy and self._running_since is not None
         if not is_own_work or used - self._standbys_size < self._ceiling.margin // 2:
-            is_last_straw = self._standbys_size > max(self._ceiling.room() or 0, self._ceiling.margin // 2)
-            if self._standbys.all and is_last_straw:
+            is_worth_freeing = self._standbys_size > max(self._ceiling.room() or 0, self._ceiling.margin // 2)
+            if self._standbys.all and is_worth_freeing:
                 self._give_up()
             return None
         if not self._standbys.all:

@@ -10,7 +10,7 @@ from ..common.faulthandler_dump import parse_dump
 from ..common.processes.tree import ProcessTree, send_signal
 from ..report import Frame, Notice, Thread
 from .agent.channels import DUMP_SIGNAL, Channels, Query
-from .findings import Death, Scene
+from .findings import Death, Observation
 
 _DUMP_DEADLINE = 1.0
 _DUMP_POLL = 0.02
@@ -42,9 +42,9 @@ class Observer:
         """The threads of a process that only look for work, however much processor time they use."""
         return set()
 
-    def look(self, question: Query | None = None) -> Scene:
+    def look(self, question: Query | None = None) -> Observation:
         """Every thread of the tree. With a question, its processes are also asked, where that is safe."""
-        return Scene(tuple(thread for pid in self.tree.pids for thread in self.threads_of(pid)))
+        return Observation(tuple(thread for pid in self.tree.pids for thread in self.threads_of(pid)))
 
     def threads_of(self, pid: int) -> list[Thread]:
         catches = DUMP_SIGNAL and self.tree.table.catches(pid, DUMP_SIGNAL)

@@ -64,8 +64,8 @@ def _failed_by_itself(report: Report) -> bool:
     """When one rank fails, the others lose their connection or get the launcher's SIGTERM."""
     if report.outcome == "raised" or (report.exception and report.signal == "SIGTERM"):
         return not _lost_peer(report)
-    return report.outcome in ("crashed", "exited") or (
-        report.outcome == "killed" and report.signal != "SIGTERM"
+    return (
+        report.signal != "SIGTERM" if report.outcome == "killed" else report.outcome in ("crashed", "exited")
     )
 
 
@@ -90,11 +90,11 @@ def _in_collective(report: Report) -> bool:
 def _groups(ranks: dict[int, Report]) -> dict[str, list[int]]:
     groups = collections.defaultdict(list)
     for rank, report in ranks.items():
-        groups[_fate(report)].append(rank)
+        groups[_ending(report)].append(rank)
     return groups
 
 
-def _fate(report: Report) -> str:
+def _ending(report: Report) -> str:
     frame = report.user_frame
     place = f" at `{frame.source}` (line {frame.line})" if frame and frame.source else ""
     if _in_collective(report):
@@ -109,7 +109,7 @@ def _fate(report: Report) -> str:
 
 def _summary(ranks: dict[int, Report], odd: list[int]) -> Notice:
     groups = sorted(_groups(ranks).items(), key=lambda group: group[1][0] not in odd)
-    text = " ".join(f"{_name(members)} {fate}." for fate, members in groups)
+    text = " ".join(f"{_name(members)} {ending}." for ending, members in groups)
     if odd:
         text = f"{_name(odd)} {'is the odd one' if len(odd) == 1 else 'are the odd ones'} out. {text}"
     size = str(next(iter(ranks.values())).environment.get("variables", {}).get("WORLD_SIZE", ""))

@@ -11,10 +11,10 @@ import time
 from dataclasses import dataclass
 
 from ..common.channel import Channel
-from ..common.logs import suppress
+from ..common.logs import log, set_role, suppress
 from ..common.packets import PacketLink
 from ..common.processes import process_table
-from ..common.processes.procfs import number_after, read_text
+from ..common.processes.procfs import process_of
 from ..common.processes.tree import ProcessTree
 from ..common.protocol import SERVE, WATCH
 from .agent.channels import Channels
@@ -40,12 +40,14 @@ class _Client:
 
 
 def main(handle: int) -> None:
+    set_role("monitor")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    _Server(socket.socket(fileno=handle)).run()
+    _MonitorServer(socket.socket(fileno=handle)).run()
+    log("the monitor ends")
     os._exit(0)  # A thread may be stuck in a sick GPU driver.
 
 
-class _Server:
+class _MonitorServer:
     def __init__(self, control: socket.socket) -> None:
         self._control, self._parent = control, os.getppid()
         self._service: KernelService | None = None
@@ -131,12 +133,13 @@ class _Server:
                 try:
                     result = getattr(self._service, method)(*arguments)
                 except OSError as error:
+                    log("the child kernel's call of %s failed: %r", method, error)
                     result = error
                 if number is not None:
                     link.send((number, result))
         except TimeoutError:
             pass
-        except (EOFError, ConnectionError):
+        except EOFError:
             link.close()
             self._kernel = None
 
@@ -147,25 +150,25 @@ class _Server:
         try:
             while True:
                 method, arguments, number = client.link.receive(timeout=0)
+                result = None
                 if method == "attach":
                     self._attach(client, *arguments)
-                result = (
-                    getattr(client.session, method)(*arguments)
-                    if client.session and method != "attach"
-                    else None
-                )
+                elif client.session:
+                    result = getattr(client.session, method)(*arguments)
                 if number is not None:
                     client.link.send((number, result))
                 if method == "finish":
                     break
         except TimeoutError:
             return
-        except (EOFError, ConnectionError):
+        except EOFError:
             if client.session:
                 client.session.finish(None)
         self._clients.remove(client)
-        for part in filter(None, (client.link, client.channels, client.observer)):
-            part.close()  # type: ignore[attr-defined]
+        client.link.close()
+        client.channels.close()
+        if client.observer:
+            client.observer.close()
 
     def _attach(self, client: _Client, pid: int, limits: Limits, kernel: int) -> None:
         tree = ProcessTree(pid, process_table())
@@ -189,7 +192,7 @@ class _Server:
 
     def _pid_of(self, stop: PtraceStop) -> int:
         if stop.tid not in self._pids:
-            self._pids[stop.tid] = number_after("Tgid", read_text(f"/proc/{stop.tid}/status")) or stop.tid
+            self._pids[stop.tid] = process_of(stop.tid)
         return self._pids[stop.tid]
 
     def _tracer_of(self, pid: int) -> Tracer | None:

@@ -8,9 +8,9 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from ..common.logs import suppress
+from ..common.logs import log
 from ..common.packets import PacketLink
-from ..common.processes.procfs import read_text
+from ..common.processes.procfs import read_text, set_oom_score
 from ..common.processes.tree import send_signal
 from ..common.protocol import Reaped, SnapshotRequest, Status, Stop, Touch
 from ..fencing import processes
@@ -41,12 +41,8 @@ class KernelService:
         self.proxy = proxy
         self.observer: LineSampler | None = None
         self.session: KernelSession | None = None
-        self._channels, self._stops, self._ceiling, self._handle_stops = (
-            channels,
-            stops,
-            ceiling,
-            handle_stops,
-        )
+        self._channels, self._ceiling = channels, ceiling
+        self._stops, self._handle_stops = stops, handle_stops
         self._freezer = Freezer(stops, handle_stops)
         self.standbys = StandbyStore(os.getppid(), proxy.send, self._pause)
         self._kernel = self._group = 0
@@ -74,11 +70,8 @@ class KernelService:
             return  # It has died since it asked.
         if session:
             session.close()
-        if (
-            observer
-            and isinstance(session, OrdinarySession)
-            and (pid, limits.trace) == (self._kernel, self._traces)
-        ):
+        is_unchanged = (pid, limits.trace) == (self._kernel, self._traces)
+        if observer and isinstance(session, OrdinarySession) and is_unchanged:
             observer.deaths.clear()
         else:
             self._freezer.release(pid)
@@ -104,7 +97,7 @@ class KernelService:
         if self.session:
             self.session.start()
             # If the system must kill for memory, let it be the process whose death is survived.
-            _set_oom_score(self._kernel, "1000")
+            set_oom_score(self._kernel, "1000")
 
     def pause(self, paused: bool) -> None:
         if self.session:
@@ -137,7 +130,7 @@ class KernelService:
         """
         self.finish()
         self._freezer.release(self._kernel)
-        _set_oom_score(self._kernel, self._oom_score)
+        set_oom_score(self._kernel, self._oom_score)
         self._oom_score = ""
         self.standbys.keep([])
         return os.getpid()
@@ -196,14 +189,12 @@ class KernelService:
             for pid in self.observer.tree.pids:
                 send_signal(pid, signal.SIGKILL)
         elif self._kernel and self._oom_score:
-            _set_oom_score(self._kernel, self._oom_score)
+            set_oom_score(self._kernel, self._oom_score)
 
     def _has_died(self) -> bool:
         """Whether there is a death of the child kernel's whose findings no successor has fetched."""
         observer = self.observer
-        return bool(
-            observer and (observer.killing or any(death.pid == self._kernel for death in observer.deaths))
-        )
+        return bool(observer and (observer.killing or self._kernel in (d.pid for d in observer.deaths)))
 
     def _observe(self, pid: int, limits: Limits, ignored: Collection[int], options: int) -> LineSampler:
         if self.observer:
@@ -227,7 +218,7 @@ class KernelService:
             return
         newest = self.standbys.all[-1]
         if len(self.standbys.all) > 1:
-            _set_oom_score(newest.pid, self._oom_score)
+            set_oom_score(newest.pid, self._oom_score)
         if self.observer and isinstance(tree := self.observer.tree, KernelTree):
             tree.ignore([newest.pid])
             tree.origin, tree.earlier = self.standbys.all[0].pid, self.standbys.all[0].earlier
@@ -237,13 +228,16 @@ class KernelService:
             self._freezer.release(pid)
 
     def _take_over(self, returncode: int) -> None:
+        log("child kernel %s has ended with status %s", self._kernel, returncode)
         if self.session and self._returncode is None:
             self._returncode, self._answer_due = returncode, float("inf")
             self.session.end()
             observer = self.session.observer
             observer.killing = True
             own = (death for death in observer.deaths if death.pid == self._kernel)
-            self._culprit = next((t.tid for death in own for t in death.scene.threads if t.culprit), None)
+            self._culprit = next(
+                (t.tid for death in own for t in death.observation.threads if t.culprit), None
+            )
         self._kernel = self.standbys.take_over(self._culprit, self._may_rewind and not self._interrupts) or 0
 
     def _interrupt(self, delivered: bool) -> None:
@@ -278,8 +272,3 @@ class KernelService:
     def _pause(self) -> None:
         time.sleep(0.002)
         self._handle_stops()
-
-
-def _set_oom_score(pid: int, score: str) -> None:
-    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
-        file.write(os.fsencode(score))

@@ -9,9 +9,10 @@ import re
 import time
 from dataclasses import replace
 
+from ..common.logs import log
 from ..report import StopReason, Thread
 from .agent.channels import Query
-from .findings import Event, Findings, Progress, Scene, Stalled
+from .findings import Event, Findings, Observation, Progress, Stalled
 from .limits import Limits
 from .memory.ceiling import Ceiling
 from .memory.gpu import GpuMeter
@@ -19,7 +20,7 @@ from .memory.recorder import Recorder
 from .observer import Observer
 from .stall import StallClock
 
-_SURVEY_GAP = 0.5
+_REFRESH_GAP = 0.5
 _FIRST_PROGRESS = 2.0
 _PROGRESS_GAP = 1.0
 _SIGKILL = 9
@@ -34,14 +35,14 @@ class Session:
         self._command = self._tree.table.command(self._tree.root)
         self._recorder = Recorder(self._tree, ceiling, gpu, limits.memory)
         self._stall = StallClock(self._tree, observer.pollers)
-        self._scene = Scene()
+        self._observation = Observation()
         self._stopped_by: StopReason | None = None
         self.is_started = self._stall_shown = False
         self._running_since: float | None = None
         self._time_spent = 0.0
         self._ended: float | None = None
         now = self._recorder.began
-        self._survey_due, self._progress_due = now + _SURVEY_GAP, now + _FIRST_PROGRESS
+        self._refresh_due, self._progress_due = now + _REFRESH_GAP, now + _FIRST_PROGRESS
         self.due = now + self._recorder.interval  # When to tick next.
         self._recorder.sample()
 
@@ -71,10 +72,11 @@ class Session:
     def snapshot(self) -> None:
         if self._ended is None:
             self._tree.refresh()
-            self._scene = self.observer.look(Query())
+            self._observation = self.observer.look(Query())
 
     def stop(self, reason: StopReason) -> None:
         if self._ended is None:
+            log("stopping process %s: %s", self._tree.root, reason)
             self._stopped_by = reason
             self._tree.refresh()
             self.end()
@@ -86,8 +88,8 @@ class Session:
                 wants_copy=not self._recorder.is_at_ceiling,
                 save_devices=reason != "interrupt",
             )
-            scene = self.observer.look(question)
-            self._scene = scene if scene.threads else self._scene
+            observation = self.observer.look(question)
+            self._observation = observation if observation.threads else self._observation
         self.kill()
 
     def kill(self) -> list[str]:
@@ -109,15 +111,15 @@ class Session:
         now = time.monotonic()
         if now < self.due:
             return []
-        if now >= self._survey_due:
-            self._survey_due = now + _SURVEY_GAP
+        if now >= self._refresh_due:
+            self._refresh_due = now + _REFRESH_GAP
             self._tree.refresh()
             self._stall.check(self._recorder.gpu.is_busy(self._tree.pids), self.observer.positions())
         self.sample()
         if reason := self._limit_reached():
             self.stop(reason)
             return []
-        self.due = now + (self._recorder.interval if self._tree.table.quick else _SURVEY_GAP / 2)
+        self.due = now + (self._recorder.interval if self._tree.table.quick else _REFRESH_GAP / 2)
         return [*self._progress(now), *self._stall_note()]
 
     def finish(self, returncode: int | None) -> Findings:
@@ -131,7 +133,7 @@ class Session:
             memory=self._recorder.memory(killed=-_SIGKILL in codes or bool(self.observer.untraced)),
             duration=round((self._ended or 0) - self._recorder.began, 4),
             stopped_by=self._stopped_by,
-            scene=self._scene,
+            observation=self._observation,
             deaths=deaths,
             notices=(*self.observer.notices, *self._recorder.notices()),
             untraced=self.observer.untraced,

@@ -18,7 +18,7 @@ from typing import Any
 from ..common.channel import Channel
 from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..common.processes import process_table
 from ..common.processes.tree import ProcessTree, send_signal
 from ..common.protocol import WATCH
@@ -31,8 +31,7 @@ from .memory.ceiling import Ceiling
 from .memory.gpu import GpuMeter
 from .observer import Observer
 from .session import Session
-from .stacks.blame import blame
-from .stacks.tidy import sample_with_source, tidy, with_waits
+from .stacks.tidy import sample_with_source, stuck_threads
 
 PATIENCE = 30.0  # A monitor that is silent for this long is taken for dead.
 _TOUCH_GAP = 0.05
@@ -54,6 +53,7 @@ def start_monitor(control: int, environment: Mapping[str, str]) -> int:
             env={name: value for name, value in environment.items() if name not in _NOT_FOR_MONITOR},
             start_new_session=True,
         )
+    log("started monitor %s", process.pid)
     process.returncode = 0  # It is collected by its pid.
     return process.pid
 
@@ -136,7 +136,7 @@ def for_user(event: Event, child: int | None) -> Event:
     """Add what only a process that has the cells' source can."""
     if isinstance(event, Progress):
         return replace(event, sample=sample_with_source(event.sample))
-    return replace(event, threads=blame(with_waits(tidy(event.threads, child))))
+    return replace(event, threads=stuck_threads(event.threads, child))
 
 
 class Watch:
@@ -151,12 +151,8 @@ class Watch:
         ticket: Ticket,
         fds: tuple[int, ...],
     ) -> None:
-        self.ticket = ticket
-        self.fds = fds
-        self._monitor = monitor
-        self._limits = limits
-        self._link = link
-        self._channels = channels
+        self.ticket, self.fds = ticket, fds
+        self._monitor, self._limits, self._link, self._channels = monitor, limits, link, channels
         self._session: Session | None = None
         self._child: int | None = None
         self._started: float | None = None
@@ -170,20 +166,20 @@ class Watch:
         if self._link:
             self._ask("attach", pid, self._limits, os.getpid())
         else:
-            self._take_over()
+            self._watch_locally()
 
     def start(self) -> None:
         self._started = time.monotonic()
-        self._tell("start")
+        self._notify("start")
 
     def touch(self) -> None:
         if (now := time.monotonic()) - self._touched > _TOUCH_GAP:
             self._touched = now
-            self._tell("touch")
+            self._notify("touch")
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
-        self._tell("pause", paused)
+        self._notify("pause", paused)
 
     def lift_limits(self) -> None:
         """Returns once the session knows, since the child goes on to allocate at once."""
@@ -191,7 +187,7 @@ class Watch:
         self._ask("lift_limits")
 
     def expect_exit(self) -> None:
-        self._tell("expect_exit")
+        self._notify("expect_exit")
 
     def snapshot(self) -> None:
         self._ask("snapshot")
@@ -210,7 +206,7 @@ class Watch:
         except TimeoutError:
             pass
         except EOFError:
-            self._take_over()
+            self._watch_locally()
         events, self._events = self._events + (self._session.tick() if self._session else []), []
         return [for_user(event, self._child) for event in events]
 
@@ -231,7 +227,7 @@ class Watch:
             self._ask("finish", None)
             self._close()
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _notify(self, method: str, *arguments: Any) -> None:
         if self._link:
             with suppress(OSError):  # The next `events` finds that it is gone.
                 self._link.send((method, arguments, None))
@@ -250,17 +246,18 @@ class Watch:
                         return message[1]
                     self._keep(message)
             except TimeoutError:
+                log("the monitor did not answer %s in time, so it is killed", method)
                 self._monitor.kill()
-                self._take_over()
+                self._watch_locally()
             except (EOFError, OSError):
-                self._take_over()
+                self._watch_locally()
         return getattr(self._session, method)(*arguments) if self._session and method != "attach" else None
 
     def _keep(self, message: Any) -> None:
         if isinstance(message, (Progress, Stalled)):
             self._events.append(message)
 
-    def _take_over(self) -> None:
+    def _watch_locally(self) -> None:
         if self._link:
             self._link.close()
             self._link = None
@@ -271,9 +268,9 @@ class Watch:
             limits = replace(limits, timeout=limits.timeout - (time.monotonic() - self._started))
         reason = MONITOR_DIED if sys.platform == "linux" else NO_MONITOR
         observer = Observer(ProcessTree(self._child, process_table()), self._channels, reason)
-        self._session = Session(
-            limits, observer, Ceiling.find(), GpuMeter(os.getpid(), True, limits.visible_gpus)
-        )
+        log("watching process %s from here, since there is no monitor", self._child)
+        gpu = GpuMeter(os.getpid(), True, limits.visible_gpus)
+        self._session = Session(limits, observer, Ceiling.find(), gpu)
         if self._started is not None:
             self._session.start()
             self._session.pause(self._paused)

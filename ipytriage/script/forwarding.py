@@ -17,9 +17,9 @@ _SPREAD = 0.2  # Whoever signals every process of a job is given this many secon
 
 
 class Forwarder:
-    """A signal does not say whether it was sent to one process or to many, so a witness is asked.
+    """A signal does not say whether it was sent to one process or to many, so a sentinel is asked.
 
-    The witness is an idle process in the same group, whose pid nobody was given. A signal that is pending there too
+    The sentinel is an idle process in the same group, whose pid nobody was given. A signal that is pending there too
     went to the group or to every process, and so the script has had it.
     """
 
@@ -29,7 +29,7 @@ class Forwarder:
         self._asked_to_stop = False
         self.line, theirs = socket.socketpair()
         with theirs:
-            self._witness = fork(lambda: _witness(theirs))
+            self._sentinel = fork(lambda: _sentinel(theirs))
 
     def tick(self) -> None:
         self._collect()
@@ -51,9 +51,9 @@ class Forwarder:
 
     def close(self) -> None:
         self.line.close()
-        send_signal(self._witness, signal.SIGKILL)
+        send_signal(self._sentinel, signal.SIGKILL)
         with suppress(ChildProcessError):
-            os.waitpid(self._witness, 0)
+            os.waitpid(self._sentinel, 0)
 
     def _collect(self) -> None:
         while pending := signal.sigpending() - {signal.SIGCHLD}:
@@ -72,7 +72,7 @@ class Forwarder:
         return False
 
 
-def _witness(line: socket.socket) -> None:
+def _sentinel(line: socket.socket) -> None:
     close_all_but(line.fileno())
     os.closerange(1, 3)
     while asked := line.recv(1):

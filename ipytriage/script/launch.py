@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from ..common.channel import Channel
 from ..common.commands import python_command
-from ..common.logs import suppress
+from ..common.logs import log, log_problem, set_role, suppress
 from ..monitor.agent.channels import Ticket, open_channels
 from ..monitor.agent.script import ScriptJob
 from ..monitor.findings import Event
@@ -20,7 +20,7 @@ from ..monitor.limits import Limits
 from ..report import Report
 from .forwarding import Forwarder, exit_like
 from .output import ScriptOutput
-from .processes import above_the_scripts, close_all_but, detach
+from .processes import close_all_but, detach, move_to_high_number
 from .watcher import ScriptProcess, Watcher, exit_status
 
 _POSIX = sys.platform != "win32"
@@ -41,37 +41,41 @@ def run_script(
         raise ValueError("Name a script to run, like `ipytriage run train.py`.")
     if argv[0] not in ("-m", "-") and not os.path.exists(argv[0]):
         raise FileNotFoundError(f"There is no script {argv[0]!r}. Give the path of a Python file.")
+    if (problem := log_problem()) and sys.stderr:
+        print(f"ipytriage: {problem}", file=sys.stderr, flush=True)
     blocked, ignores_children = _hold_signals()
     _fill_closed_streams()
-    stands_aside = limits.trace and _can_stand_aside()
+    is_detached = limits.trace and _can_detach_watcher()
     output = ScriptOutput()
     channels, fds, dump_path = open_channels()
     ours, theirs = socket.socketpair()
-    handle, *handed = map(above_the_scripts, (theirs.detach(), *fds))
+    handle, *handed = map(move_to_high_number, (theirs.detach(), *fds))
     command = [*python_command("monitor.agent.script", handle), *argv]
     link, pid = Channel(ours), os.getpid()
 
     def watch(script: ScriptProcess) -> int:
+        set_role("watcher")
+        log("watching script %s, %s", script.pid, "from another session" if is_detached else "as its parent")
         close_all_but(
             report_fd, link.fileno(), channels.dump, channels.pipe, *output.descriptors, *script.descriptors
         )
         ticket = Ticket(os.getpid(), dump_path, protects_kernel=False)
-        job = ScriptJob(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not stands_aside)
+        job = ScriptJob(tuple(argv), ticket, tuple(handed), blocked, ignores_children, not is_detached)
         report, returncode = Watcher(script, link, channels, output, limits).run(job, on_event)
         on_report(report)
         return exit_status(report.stopped_by, returncode)
 
-    if stands_aside:
+    if is_detached:
         detach(lambda: watch(_process(pid, None)))
         for stream, inlet in output.inlets.items():
             os.dup2(inlet, stream)
-        os.execve(sys.executable, command, _first_environment())
+        os.execve(sys.executable, command, _original_environment())
     child = subprocess.Popen(
         command,
         stdout=output.inlets.get(1),
         stderr=output.inlets.get(2),
         close_fds=False,
-        env=_first_environment(),
+        env=_original_environment(),
     )
     status = watch(_process(child, Forwarder(child.pid) if _POSIX else None))
     if dump_path:
@@ -89,12 +93,12 @@ def _process(script: int | subprocess.Popen[bytes], forwarder: Forwarder | None)
     return LinuxProcess(script, forwarder)
 
 
-def _can_stand_aside() -> bool:
+def _can_detach_watcher() -> bool:
     if sys.platform != "linux":
         return False
-    from .tracing import can_stand_aside
+    from .tracing import can_detach_watcher
 
-    return can_stand_aside()
+    return can_detach_watcher()
 
 
 def _hold_signals() -> tuple[frozenset[int], bool]:
@@ -116,7 +120,7 @@ def _fill_closed_streams() -> None:
     os.close(fd)
 
 
-def _first_environment() -> Mapping[str, str]:
+def _original_environment() -> Mapping[str, str]:
     """The variables as they were before this interpreter, in the C locale, added LC_CTYPE to them."""
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))

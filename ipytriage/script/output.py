@@ -24,7 +24,7 @@ from .relay import KEPT_BYTES, StderrRelay, open_ends
 REPORT_START, REPORT_END = "ipytriage: report of rank", "ipytriage: end of the report of rank"
 _REPORT = re.compile(rf"^{REPORT_START} (\d+)$.*?(^{REPORT_END} \1$|\Z)", re.MULTILINE | re.DOTALL)
 _KEPT_LINES = 200
-_IN_MODIFY = 2
+IN_MODIFY = 2
 
 
 class ScriptOutput:
@@ -50,7 +50,7 @@ class ScriptOutput:
     def notice_writes(self, pid: int) -> None:
         """Unlike a copy of the descriptor, inotify does not keep a pipe open."""
         if sys.platform == "linux" and (fd := (libc := ctypes.CDLL(None)).inotify_init1(os.O_NONBLOCK)) >= 0:
-            found = [libc.inotify_add_watch(fd, b"/proc/%d/fd/%d" % (pid, n), _IN_MODIFY) for n in (1, 2)]
+            found = [libc.inotify_add_watch(fd, b"/proc/%d/fd/%d" % (pid, n), IN_MODIFY) for n in (1, 2)]
             self._writes = fd if max(found) >= 0 else None
 
     def may_have_grown(self) -> bool:
@@ -66,7 +66,7 @@ class ScriptOutput:
 
     def catch_up(self) -> bytes:
         """Wait until the relay has passed on all that was written so far. Returns the end of that."""
-        with suppress(OSError, EOFError):
+        with suppress(EOFError):
             if self._relay:
                 self._relay.send(None)
                 return bytes(self._relay.receive())

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from ..common.logs import suppress
+from ..common.logs import log_exception, suppress
 
 _FIRST_OWN_DESCRIPTOR = 900  # select() takes none above 1023, so the table is seldom smaller than that.
 
@@ -19,7 +19,8 @@ def fork(work: Callable[[], object]) -> int:
     try:
         work()
         os._exit(0)
-    except Exception:
+    except Exception as error:
+        log_exception(error)
         traceback.print_exc()
     finally:
         os._exit(1)
@@ -36,7 +37,7 @@ def detach(work: Callable[[], object]) -> None:
         raise OSError("No process could be started to watch the script. Raise `ulimit -u`.")
 
 
-def above_the_scripts(fd: int) -> int:
+def move_to_high_number(fd: int) -> int:
     """Make a descriptor inheritable, at a number that the script's own files and `dup2` calls will not want."""
     if sys.platform == "win32":
         os.set_handle_inheritable(fd, True)

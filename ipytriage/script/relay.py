@@ -10,7 +10,7 @@ import select
 import sys
 
 from ..common.channel import Channel
-from ..common.logs import suppress
+from ..common.logs import set_role, suppress
 from ..common.terminal import terminal_like
 from .processes import close_all_but
 
@@ -42,6 +42,7 @@ class StderrRelay:
         self._modes = termios.tcgetattr(outlet) if os.isatty(2) else None
 
     def run(self) -> None:
+        set_role("relay")
         close_all_but(self._outlet, self._watcher.fileno())
         os.set_blocking(self._outlet, False)
         poller = select.poll()
@@ -66,7 +67,7 @@ class StderrRelay:
             self._watcher.receive()
             self._copy()
             self._watcher.send(self._tail)
-        except (EOFError, OSError):
+        except EOFError:
             return False
         return True
 

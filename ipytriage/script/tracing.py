@@ -10,15 +10,15 @@ import time
 
 from ..common.logs import suppress
 from ..common.maps import read_maps
-from ..common.processes.procfs import number_after, read_text, thread_ids
+from ..common.processes.procfs import process_of, thread_ids
+from ..common.syscalls import PR_GET_CHILD_SUBREAPER, libc
 from ..monitor.agent.arming import allow_tracing
 from ..monitor.agent.channels import Channels
 from ..monitor.limits import Limits
 from ..monitor.observer import Observer
 from ..monitor.stacks.python_reader import checked_layout
 from ..monitor.tracer import ptrace, registers
-from ..monitor.tracer.handlers import syscall_instruction
-from ..monitor.tracer.inject import EVERY_SIGNAL
+from ..monitor.tracer.inject import EVERY_SIGNAL, Tracee, syscall_instruction
 from ..monitor.tracer.threads import PtraceStop, Stops
 from ..monitor.tracer.tree_tracer import Tracer, observe
 from .forwarding import Forwarder
@@ -26,19 +26,17 @@ from .output import ScriptOutput
 from .processes import fork
 from .watcher import ScriptProcess, ScriptSession, ScriptTree, exit_status
 
-_PR_GET_CHILD_SUBREAPER = 37
-_EXIT_GROUP = 231
 _SNAPSHOT_GAP = 1.0
 
 
-def can_stand_aside() -> bool:
+def can_detach_watcher() -> bool:
     """Whether this process can become the script, with a watcher that is neither its parent nor its child."""
     adopts_orphans, pid = ctypes.c_int(), os.getpid()
-    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts_orphans), 0, 0, 0)
+    libc().prctl(PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts_orphans), 0, 0, 0)
     if pid == 1 or adopts_orphans or not registers.SUPPORTED:
         return False
     allow_tracing(pid)  # That includes its descendants.
-    trial = fork(lambda: os._exit(not ptrace.request(ptrace.SEIZE, pid)))
+    trial = fork(lambda: os._exit(not ptrace.request(ptrace.PTRACE_SEIZE, pid)))
     return os.waitpid(trial, 0)[1] == 0
 
 
@@ -51,7 +49,7 @@ class _ScriptStops(Stops):
         self.returncode: int | None = None
 
     def _wait(self, options: int) -> PtraceStop | None:
-        options |= ptrace.ALL_THREADS
+        options |= ptrace.WALL
         found = os.waitid(os.P_ALL, 0, options | os.WEXITED | os.WSTOPPED | os.WNOWAIT)
         if found is None:
             return None
@@ -60,7 +58,7 @@ class _ScriptStops(Stops):
             raise ChildProcessError("the script has ended")
         # SIGKILL may have ended it since, and so this asks for nothing but what was seen.
         wanted = os.WSTOPPED if found.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED) else os.WEXITED
-        if not (taken := os.waitid(os.P_PID, found.si_pid, ptrace.ALL_THREADS | os.WNOHANG | wanted)):
+        if not (taken := os.waitid(os.P_PID, found.si_pid, ptrace.WALL | os.WNOHANG | wanted)):
             return self._wait(options)
         return PtraceStop(taken.si_pid, taken.si_status << 8 | 0x7F if wanted == os.WSTOPPED else 0)
 
@@ -83,17 +81,17 @@ class _TracedTree(ScriptTree):
     def _make_exit(self, status: int) -> None:
         instruction = syscall_instruction(self.root, read_maps(self.root))
         held = self._stops.hold(thread_ids(self.root))
-        for tid in thread_ids(self.root) if instruction else ():
+        if instruction is None:
+            return
+        for tid in thread_ids(self.root):
             # A thread that is stopped inside a system call would overwrite our call's number with its result.
-            if tid in held and held[tid].event not in (0, ptrace.STOPPED):
+            if tid in held and held[tid].event not in (0, ptrace.PTRACE_EVENT_STOP):
                 continue
             with suppress(OSError):
-                call = registers.read(tid)
-                call.rip, call.rax, call.orig_rax, call.rdi = instruction, _EXIT_GROUP, -1, status
-                registers.write(tid, call)
+                Tracee(tid, self._stops, registers.read(tid), instruction, 0).prepare("exit_group", [status])
                 registers.write_signal_mask(tid, EVERY_SIGNAL)
                 self._stops.take(tid)
-                ptrace.request(ptrace.CONTINUE, tid)
+                ptrace.request(ptrace.PTRACE_CONT, tid)
                 self._stops.await_exit(tid, patience=5)
                 return
 
@@ -105,7 +103,7 @@ class LinuxProcess(ScriptProcess):
         self._tracer: Tracer | None = None
         self._is_suspended = False
         self._snapshot_due = 0.0
-        self._put_off: int | None = None  # The thread whose SIGINT is on its way again.
+        self._delayed: int | None = None  # The thread whose SIGINT is on its way again.
         checked_layout()
 
     def observe(self, channels: Channels, limits: Limits) -> Observer:
@@ -139,32 +137,32 @@ class LinuxProcess(ScriptProcess):
             return
         pid = stop.tid
         if not stop.is_end:
-            pid = number_after("Tgid", read_text(f"/proc/{stop.tid}/status")) or pid
+            pid = process_of(stop.tid)
             if pid not in self._tracer.tree.members:  # A new process may stop before its parent tells of it.
                 self._tracer.tree.add(pid)
-        if pid == self.pid and stop.signal == signal.SIGINT and self._look_before(stop, session):
+        if pid == self.pid and stop.signal == signal.SIGINT and self._delay_interrupt(stop, session):
             return
         if stop.signal == signal.SIGWINCH:
             output.catch_up()  # The relay's terminal has the new size before the script asks for it.
         self._tracer.handle(stop, pid)
-        if stop.tid == self.pid and stop.event == ptrace.STOPPED:
+        if stop.tid == self.pid and stop.event == ptrace.PTRACE_EVENT_STOP:
             was_suspended, self._is_suspended = self._is_suspended, not stop.is_interrupt
             if self._is_suspended and not was_suspended:
                 self._suspended(os.WSTOPSIG(stop.status), session)
             elif was_suspended and not self._is_suspended:
                 session.pause(False)
 
-    def _look_before(self, stop: PtraceStop, session: ScriptSession) -> bool:
+    def _delay_interrupt(self, stop: PtraceStop, session: ScriptSession) -> bool:
         """Put Ctrl-C off until the stacks are read, for the report if it ends the script. Returns whether it did."""
-        if stop.tid == self._put_off:
-            self._put_off = None
+        if stop.tid == self._delayed:
+            self._delayed = None
             return False
         if time.monotonic() < self._snapshot_due or not registers.SUPPORTED:
             return False
         with suppress(OSError):
             registers.read_unnoticed(stop.tid)
-        ptrace.request(ptrace.CONTINUE, stop.tid)
+        ptrace.request(ptrace.PTRACE_CONT, stop.tid)
         session.snapshot()
         ptrace.signal_thread(self.pid, stop.tid, signal.SIGINT)
-        self._put_off, self._snapshot_due = stop.tid, time.monotonic() + _SNAPSHOT_GAP
+        self._delayed, self._snapshot_due = stop.tid, time.monotonic() + _SNAPSHOT_GAP
         return True

@@ -140,7 +140,7 @@ class Watcher:
         return _of_script(report, job.argv, self._output.is_file), script.returncode
 
     def _start(self, job: ScriptJob) -> ScriptSession:
-        with suppress(EOFError, OSError):  # It died while starting, which the report tells.
+        with suppress(EOFError):  # It died while starting, which the report tells.
             self._link.send(job)
             self._link.receive()
         observer = self._script.observe(self._channels, self._limits)
@@ -149,8 +149,7 @@ class Watcher:
         self._script.attach(session)
         self._output.notice_writes(self._script.pid)
         session.start()
-        with suppress(OSError):
-            self._link.send(GO)
+        self._link.send(GO)
         return session
 
     def _tick(self, session: Session, on_event: Callable[[Event], None]) -> None:
@@ -173,9 +172,8 @@ class Watcher:
     def _conclude(self, returncode: int, findings: Findings) -> Report:
         pid, raised = self._script.pid, self._ending.raised if self._ending else None
         # A library's exit() while Python shuts down still ends the script with its own status.
-        completed = self._ending is not None and (
-            raised is not None or returncode in (0, _FLUSH_FAILED) or returncode < 0
-        )
+        is_own_status = raised is not None or returncode in (0, _FLUSH_FAILED) or returncode < 0
+        completed = self._ending is not None and is_own_status
         # The handler is gone once Python has shut down in good order, or has given way to another program.
         if self._ending is None and returncode >= 0 and DUMP_SIGNAL:
             completed = process_table().catches(pid, DUMP_SIGNAL) is False

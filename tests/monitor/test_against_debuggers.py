@@ -10,7 +10,7 @@ import pytest
 
 from ipytriage.common.processes.procfs import thread_ids
 from ipytriage.monitor.tracer import ptrace
-from ipytriage.monitor.tracer.process_stacks import portray
+from ipytriage.monitor.tracer.process_stacks import read_stacks
 from ipytriage.monitor.tracer.threads import FAULTS, Stops
 
 from ..support.cases import ZOO, load_case
@@ -35,7 +35,7 @@ for thread in gdb.selected_inferior().threads():
 
 @pytest.fixture
 def stopped_at_its_fault(tmp_path, name):
-    """The process's id, and our portrait of it. It is left stopped for another tool to look at."""
+    """The process's id, and our stacks of it. It is left stopped for another tool to look at."""
     case = load_case("zoo", name)
     (tmp_path / "case.py").write_text(f"{case.source('setup')}\n{ALLOW_TRACING}{case.source('isolate')}")
     options = {"env": user_environment(TMPDIR=tmp_path), "preexec_fn": cap_resources, "bufsize": 0}
@@ -49,15 +49,15 @@ def stopped_at_its_fault(tmp_path, name):
             ptrace.seize(tid)
         process.stdin.write(b"\n")
         while not (fault := next((stop for stop in stops if stop.signal in FAULTS or stop.resume()), None)):
-            os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WEXITED | os.WNOWAIT | ptrace.ALL_THREADS)
+            os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WEXITED | os.WNOWAIT | ptrace.WALL)
         held = [fault.tid]
         while others := set(thread_ids(pid)) - set(held):  # One may start another before it is held.
             held += stops.hold(others)
-        portrait = portray(pid, held, {}, fault.tid)
+        stacks = read_stacks(pid, held, {}, fault.tid)
         for tid in held:  # Each takes this signal before it can run another instruction.
             ptrace.signal_thread(pid, tid, signal.SIGSTOP)
-            ptrace.request(ptrace.DETACH, tid)
-        yield pid, portrait
+            ptrace.request(ptrace.PTRACE_DETACH, tid)
+        yield pid, stacks
     finally:
         process.kill()
         process.communicate(timeout=30)  # pytest's own limit is off once a test has failed.
@@ -65,8 +65,8 @@ def stopped_at_its_fault(tmp_path, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_frames(stopped_at_its_fault, tmp_path):
-    pid, portrait = stopped_at_its_fault
-    culprit = next(thread for thread in portrait.threads if thread.culprit)
+    pid, stacks = stopped_at_its_fault
+    culprit = next(thread for thread in stacks.threads if thread.culprit)
 
     listing = subprocess.run(
         [sys.executable, "-m", "pystack", "remote", "--no-block", "--no-color", str(pid)],
@@ -81,7 +81,7 @@ def test_the_same_frames(stopped_at_its_fault, tmp_path):
         thread.tid: [
             (frame.file, str(frame.line), frame.function) for frame in thread.frames if frame.kind == "python"
         ][::-1]
-        for thread in portrait.threads
+        for thread in stacks.threads
     }
     assert theirs, listing.stderr
     assert {tid: ours[tid] for tid in theirs} == theirs

@@ -81,9 +81,9 @@ def test_the_limit_stops_a_cell_and_shows_where(kernel, backend):
 
 
 def test_ten_hours_keep_few_samples_and_every_peak():
-    timeline, dice = Timeline(), random.Random(0)
+    timeline, rng = Timeline(), random.Random(0)
     for step in range(72_000):
-        timeline.add(Sample(step / 2, 10**9 if step == 31_337 else dice.randrange(10**6)))
+        timeline.add(Sample(step / 2, 10**9 if step == 31_337 else rng.randrange(10**6)))
     assert len(timeline.samples()) < 500
     assert Sample(31_337 / 2, 10**9) in timeline.samples()
 

@@ -1,6 +1,5 @@
 """A truncated, garbled or stripped library, or a smashed stack, gives less and never an exception."""
 
-import contextlib
 import ctypes
 import os
 import random
@@ -12,10 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipytriage.common.maps import read_maps
-from ipytriage.monitor.native.cfi import find_rule
-from ipytriage.monitor.native.cursor import MalformedError
+from ipytriage.monitor.native.dwarf import MalformedError, evaluate, find_rule
 from ipytriage.monitor.native.elf import embedded_symbols, function_names, read_header
-from ipytriage.monitor.native.expressions import evaluate
 from ipytriage.monitor.native.images import Images
 from ipytriage.monitor.native.machine import AARCH64, PC, THIS, X86_64
 from ipytriage.monitor.native.memory import RemoteMemory
@@ -66,10 +63,10 @@ def test_a_stripped_library_has_rules_and_no_wrong_names(library, tmp_path):
 @given(seed=st.integers(), cut=st.floats(0, 3))
 def test_a_damaged_library(library, seed, cut):
     path, symbols = library
-    data, dice = bytearray(path.read_bytes()), random.Random(seed)
+    data, rng = bytearray(path.read_bytes()), random.Random(seed)
     meaningful = [index for index, byte in enumerate(data) if byte]
-    for index in dice.sample(meaningful, dice.choice([1, 10, 100])):
-        data[index] = dice.choice([0, 255, dice.randrange(256)])
+    for index in rng.sample(meaningful, rng.choice([1, 10, 100])):
+        data[index] = rng.choice([0, 255, rng.randrange(256)])
     start, name = describe(bytes(data[: int(len(data) * cut)]), symbols["shown"] + 1)
     assert not start or start <= symbols["shown"] + 1
     assert name is None or isinstance(name, str)
@@ -91,13 +88,13 @@ def test_an_expression_that_realigns_the_stack():
 @QUICK
 @given(seed=st.integers(), machine=st.sampled_from([X86_64, AARCH64]))
 def test_a_stack_of_rubbish_ends(seed, machine):
-    dice, memory = random.Random(seed), RemoteMemory(os.getpid())
+    rng, memory = random.Random(seed), RemoteMemory(os.getpid())
     images, stack = Images(os.getpid(), read_maps(os.getpid()), memory), (ctypes.c_uint64 * 400)()
-    code = [dice.randrange(part.start, part.end) for part in images.maps.code()[:30]]
+    code = [rng.randrange(part.start, part.end) for part in images.maps.code()[:30]]
     stack[:] = [
-        dice.choice([dice.choice(code), ctypes.addressof(stack) + 8 * dice.randrange(400), 0]) for _ in stack
+        rng.choice([rng.choice(code), ctypes.addressof(stack) + 8 * rng.randrange(400), 0]) for _ in stack
     ]
-    registers = dict.fromkeys(THIS.places | machine.places, ctypes.addressof(stack)) | {PC: dice.choice(code)}
+    registers = dict.fromkeys(THIS.places | machine.places, ctypes.addressof(stack)) | {PC: rng.choice(code)}
     assert 1 <= len(unwind(registers, machine, images, memory)) < 5000
     interpreter = Interpreter.of(images.maps, memory)
     assert len(interpreter.runs(PythonThread(ctypes.addressof(stack), 0, 0, False))) < 5000
@@ -117,7 +114,7 @@ def test_code_that_is_freed_while_it_is_read_gives_no_garbage():
     with subprocess.Popen([sys.executable, "-c", CHURN], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
-            with contextlib.closing(RemoteMemory(process.pid)) as memory:
+            with RemoteMemory(process.pid) as memory:
                 first = Interpreter.of(read_maps(process.pid), memory)
                 looks = (first.again() for _ in range(10_000))
                 files = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from ..logs import suppress
 from .base import ProcessEntry, ProcessTable, Resident, Shares
 
 # A post-mortem copy bears this name. It outlives the tree that it came from, so the table leaves it out.
@@ -49,6 +50,16 @@ def thread_ids(pid: int) -> list[int]:
         return sorted(int(name) for name in os.listdir(f"/proc/{pid}/task"))
     except OSError:
         return []
+
+
+def process_of(tid: int) -> int:
+    """The process to which a thread belongs. A thread that has gone is taken for a process of its own."""
+    return number_after("Tgid", read_text(f"/proc/{tid}/status")) or tid
+
+
+def set_oom_score(pid: int | str, score: str) -> None:
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+        file.write(os.fsencode(score))
 
 
 def thread_times(pid: int) -> dict[int, float]:

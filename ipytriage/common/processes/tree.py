@@ -12,7 +12,7 @@ from ..logs import suppress
 from .base import ProcessEntry, ProcessTable
 
 # These remove the shared memory of a dead process, and then end by themselves.
-_JANITOR = re.compile(r"resource_tracker import main|torch_shm_manager")
+_CLEANUP_COMMAND = re.compile(r"resource_tracker import main|torch_shm_manager")
 _KILL_ROUNDS = 5
 
 
@@ -84,7 +84,7 @@ class ProcessTree:
 
 
 def is_janitor(command: str) -> bool:
-    return bool(_JANITOR.search(command))
+    return bool(_CLEANUP_COMMAND.search(command))
 
 
 def send_signal(pid: int, number: int) -> bool:

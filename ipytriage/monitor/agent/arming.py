@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import os
 import sys
 from collections.abc import Sequence
 
-from ...common.logs import suppress
+from ...common.processes.procfs import set_oom_score
+from ...common.syscalls import PR_SET_PTRACER, OwnSyscalls
 from . import allocator, query_handler
 from .channels import DUMP_SIGNAL, Sender, Ticket
-
-_PR_SET_PTRACER = 0x59616D61
 
 
 def arm(ticket: Ticket, fds: Sequence[int], copier: query_handler.Copier | None = None) -> None:
@@ -40,10 +38,9 @@ def arm(ticket: Ticket, fds: Sequence[int], copier: query_handler.Copier | None 
 
 def allow_tracing(monitor: int) -> None:
     """Yama lets only ancestors trace, unless the process names another. Without Yama this fails."""
-    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (monitor, 0, 0, 0)))
+    OwnSyscalls()("prctl", PR_SET_PTRACER, monitor, 0, 0, 0)
 
 
 def volunteer_for_oom_kill() -> None:
     """If the system must kill for memory, let it be this process and not the kernel."""
-    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(b"1000")
+    set_oom_score("self", "1000")

@@ -13,7 +13,7 @@ from typing import Any
 from ...common.syscalls import libc
 from .summaries import is_library_instance
 
-_MS_ASYNC = 1
+MS_ASYNC = 1
 _LONGEST_CHAIN = 20
 
 
@@ -93,5 +93,5 @@ def is_mapped(addresses: range) -> bool:
     start = addresses.start - addresses.start % mmap.PAGESIZE
     if sys.platform != "linux" or not addresses:
         return True
-    failed = libc().msync(ctypes.c_size_t(start), ctypes.c_size_t(addresses.stop - start), _MS_ASYNC)
+    failed = libc().msync(ctypes.c_size_t(start), ctypes.c_size_t(addresses.stop - start), MS_ASYNC)
     return not (failed and ctypes.get_errno() == errno.ENOMEM)

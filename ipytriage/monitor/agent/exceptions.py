@@ -12,13 +12,13 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...common.logs import suppress
+from ...common.logs import log, suppress
 from ...common.maps import read_maps
 from ...common.recursion import fold
 from ...common.user_code import is_user_file
 from ...report import ExceptionInfo, Frame, Library, Thread
 from ..environment import relevant_variables
-from ..findings import Raised, Scene
+from ..findings import Observation, Raised
 from .holders import DEVICES, HOST, Census
 from .summaries import summarize_locals
 
@@ -47,7 +47,7 @@ def describe_exception(exception: BaseException, namespace: Mapping[str, Any]) -
     libraries = tuple(Library(path) for path in read_maps(os.getpid()).libraries())
     return Raised(
         info,
-        Scene((thread,), libraries, relevant_variables(os.environ), holders=holders),
+        Observation((thread,), libraries, relevant_variables(os.environ), holders=holders),
         census.tensors() if census and on_gpu else (),
         *_descriptors(),
     )
@@ -70,7 +70,8 @@ def _causes(exception: BaseException) -> Iterator[BaseException]:
 def _message(exception: BaseException) -> str:
     try:
         text = str(exception)
-    except Exception:  # The user's own __str__.
+    except Exception as error:  # The user's own `__str__` has failed.
+        log("str() of the exception raised %s", type(error).__name__)
         return "<str() failed>"
     half = _LONGEST_MESSAGE // 2
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} … {text[-half:]}"

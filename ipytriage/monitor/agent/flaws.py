@@ -18,8 +18,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...common.logs import log_exception
 from ...common.maps import read_maps
 from ...common.user_code import is_user_file
+from ...compat.cpython_stdlib import FUNCTION_POINTER_BASE, POINTER_BASE
+from ...compat.torch_inspection import MODULE_TABLES, SUBMODULE_TABLE, coo_indices
 from ...report import Flaw, FlawKind, Frame
 from . import source
 from .buffers import Buffer, buffer_of, is_dense_tensor, is_mapped
@@ -32,7 +35,7 @@ _NEAR = 2**16  # A bad pointer faults within this many bytes of where it points.
 _PAGE = 4096
 _LOW_BITS = 2**32 - 1
 # A value has these from the moment that it is made. It can get any other later.
-_INBORN = ("cut-pointer", "read-only", "strides", "sparse", "empty")
+_FIXED_AT_CREATION = ("cut-pointer", "read-only", "strides", "sparse", "empty")
 _COLLECTING = (list, set, collections.deque)  # An empty one whose method is called is about to be filled.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
@@ -68,7 +71,7 @@ def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterat
                 broken.add(name)
                 count += 1
                 flaw = Flaw(found[0], name, found[1], found[2])
-                yield replace(flaw, made_by=_maker(flaw, own, address))
+                yield replace(flaw, made_by=_origin(flaw, own, address))
     if frames[0] is own:
         yield from itertools.islice(_lost_callbacks(own), 1)
 
@@ -80,7 +83,7 @@ def _lost_callbacks(frame: types.FrameType) -> Iterator[Flaw]:
         if isinstance(node, ast.Call):
             return ast.unparse(node.func).endswith("FUNCTYPE")
         kind = source.evaluate(node, frame)
-        return isinstance(kind, type) and issubclass(kind, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+        return isinstance(kind, type) and issubclass(kind, FUNCTION_POINTER_BASE)
 
     for file in source.user_files([frame.f_code.co_filename]):
         for call in source.unkept_calls(file):
@@ -95,7 +98,8 @@ def try_check(
 ) -> Found | None:
     try:
         return check(value, address)
-    except Exception:  # A half-built or exotic object must not cost the other values.
+    except Exception as error:  # A half-built or exotic object must not cost the other values.
+        log_exception(error)
         return None
 
 
@@ -129,17 +133,19 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _weights(name: str, module: Any) -> Iterator[tuple[str, Any]]:
     for key, value in vars(module).items():
-        if key in source.MODULE_TABLES:
+        if key in MODULE_TABLES:
             for inner, part in value.items():
                 path = f"{name}[{inner}]" if inner.isdigit() else f"{name}.{inner}"
-                yield from _weights(path, part) if key == "_modules" and part is not None else [(path, part)]
+                yield from (
+                    _weights(path, part) if key == SUBMODULE_TABLE and part is not None else [(path, part)]
+                )
         elif is_library_instance(value, "torch", "Tensor"):
             yield f"{name}.{key}", value
 
 
-def _maker(flaw: Flaw, frame: types.FrameType, address: int | None) -> Frame | None:
+def _origin(flaw: Flaw, frame: types.FrameType, address: int | None) -> Frame | None:
     """Follows the assignments back, for as long as a value that they read has the same flaw."""
-    name, made = flaw.name if flaw.kind in _INBORN and flaw.name.isidentifier() else None, None
+    name, made = flaw.name if flaw.kind in _FIXED_AT_CREATION and flaw.name.isidentifier() else None, None
     seen = set()
     while name and name not in seen and (binding := source.only_binding(name, frame)):
         seen.add(name)
@@ -166,7 +172,7 @@ def memory_flaw(value: Any, address: int | None) -> Found | None:
         return _buffer_flaw(buffer, getattr(value, "is_cpu", True), address)
     if type(value) is int:
         return _pointer_flaw(value, address) if address is not None else None
-    if isinstance(value, (ctypes.c_void_p, ctypes._Pointer)):
+    if isinstance(value, (ctypes.c_void_p, POINTER_BASE)):
         return _pointer_flaw(ctypes.c_void_p.from_buffer(value).value or 0, address)
     return None
 
@@ -219,11 +225,8 @@ def _unmapped(start: int, at_fault: bool) -> Found:
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing and at_fault else None
     if parent and read_maps(parent.pid).at(start):
-        return (
-            "not-inherited",
-            "points at memory that the parent process has, and this worker does not",
-            at_fault,
-        )
+        detail = "points at memory that the parent process has, and this worker does not"
+        return "not-inherited", detail, at_fault
     return "stale", "points at memory that has been freed or unmapped", at_fault
 
 
@@ -250,11 +253,8 @@ def data_flaw(value: Any, address: int | None) -> Found | None:
     if array.dtype.kind == "c":
         array = array.real
     if array.dtype.kind == "i" and array.itemsize >= 4 and array.min() == -(2 ** (8 * array.itemsize - 1)):
-        return (
-            "nan",
-            "holds the most negative integer, which is what NaN and inf become when they are cast",
-            False,
-        )
+        detail = "holds the most negative integer, which is what NaN and inf become when they are cast"
+        return "nan", detail, False
     if array.dtype.kind != "f":
         return None
     low, high = float(array.min()), float(array.max())
@@ -269,14 +269,14 @@ def as_array(value: Any) -> Any:
     if numpy and is_dense_tensor(value) and value.is_cpu and not value.is_quantized:
         torch, value = sys.modules["torch"], value.detach()
         if value.dtype == torch.bfloat16:  # It is the upper half of a float32.
-            return (_thinned(value.view(torch.int16).numpy()).astype("i4") << 16).view("f4")
+            return (_sampled_rows(value.view(torch.int16).numpy()).astype("i4") << 16).view("f4")
         value = value.numpy()
     if not numpy or not is_library_instance(value, "numpy", "ndarray") or not value.size:
         return None
-    return _thinned(numpy.ndarray.view(value, numpy.ndarray)) if value.dtype.kind in "iufc" else None
+    return _sampled_rows(numpy.ndarray.view(value, numpy.ndarray)) if value.dtype.kind in "iufc" else None
 
 
-def _thinned(array: Any) -> Any:
+def _sampled_rows(array: Any) -> Any:
     return array[:: -(-array.nbytes // _MOST_READ)] if array.nbytes > _MOST_READ else array
 
 
@@ -300,7 +300,7 @@ def _sparse_detail(matrix: Any) -> str | None:
 def _torch_indices(matrix: Any) -> list[tuple[str, Any, int]]:
     layout = str(matrix.layout).rpartition("_")[2]
     if layout == "coo":
-        rows = matrix._indices()
+        rows = coo_indices(matrix)
         return [(f"indices of dimension {n}", rows[n], matrix.shape[n]) for n in range(matrix.sparse_dim())]
     by_row = layout.endswith("r")
     starts = matrix.crow_indices() if by_row else matrix.ccol_indices()

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...common.logs import suppress
+from ...compat.torch_inspection import saved_tensors
 from ...report import Holder, LiveTensor
 from . import source
 from .buffers import is_dense_tensor, root_of
@@ -41,6 +42,9 @@ class _Tally:
     tensors: float = 0
     largest_tensor: str = ""
     parts: dict[str, tuple[_Tally, Any]] = field(default_factory=dict)
+
+    def describe_tensors(self) -> str:
+        return f"{self.tensors:.0f} tensors, the largest " * (self.tensors > 1) + self.largest_tensor
 
 
 class Census:
@@ -89,15 +93,8 @@ class Census:
 
     def tensors(self) -> tuple[LiveTensor, ...]:
         """A model or a list counts as one, with its total."""
-        return tuple(
-            LiveTensor(
-                name,
-                int(t.size),
-                f"{t.tensors:.0f} tensors, the largest " * (t.tensors > 1) + t.largest_tensor,
-            )
-            for name, t, _ in self._tallies[:_MOST_SHOWN]
-            if t.tensors
-        )
+        shown = ((name, tally) for name, tally, _ in self._tallies[:_MOST_SHOWN] if tally.tensors)
+        return tuple(LiveTensor(name, int(tally.size), tally.describe_tensors()) for name, tally in shown)
 
     def _count_variable(self, value: Any) -> _Tally:
         self._deadline = min(time.monotonic() + _SECONDS_EACH, self._last_deadline)
@@ -151,9 +148,8 @@ class Census:
         if not self._on_host:
             return 0
         if is_library_instance(value, "numpy", "ndarray"):
-            is_counted_at_root = is_library_instance(
-                root := root_of(value), "numpy", "ndarray"
-            ) or _is_tensor(root)
+            root = root_of(value)
+            is_counted_at_root = is_library_instance(root, "numpy", "ndarray") or _is_tensor(root)
             is_file = type(root).__name__ == "mmap" or type(root) in (bytes, bytearray)
             return int(value.nbytes) if value is root or not (is_counted_at_root or is_file) else 0
         library = str(type(value).__module__).partition(".")[0]
@@ -199,39 +195,22 @@ def _named_parts(value: Any) -> dict[str, Any]:
     if _is_shared(value) or _is_tensor(value):
         return {}
     if issubclass(type(value), dict):
-        is_record = dict.__len__(value) <= 20 and all(
-            type(key) is str and key.isidentifier() for key in value
-        )
+        is_record = dict.__len__(value) <= 20 and all(type(k) is str and k.isidentifier() for k in value)
         return {f"[{key!r}]": item for key, item in dict.items(value)} if is_record else {}
     attributes = inspect.getattr_static(value, "__dict__", None)
     if type(attributes) is not types.GetSetDescriptorType:
         return {}
-    return {
-        f".{key}": item for key, item in attributes.__get__(value).items() if not str(key).startswith("_")
-    }
+    return {f".{k}": item for k, item in attributes.__get__(value).items() if not str(k).startswith("_")}
 
 
 def _inside(value: Any) -> Sequence[Any]:
     if _is_tensor(value):
         return [value.grad_fn, value.grad if value.is_leaf else None]
     if _is_node(value):
-        return [*(node for node, _ in value.next_functions), *_saved_by(value)]
+        return [*(node for node, _ in value.next_functions), *saved_tensors(value)]
     if is_library_instance(value, "numpy", "ndarray"):
         return value.ravel() if value.dtype == object and value.flags.forc else [root_of(value)]
     return value if type(value) in (list, tuple) else gc.get_referents(value)
-
-
-def _saved_by(node: Any) -> Iterator[Any]:
-    """Unpacking a saved tensor can run a hook, and a checkpoint's hook runs the whole forward pass again."""
-    for name in dir(type(node)):
-        if name.startswith("_raw_saved_"):
-            with suppress(RuntimeError):  # The backward pass has freed it.
-                saved = getattr(node, name)
-                for one in saved if isinstance(saved, tuple) else [saved]:
-                    if hasattr(one, "data"):
-                        yield one.data
-                    elif not getattr(one, "unpack_hook", None):
-                        yield getattr(node, name.removeprefix("_raw"))
 
 
 def _is_shared(value: Any) -> bool:

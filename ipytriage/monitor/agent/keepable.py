@@ -12,7 +12,7 @@ from .summaries import is_definition, is_library_instance, summarize
 
 _MOST_SHOWN = 8
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_BOUND, _ADDED_TO, _STATEFUL = 1, 2, 3
+_STATEFUL = source.ADDS + 1
 
 
 def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) -> dict[str, str]:
@@ -27,26 +27,19 @@ def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) ->
             value = variables.get(name)
             if value is None or name.startswith("_") or name == "self" or is_definition(value):
                 continue
-            is_stateful = hasattr(type(value), "load_state_dict") or is_library_instance(
-                value, "torch.nn", "Parameter"
-            )
+            is_parameter = is_library_instance(value, "torch.nn", "Parameter")
+            is_stateful = is_parameter or hasattr(type(value), "load_state_dict")
             rank = _STATEFUL if is_stateful else source.fills(statement.node, name)
             is_counter = isinstance(statement.node, ast.For) and type(value) is int
             if is_top_level and is_counter and name in source.targets(statement.node):
-                rank = _ADDED_TO
+                rank = source.ADDS
             # A constant is quicker to type again, and what a loop binds lasts only for one turn.
-            if rank == _BOUND and (
-                name not in namespace or not is_top_level or statement.in_loop or type(value) in _PLAIN
-            ):
-                continue
-            ranks[name] = max(rank, ranks.get(name, 0))
+            lasts = name in namespace and is_top_level and not statement.in_loop
+            if rank != source.BINDS or (lasts and type(value) not in _PLAIN):
+                ranks[name] = max(rank, ranks.get(name, 0))
     # A function's parameter is often a global variable under another name.
     own = {id(value) for name, value in namespace.items() if name in ranks}
-    names = (
-        name
-        for name in sorted(ranks)
-        if ranks[name] and (name in namespace or id(variables[name]) not in own)
-    )
+    names = (n for n in sorted(ranks) if ranks[n] and (n in namespace or id(variables[n]) not in own))
     best = sorted(names, key=lambda name: -ranks[name])[:_MOST_SHOWN]
     # A loop's counter is worth keeping only with its work.
     if all(type(variables[name]) is int for name in best):

@@ -45,8 +45,8 @@ def _lock_use(frames: list[types.FrameType]) -> LockUse:
         if not is_user_file(frame.f_code.co_filename) and depth > _LIBRARY_DEPTH:
             continue
         for node, is_current in _acquisitions(frame):
-            lock = _as_lock(evaluate(node, frame))
-            if lock is None or not repr(lock).startswith("<locked"):
+            lock = evaluate(node, frame)
+            if type(lock) not in _LOCK_TYPES or not repr(lock).startswith("<locked"):
                 continue
             if is_current and depth == 0:
                 # In `with a, b:` the last one that is locked stands for the one that it waits for.
@@ -55,12 +55,6 @@ def _lock_use(frames: list[types.FrameType]) -> LockUse:
             else:
                 use.held.append(lock)
     return use
-
-
-def owner_ident(lock: Any) -> int | None:
-    """An RLock does know its owner, and tells it in its repr."""
-    _, found, rest = repr(lock).partition(" owner=")
-    return int(rest.split()[0]) if found else None
 
 
 def _acquisitions(frame: types.FrameType) -> Iterator[tuple[ast.expr, bool]]:
@@ -80,7 +74,3 @@ def _acquisitions(frame: types.FrameType) -> Iterator[tuple[ast.expr, bool]]:
         elif method == "release":
             acquired.pop((ast.unparse(target), False), None)
     yield from ((target, is_current) for (_, is_current), target in acquired.items())
-
-
-def _as_lock(value: Any) -> Any:
-    return value if type(value) in _LOCK_TYPES else None

@@ -21,7 +21,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.logs import suppress
+from ...common.syscalls import libc
 from ...common.user_code import is_own_file, is_user_file, starts_process
+from ...compat.cpython_stdlib import keep_forever, lock_owner, thread_names
 from ...report import Flaw, Holder, Wait, to_json
 from ..environment import relevant_variables
 from ..native import arenas
@@ -29,10 +31,10 @@ from .channels import ANSWERED_SIGNAL, QUERY_SIGNAL, Query, Sender
 from .flaws import find_flaws
 from .holders import HOST, Census
 from .keepable import keepable
-from .locks import LockUse, lock_uses, owner_ident
+from .locks import LockUse, lock_uses
 from .summaries import summarize_locals
 
-_SA_ONSTACK, _SA_RESTART = 0x08000000, 0x10000000
+SA_ONSTACK, SA_RESTART = 0x08000000, 0x10000000
 _STACK_SIZE = 2**23  # A post-mortem copy's debugger runs on it too.
 _MOST_FRAMES = 200
 _MOST_FRAMES_WITH_LOCALS = 10
@@ -70,7 +72,7 @@ class QueryAnswer:
     is_whole: bool = False
 
 
-class _Action(ctypes.Structure):
+class _SigAction(ctypes.Structure):
     _fields_ = (
         ("handler", _Handler),
         ("mask", ctypes.c_ulong * 16),
@@ -79,34 +81,33 @@ class _Action(ctypes.Structure):
     )
 
 
-class _Stack(ctypes.Structure):
+class _SignalStack(ctypes.Structure):
     _fields_ = (("start", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 
 def has_handler(number: int) -> bool:
     """Whether this process handles a signal. `signal.getsignal` does not know of handlers that native code set."""
-    action = _Action()
-    ctypes.CDLL(None).sigaction(number, None, ctypes.byref(action))
+    action = _SigAction()
+    libc().sigaction(number, None, ctypes.byref(action))
     return (ctypes.cast(action.handler, ctypes.c_void_p).value or 0) > signal.SIG_IGN
 
 
 def install(sender: Sender, copier: Copier | None = None) -> None:
-    libc = ctypes.CDLL(None)
     arenas.layout()  # It is cached now, while the heap is whole.
     # After a stack overflow the handler needs another stack, and faulthandler's is too small for Python.
     stack = mmap.mmap(-1, _STACK_SIZE, flags=mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(stack))
-    libc.sigaltstack(ctypes.byref(_Stack(start, 0, _STACK_SIZE)), None)
+    libc().sigaltstack(ctypes.byref(_SignalStack(start, 0, _STACK_SIZE)), None)
     answers = _answers(sender, copier)
     next(answers)
     handler = _Handler(answers.send)
-    action = _Action(handler=handler, flags=_SA_ONSTACK | _SA_RESTART)
+    action = _SigAction(handler=handler, flags=SA_ONSTACK | SA_RESTART)
     # Python would run their handlers inside this one, where what they raise is lost.
     for number in (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGURG):
         action.mask[0] |= 1 << number - 1
-    libc.sigaction(QUERY_SIGNAL, ctypes.byref(action), None)
+    libc().sigaction(QUERY_SIGNAL, ctypes.byref(action), None)
     for kept in (stack, handler):  # The handler stays installed while the interpreter shuts down.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        keep_forever(kept)
 
 
 def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None]:
@@ -144,14 +145,16 @@ def _answer(sender: Sender, question: Query, copier: Copier | None) -> None:
         stacks = {ident: _frames(top) for ident, top in sys._current_frames().items()}
         send(threads=_threads(stacks), rank=_rank(), variables=relevant_variables(os.environ))
         if question.is_final:
-            _look_closer(stacks, question, copier, send)
+            _answer_details(stacks, question, copier, send)
     finally:
         sys.setswitchinterval(interval)
         if collecting:
             gc.enable()
 
 
-def _look_closer(stacks: Stacks, question: Query, copier: Copier | None, send: Callable[..., None]) -> None:
+def _answer_details(
+    stacks: Stacks, question: Query, copier: Copier | None, send: Callable[..., None]
+) -> None:
     working = [frames for _, frames in sorted(stacks.items(), key=lambda item: item[0] != question.ident)]
     working = [frames for frames in working if _users(frames)]
     if not working:
@@ -172,8 +175,7 @@ def _look_closer(stacks: Stacks, question: Query, copier: Copier | None, send: C
 
 
 def _threads(stacks: Stacks) -> tuple[ThreadAnswer, ...]:
-    names = {thread.ident: thread.name for thread in list(getattr(threading, "_active", {}).values())}
-    uses = lock_uses(stacks)
+    names, uses = thread_names(), lock_uses(stacks)
     return tuple(
         ThreadAnswer(ident, names.get(ident), _user_frames(frames), _join(frames) or _lock(ident, uses))
         for ident, frames in stacks.items()
@@ -213,7 +215,7 @@ def _lock(ident: int, uses: dict[int, LockUse]) -> Wait | None:
     if use is None or use.wanted is None:
         return None
     holders = (other for other in sorted(uses, key=ident.__eq__) if use.wanted in uses[other].held)
-    return Wait("lock", use.wanted_name, owner_ident(use.wanted) or next(holders, None))
+    return Wait("lock", use.wanted_name, lock_owner(use.wanted) or next(holders, None))
 
 
 def _rank() -> int | None:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
-import importlib.machinery
 import marshal
 import os
 import pkgutil
-import runpy
 import signal
 import sys
 import types
 from dataclasses import dataclass
+from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
 
 from ...common.channel import Channel
-from ...common.logs import suppress
+from ...common.logs import set_role, suppress
+from ...common.syscalls import PR_SET_PDEATHSIG, OwnSyscalls
 from ...common.user_code import is_own_file
+from ...compat.cpython_stdlib import module_runner
 from ..findings import Raised
 from .arming import arm
 from .channels import Ticket
 from .exceptions import describe_exception
 
 ARMED, GO = "armed", "go"
-_PR_SET_PDEATHSIG = 1
 _PYC_HEADER = 16
 
 
@@ -45,12 +44,13 @@ class ScriptEnded:
 
 
 def main(handle: int) -> None:
+    set_role("script")
     link = Channel.adopt(handle)
     job: ScriptJob = link.receive()
     if job.ends_with_parent and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        OwnSyscalls()("prctl", PR_SET_PDEATHSIG, signal.SIGKILL)
     arm(job.ticket, job.fds)
-    with suppress(EOFError, OSError):  # The script runs even if its watcher has gone.
+    with suppress(EOFError):  # The script runs even if its watcher has gone.
         link.send(ARMED)
         link.receive()
     namespace, pid, raised = vars(sys.modules["__main__"]), os.getpid(), None
@@ -75,7 +75,7 @@ def main(handle: int) -> None:
 
 
 def _execute(argv: tuple[str, ...], namespace: dict[str, object]) -> None:
-    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python` itself calls.
+    run_module = module_runner()
     sys.orig_argv[1:], sys.argv = argv, list(argv)
     if argv[0] == "-m":
         del sys.argv[1]
@@ -90,18 +90,14 @@ def _execute(argv: tuple[str, ...], namespace: dict[str, object]) -> None:
         run_module("__main__", alter_argv=False)
     else:
         _search_first(os.path.dirname(os.path.realpath(path) if os.path.isfile(path) else path))
-        machinery, is_compiled = importlib.machinery, path.endswith(".pyc")
-        loader = (machinery.SourcelessFileLoader if is_compiled else machinery.SourceFileLoader)(
-            "__main__", path
-        )
+        is_compiled = path.endswith(".pyc")
+        loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
         namespace.update(__file__=path, __loader__=loader, __cached__=None)
         data = loader.get_data(path)
-        code = (
-            marshal.loads(data[_PYC_HEADER:])
-            if is_compiled
-            else compile(data, path, "exec", dont_inherit=True)
-        )
-        exec(code, namespace)
+        if is_compiled:
+            exec(marshal.loads(data[_PYC_HEADER:]), namespace)
+        else:
+            exec(compile(data, path, "exec", dont_inherit=True), namespace)
 
 
 def _search_first(folder: str, always: bool = False) -> None:
@@ -112,17 +108,15 @@ def _search_first(folder: str, always: bool = False) -> None:
     names, package = list(sys.modules), __name__.partition(".")[0]
     # Those before `site` came with the interpreter's start. Built-in and frozen ones are never looked for.
     ours = names[names.index("site") + 1 :]
-    shadowed = {name for name in ours if "." not in name and _is_shadowed(sys.modules[name], folder)} - {
-        package
-    }
+    shadowed = {name for name in ours if "." not in name and _is_shadowed(sys.modules[name], folder)}
     for name in ours:
-        if name.partition(".")[0] in shadowed:
+        if name.partition(".")[0] in shadowed - {package}:
             del sys.modules[name]
 
 
 def _is_shadowed(module: types.ModuleType, folder: str) -> bool:
     spec = getattr(module, "__spec__", None)
-    found = spec and spec.has_location and importlib.machinery.PathFinder.find_spec(spec.name, [folder])
+    found = spec and spec.has_location and PathFinder.find_spec(spec.name, [folder])
     return bool(found and found.origin)
 
 

@@ -18,8 +18,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common.user_code import is_user_file
+from ...compat.torch_inspection import MODULE_TABLES
 from ...report import Frame
 
+BINDS, ADDS = 1, 2  # What a statement can do to a variable, in order of strength.
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PATHS = (ast.Name, ast.Attribute, ast.Subscript)
@@ -28,7 +30,6 @@ _ADDING = frozenset(
 )
 _ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # They write nothing.
 _MAGIC = re.compile(r"^(\s*)(?:%timei?t? +(?!-)|(?:\w+ *= *)?[%!].*)")
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # Where a torch module keeps its attributes.
 
 
 @dataclass(frozen=True)
@@ -284,7 +285,7 @@ def unkept_calls(file: str) -> Iterator[ast.Call]:
 
 
 def fills(node: ast.stmt, name: str) -> int:
-    """2 if the statement adds to what has this name, 1 if it binds it, and otherwise 0."""
+    """Return ADDS if the statement adds to what has this name, BINDS if it binds the name, and otherwise 0."""
 
     def is_named(expression: ast.AST) -> bool:
         while isinstance(expression, ast.Subscript) and getattr(expression.slice, "value", None) != name:
@@ -294,20 +295,14 @@ def fills(node: ast.stmt, name: str) -> int:
 
     match node:
         case ast.AugAssign(target) if is_named(target):
-            return 2
-        case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value) if is_named(
-            target
-        ):
-            is_item = isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) != name
-            return (
-                2
-                if is_item or any(ast.unparse(part) == ast.unparse(target) for part in ast.walk(value))
-                else 1
-            )
+            return ADDS
+        case ast.Assign([one, *_], value) | ast.AnnAssign(one, _, ast.expr() as value) if is_named(one):
+            is_item = isinstance(one, ast.Subscript) and getattr(one.slice, "value", None) != name
+            return ADDS if is_item or ast.unparse(one) in map(ast.unparse, ast.walk(value)) else BINDS
         case ast.Expr() | ast.Assign() | ast.Return():
             methods = (call.func for call in ast.walk(node) if isinstance(call, ast.Call))
             adding = (one.value for one in methods if isinstance(one, ast.Attribute) and one.attr in _ADDING)
-            return 2 if any(map(is_named, adding)) else int(name in targets(node))
+            return ADDS if any(map(is_named, adding)) else BINDS if name in targets(node) else 0
     return 0
 
 

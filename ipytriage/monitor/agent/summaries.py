@@ -11,6 +11,9 @@ import sys
 import types
 from typing import Any
 
+from ...common.logs import log_exception
+from ...compat.cpython_stdlib import POINTER_BASE
+
 _MOST_VARIABLES = 30
 _LONGEST_TEXT = 60
 _LONGEST_PATH = 200
@@ -50,7 +53,8 @@ def summarize(value: Any, nested: bool = False, name: str = "") -> str:
         return "(hidden)"
     try:
         return _summarize(value, nested)
-    except Exception:  # A half-built or exotic object must not cost the other variables.
+    except Exception as error:  # A half-built or exotic object must not cost the other variables.
+        log_exception(error)
         return type(value).__name__
 
 
@@ -75,7 +79,7 @@ def _summarize(value: Any, nested: bool) -> str:
             for key, item in dict.items(value)
         )
         return f"{{{', '.join(pairs)}}}"
-    if _is(value, (ctypes.c_void_p, ctypes._Pointer)):
+    if _is(value, (ctypes.c_void_p, POINTER_BASE)):
         return f"{kind.__name__}({ctypes.c_void_p.from_buffer(value).value or 0:#x})"
     if is_library_instance(value, "torch", "Tensor"):
         return _tensor(value)

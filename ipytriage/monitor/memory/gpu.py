@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from ...common.logs import suppress
+from ...common.logs import log, suppress
 from ...report import Device, GpuUse
 from ..agent.allocator import AllocatorReading
 from .nvml import Gpu, Nvml, NvmlError
@@ -32,6 +32,7 @@ def open_nvml() -> Nvml | NvmlError | None:
     try:
         return Nvml()
     except NvmlError as error:
+        log("NVML does not work: %s", error)
         return error
     except OSError:
         return None

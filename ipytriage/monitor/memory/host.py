@@ -72,9 +72,7 @@ class HostMeter:
             own = max(total - sum(found.private for found in shares.values()), child.private)
             shared = {pid: found.resident - found.private for pid, found in shares.items()}
             shared[self._child] = child.resident - own
-            if (
-                self._child in earlier
-            ):  # What it shares with a checkpoint's standby is still the cell's doing.
+            if self._child in earlier:  # Pages that it shares with a checkpoint's standby still count.
                 shared[self._child] = min(shared[self._child], self._shared.get(self._child, child.resident))
             self._shared.update(shared)
         cost = time.thread_time() - began

@@ -8,8 +8,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-_SUCCESS, _BUFFER_TOO_SMALL = 0, 7
-_FUNCTION_NOT_FOUND = 13
+NVML_SUCCESS, NVML_ERROR_INSUFFICIENT_SIZE, NVML_ERROR_FUNCTION_NOT_FOUND = 0, 7, 13
+NVML_DEVICE_MIG_ENABLE = 1
 _ERRORS = {
     1: "it was not initialised",
     2: "it refused an argument",
@@ -22,7 +22,7 @@ _ERRORS = {
     18: "the driver and its library are different versions",
     25: "the driver expects another version of a structure",
 }
-_MEMORY_V2 = 0x02000028
+_MEMORY_V2 = 0x02000028  # `nvmlMemory_v2`, which is the version and the size of `nvmlMemory_v2_t`.
 _ABSURD = 2**50  # Also covers 2**64 - 1, which stands for "unknown".
 _WIDEST_PROCESS_ENTRY = 32
 
@@ -73,7 +73,7 @@ class Nvml:
     def memory(self, gpu: Gpu) -> GpuMemory:
         handle = ctypes.c_void_p(gpu.handle)
         buffer = ctypes.create_string_buffer(struct.pack("I", _MEMORY_V2), 40)
-        if self._status("nvmlDeviceGetMemoryInfo_v2", handle, buffer) == _SUCCESS:
+        if self._status("nvmlDeviceGetMemoryInfo_v2", handle, buffer) == NVML_SUCCESS:
             total, _reserved, _free, used = struct.unpack_from("4Q", buffer, 8)
         else:
             self._call("nvmlDeviceGetMemoryInfo", handle, buffer)
@@ -100,11 +100,11 @@ class Nvml:
             count = ctypes.c_uint(room)
             buffer = ctypes.create_string_buffer(room * _WIDEST_PROCESS_ENTRY)
             code = self._status(function, ctypes.c_void_p(gpu.handle), ctypes.byref(count), buffer)
-            if code == _SUCCESS:
+            if code == NVML_SUCCESS:
                 offsets = range(0, min(count.value, room) * stride, stride)
                 entries = (struct.unpack_from("IQ", buffer, offset) for offset in offsets)
                 return {pid: _size(used) or None for pid, used in entries}
-            if code != _BUFFER_TOO_SMALL:
+            if code != NVML_ERROR_INSUFFICIENT_SIZE:
                 break
             room = min(count.value, 65536) + 16
         raise NvmlError(function, code)
@@ -113,7 +113,7 @@ class Nvml:
         device, mode, pending = ctypes.c_void_p(handle), ctypes.c_uint(), ctypes.c_uint()
         count = ctypes.c_uint()
         self._status("nvmlDeviceGetMigMode", device, ctypes.byref(mode), ctypes.byref(pending))
-        if mode.value == 1:
+        if mode.value == NVML_DEVICE_MIG_ENABLE:
             self._status("nvmlDeviceGetMaxMigDeviceCount", device, ctypes.byref(count))
         slots = {
             n: self._handle("nvmlDeviceGetMigDeviceHandleByIndex", device, n) for n in range(count.value)
@@ -122,7 +122,9 @@ class Nvml:
 
     def _handle(self, function: str, *arguments: Any) -> int | None:
         handle = ctypes.c_void_p()
-        return handle.value if self._status(function, *arguments, ctypes.byref(handle)) == _SUCCESS else None
+        return (
+            handle.value if self._status(function, *arguments, ctypes.byref(handle)) == NVML_SUCCESS else None
+        )
 
     def _number(self, function: str) -> int:
         number = ctypes.c_uint()
@@ -132,7 +134,7 @@ class Nvml:
     def _text(self, function: str, *arguments: Any) -> str | None:
         buffer = ctypes.create_string_buffer(96)
         code = self._status(function, *arguments, buffer, len(buffer))
-        return buffer.value.decode(errors="replace") if code == _SUCCESS else None
+        return buffer.value.decode(errors="replace") if code == NVML_SUCCESS else None
 
     def _call(self, function: str, *arguments: Any) -> None:
         if code := self._status(function, *arguments):
@@ -140,7 +142,7 @@ class Nvml:
 
     def _status(self, function: str, *arguments: Any) -> int:
         found = getattr(self._library, function, None)
-        return int(found(*arguments)) if found else _FUNCTION_NOT_FOUND
+        return int(found(*arguments)) if found else NVML_ERROR_FUNCTION_NOT_FOUND
 
 
 def _size(value: int) -> int | None:

@@ -87,11 +87,9 @@ class Recorder:
         return Memory(
             samples=self.timeline.samples(),
             limit=self.limit,
-            limit_source=None
-            if not self.limit
-            else "option"
-            if self._option_applies()
-            else self._ceiling.source,
+            limit_source=("option" if self._option_applies() else self._ceiling.source)
+            if self.limit
+            else None,
             devices=self.gpu.devices(),
             shm_limit=self._shm_limit,
             descriptor_limit=self._descriptor_limit,

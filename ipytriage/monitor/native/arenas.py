@@ -6,7 +6,6 @@ found is checked against them, so that with another allocator or layout nothing 
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -52,7 +51,7 @@ def layout() -> ArenaLayout | None:
     locate = libc()["__errno_location"]
     locate.restype = ctypes.c_size_t
     slots, own = [locate() // 8 * 8 + offset for offset in _NEAR_ERRNO], threading.get_ident()
-    with contextlib.closing(RemoteMemory(os.getpid())) as memory:
+    with RemoteMemory(os.getpid()) as memory:
         words = {slot: memory.word(slot) or 0 for slot in slots}
         for slot, word in words.items():
             if ring := _ring(memory, word):

@@ -8,7 +8,6 @@ breaks that. Blocks that have a mapping of their own, and Python's pools of smal
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -58,7 +57,7 @@ def heap_damage(seconds: float = _SECONDS) -> Damage | None:
         return None
     with (
         suppress(OSError),
-        contextlib.closing(RemoteMemory(os.getpid())) as memory,
+        RemoteMemory(os.getpid()) as memory,
         mmap.mmap(-1, _WINDOW) as window,
         memoryview(window) as view,
         view.cast("Q") as words,

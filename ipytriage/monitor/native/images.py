@@ -6,14 +6,15 @@ import ctypes
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ...common import rust
 from ...common.logs import suppress
 from ...common.maps import Mapping, Maps
+from ...common.syscalls import libc
 from ...report import Frame, Library
-from .cfi import Read, Rule, find_rule
+from .dwarf import Read, Rule, find_rule
 from .elf import Header, embedded_symbols, function_names, read_header
 from .memory import RemoteMemory
 
@@ -105,11 +106,8 @@ class Images:
             yield self._reader(mapping.start)
             return
         # A file that has been replaced would give wrong names. Only root can still open the old one.
-        paths = [
-            f"/proc/{self._pid}/map_files/{mapping.start:x}-{mapping.end:x}"
-            if mapping.deleted
-            else mapping.path
-        ]
+        original = f"/proc/{self._pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+        paths = [original if mapping.deleted else mapping.path]
         paths += [f"/usr/lib/debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
         for path in paths:
             with suppress(OSError), open(path, "rb", buffering=0) as file:
@@ -137,23 +135,21 @@ def _frame(pc: int, inside: int, image: Image | None) -> Frame:
 
 
 @functools.cache
-def _demangler() -> tuple[ctypes.CDLL, ctypes.CDLL] | None:
+def _cxa_demangle() -> Callable[..., int | None] | None:
     for name in ("libstdc++.so.6", "libc++abi.so.1"):
         with suppress(OSError):
-            library = ctypes.CDLL(name)
-            library.__cxa_demangle.restype = ctypes.c_void_p
-            return library, ctypes.CDLL(None)
+            function = ctypes.CDLL(name)["__cxa_demangle"]
+            function.restype = ctypes.c_void_p
+            return function
     return None
 
 
 def demangle(name: str | None) -> str | None:
     if name and (path := rust.demangle(name)):
         return path
-    if not name or not name.startswith("_Z") or not (libraries := _demangler()):
-        return name
-    address = libraries[0].__cxa_demangle(name.encode(), None, None, None)
-    if not address:
+    function = _cxa_demangle() if name and name.startswith("_Z") else None
+    if not (name and function and (address := function(name.encode(), None, None, None))):
         return name
     text = ctypes.string_at(address).decode(errors="replace")
-    libraries[1].free(ctypes.c_void_p(address))
+    libc().free(ctypes.c_void_p(address))
     return text

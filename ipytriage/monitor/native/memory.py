@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-PAGE = 4096
-_BLOCK = 16 * PAGE
+_BLOCK = 2**16
 _MOST_BLOCKS = 64
 
 
@@ -16,6 +15,12 @@ class RemoteMemory:
             self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         except OSError:
             self._fd = -1
+
+    def __enter__(self) -> RemoteMemory:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def read(self, address: int, size: int) -> bytes:
         try:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .cfi import REGISTER, SAVED, SAVED_BY, UNDEFINED, VALUE, Rule
-from .cursor import MalformedError
-from .expressions import evaluate
+from .dwarf import MalformedError, Rule
 from .images import Images
 from .machine import PC, Machine
 from .memory import RemoteMemory
@@ -15,10 +13,9 @@ Registers = dict[int, int]
 
 _MOST_FRAMES = 300_000
 _MOST_SIGNAL_FRAMES = 16
-_ARM_SIGRETURN = bytes.fromhex("681180d2010000d4")
-_ARM_SAVED_REGISTERS = (
-    312  # From the stack pointer: past siginfo, the head of ucontext and the fault's address.
-)
+_ARM_SIGRETURN = bytes.fromhex("681180d2010000d4")  # `mov x8, #__NR_rt_sigreturn` and `svc #0`.
+# In aarch64's `struct rt_sigframe`, the registers follow siginfo, the head of ucontext and the fault's address.
+_ARM_SAVED_REGISTERS = 312
 
 
 class Step(NamedTuple):
@@ -55,28 +52,7 @@ def unwind(registers: Registers, machine: Machine, images: Images, memory: Remot
 
 
 def _by_rule(rule: Rule, registers: Registers, machine: Machine, memory: RemoteMemory) -> Registers:
-    load = memory.stack_word
-    frame = (
-        evaluate(rule.expression, registers, load) if rule.expression else registers[rule.base] + rule.offset
-    )
-    caller = registers.copy()
-    caller[machine.sp] = frame
-    for register, (how, number, expression) in rule.registers.items():
-        if how == SAVED:
-            value = load(frame + number)
-        elif how == VALUE:
-            value = frame + number
-        elif how == REGISTER:
-            value = registers.get(number)
-        elif how == UNDEFINED:
-            value = None
-        else:
-            value = evaluate(expression, registers, load, frame)
-            value = load(value) if how == SAVED_BY else value
-        if value is None:
-            caller.pop(register, None)
-        else:
-            caller[register] = value
+    caller = rule.apply(registers, machine.sp, memory.stack_word)
     caller[PC] = caller.pop(rule.return_column) & machine.address_mask
     if machine.sp not in caller:
         raise MalformedError

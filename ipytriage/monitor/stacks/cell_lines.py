@@ -7,9 +7,9 @@ numbers. A report counts within the body, and keeps the difference in `cell_offs
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Callable
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from ...report import Cause, Frame, Report, Sample
@@ -45,21 +45,18 @@ def counted_in_body(report: Report, header: str, file: str | None = None) -> Rep
         if isinstance(value, tuple):
             return tuple(map(renumber, value))
         if isinstance(value, (Frame, Sample, Cause)):
-            return (
-                dataclasses.replace(_moved_up(value, above), file=file)
-                if value.file == report.cell_file
-                else value
-            )
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.replace(value, **{name: renumber(part) for name, part in vars(value).items()})
+            is_in_cell = value.file == report.cell_file
+            return replace(_moved_up(value, above), file=file) if is_in_cell else value
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{name: renumber(part) for name, part in vars(value).items()})
         return value
 
-    return dataclasses.replace(renumber(report), cell_file=file) if above and report.cell_file else report
+    return replace(renumber(report), cell_file=file) if above and report.cell_file else report
 
 
 def _moved_up(place: Frame | Sample | Cause, above: int) -> Frame | Sample | Cause:
     if isinstance(place, Frame) and place.context_start:
         start = max(place.context_start, above + 1)
         context = place.context[start - place.context_start :]
-        place = dataclasses.replace(place, context=context, context_start=start - above)
-    return dataclasses.replace(place, line=place.line - above if place.line and place.line > above else None)
+        place = replace(place, context=context, context_start=start - above)
+    return replace(place, line=place.line - above if place.line and place.line > above else None)

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import struct
 import sys
 import threading
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...common.logs import log
 from ...common.maps import Maps, address_in, read_maps
-from ...compat.cpython_layout import C_FRAMES, FRAME_SPAN, Layout, discover, drop_request_offsets
+from ...compat import cpython_layout as cpython
+from ...compat.checks import UnsupportedVersionError
+from ...compat.cpython_layout import C_FRAMES, Layout, word_at
 from ..native.memory import RemoteMemory
 
 _MOST_THREADS = 20_000
 _MOST_FRAMES = 300_000
 _LONGEST_TEXT, _LONGEST_TABLE = 4096, 2**22
-_ASCII_HEAD, _TEXT_HEAD, _BYTES_HEAD = (
-    sys.getsizeof("") - 1,
-    sys.getsizeof(chr(200) * 2) - 3,
-    sys.getsizeof(b"") - 1,
-)
-_CODE_SPAN = types.CodeType.__basicsize__
-_FLAGS_OFFSET, _IS_STRING = 168, 1 << 28  # `tp_flags`, and its bit for str and its subclasses.
-_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-_TRAMPOLINES = (
-    "<interpreter trampoline>",
-    "<shim>",
-    "__init__",
-)  # The files of the interpreter's own frames.
 
 
 class RemoteCode(NamedTuple):
@@ -59,10 +47,6 @@ class PythonThread:
     holds_gil: bool
 
 
-def _word(data: bytes, offset: int) -> int:
-    return int.from_bytes(data[offset : offset + 8], "little")
-
-
 class Interpreter:
     """One look at a process. Make another for the next, since code objects come and go."""
 
@@ -85,8 +69,8 @@ class Interpreter:
         interpreter = word(self._runtime + layout.interpreter)
         if not interpreter:
             return []
-        gil = (interpreter if layout.gil[0] else self._runtime) + layout.gil[1]
-        holder = word(gil) if word(gil + 8, 4) == 1 else None
+        gil = (interpreter if layout.gil_in_interpreter else self._runtime) + layout.gil_holder
+        holder = word(gil) if word(gil + cpython.GIL_LOCKED, 4) == 1 else None
         found: dict[int, PythonThread] = {}
         state = word(interpreter + layout.first_thread)
         while state and state not in found and len(found) < _MOST_THREADS:
@@ -98,7 +82,7 @@ class Interpreter:
     def drop_requests(self) -> list[int]:
         """The addresses of the bytes whose lowest bit asks the GIL's holder to drop it."""
         interpreter = self._memory.word(self._runtime + self._layout.interpreter) or 0
-        in_interpreter, in_thread = drop_request_offsets()
+        in_interpreter, in_thread = cpython.drop_request_offsets()
         found = [interpreter + offset for offset in in_interpreter]
         return found + [thread.state + offset for thread in self.threads() for offset in in_thread]
 
@@ -132,12 +116,11 @@ class Interpreter:
 
     def line(self, frame: PythonFrame) -> int | None:
         if frame not in self._lines:
-            size = self._memory.word(frame.code.line_table + 16) or 0
-            table = (
-                self._memory.read(frame.code.line_table + _BYTES_HEAD, size) if size < _LONGEST_TABLE else b""
-            )
+            address = frame.code.line_table
+            size = self._memory.word(address + cpython.OB_SIZE) or 0
+            table = self._memory.read(address + cpython.BYTES_HEAD, size) if size < _LONGEST_TABLE else b""
             # This interpreter is the same as the child's, so it can decode the table itself.
-            blank = _word.__code__.replace(co_linetable=table, co_firstlineno=frame.code.first_line)
+            blank = word_at.__code__.replace(co_linetable=table, co_firstlineno=frame.code.first_line)
             lines = (line for start, end, line in blank.co_lines() if start <= frame.instruction < end)
             self._lines[frame] = next(lines, None) if frame.instruction >= 0 else frame.code.first_line
         return self._lines[frame]
@@ -159,39 +142,39 @@ class Interpreter:
             address = memory.word(next(self._c_frames(thread), 0) + (C_FRAMES[1] or 0))
         while address and address not in seen and len(seen) < _MOST_FRAMES:
             seen.add(address)
-            data = memory.read(address, FRAME_SPAN)
-            at = _word(data, layout.code) & ~1
+            data = memory.read(address, cpython.FRAME_SPAN)
+            at = layout.code_of(data)
             code = self._codes[at] if at in self._codes else self._codes.setdefault(at, self._code(at))
-            if sys.version_info < (3, 11):
-                instruction = int.from_bytes(data[layout.instruction :][:4], "little", signed=True) * 2
+            if code and code.file not in cpython.TRAMPOLINE_FILES:
+                yield address, PythonFrame(code, layout.lasti_of(data))
             else:
-                instruction = _word(data, layout.instruction) - at - _CODE_SPAN
-            yield address, PythonFrame(code, instruction) if code and code.file not in _TRAMPOLINES else None
-            address = _word(data, layout.previous)
+                yield address, None
+            address = word_at(data, layout.previous)
 
     def _is_entry(self, address: int) -> bool:
-        return self._codes.get((self._memory.word(address + self._layout.code) or 0) & ~1) is None
+        return self._codes.get(self._layout.code_of(self._memory.read(address, cpython.FRAME_SPAN))) is None
 
     def _code(self, address: int) -> RemoteCode | None:
-        layout, data = self._layout, self._memory.read(address, _CODE_SPAN)
-        if len(data) < _CODE_SPAN or _word(data, 8) != self._runtime + layout.code_type:
+        layout, data = self._layout, self._memory.read(address, cpython.CODE_SPAN)
+        if (
+            len(data) < cpython.CODE_SPAN
+            or word_at(data, cpython.OB_TYPE) != self._runtime + layout.code_type
+        ):
             return None
         (first_line,) = struct.unpack_from("<i", data, layout.first_line)
-        file, name = (self._text(_word(data, offset)) for offset in (layout.filename, layout.name))
+        file, name = (self._text(word_at(data, offset)) for offset in (layout.filename, layout.name))
         if file is None or name is None:
             return None
-        return RemoteCode(file, name, max(first_line, 0), _word(data, layout.line_table))
+        return RemoteCode(file, name, max(first_line, 0), word_at(data, layout.line_table))
 
     def _text(self, address: int) -> str | None:
         """None if it is no string. A running process may have freed it, and put something else there."""
-        head = self._memory.read(address, _ASCII_HEAD)
-        kind = self._memory.word(_word(head, 8) + _FLAGS_OFFSET) if len(head) == _ASCII_HEAD else None
-        if not kind or not kind & _IS_STRING:
+        head = self._memory.read(address, cpython.ASCII_HEAD)
+        flags = self._memory.word(word_at(head, cpython.OB_TYPE) + cpython.TP_FLAGS) or 0
+        if len(head) < cpython.ASCII_HEAD or not flags & cpython.Py_TPFLAGS_UNICODE_SUBCLASS:
             return None
-        width, is_ascii = head[32] >> 2 & 7, head[32] & 0x40
-        size = min(_word(head, 16), _LONGEST_TEXT) * width
-        data = self._memory.read(address + (_ASCII_HEAD if is_ascii else _TEXT_HEAD), size)
-        text = data.decode(_ENCODINGS.get(width, "latin-1"), "replace")
+        offset, size, encoding = cpython.string_data(head, _LONGEST_TEXT)
+        text = self._memory.read(address + offset, size).decode(encoding, "replace")
         return None if "\0" in text else text
 
 
@@ -199,24 +182,18 @@ class Interpreter:
 def checked_layout() -> Layout | None:
     """The layout, if it reads this process's own stack as Python itself does."""
     try:
-        layout = discover()
-    except (ValueError, AttributeError):
+        layout = cpython.discover()
+    except UnsupportedVersionError:  # It has been logged, and reports fall back on faulthandler's frames.
         return None
     caller, tid, seen = sys._getframe(1), threading.get_native_id(), list[object]()
 
     def read() -> None:  # From another thread, since reading moves a thread's own stack.
         started.acquire()
-        with contextlib.closing(RemoteMemory(os.getpid())) as memory:
+        with RemoteMemory(os.getpid()) as memory:
             interpreter = Interpreter(layout, address_in(read_maps(os.getpid()), layout.runtime) or 0, memory)
-            runs = (
-                run
-                for thread in interpreter.threads()
-                if thread.tid == tid
-                for run, _ in interpreter.runs(thread)
-            )
-            seen.extend(
-                (frame.code.file, frame.code.name, interpreter.line(frame)) for run in runs for frame in run
-            )
+            own = (thread for thread in interpreter.threads() if thread.tid == tid)
+            frames = (frame for thread in own for run, _ in interpreter.runs(thread) for frame in run)
+            seen.extend((frame.code.file, frame.code.name, interpreter.line(frame)) for frame in frames)
         finished.release()
 
     started, finished = threading.Lock(), threading.Lock()
@@ -225,4 +202,7 @@ def checked_layout() -> Layout | None:
     threading.Thread(target=read, daemon=True).start()
     started.release()
     finished.acquire(timeout=10)
-    return layout if (caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno) in seen else None
+    if (caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno) in seen:
+        return layout
+    log("the interpreter's layout misreads this process's own stack, so it is not used")
+    return None

@@ -13,6 +13,10 @@ from ...report import Frame, Sample, Thread
 
 _CONTEXT = 3
 _RUNNERS = re.compile(r"[/\\](IPython|ipykernel|asyncio)[/\\]|runpy")
+# A thread in one of these waits for the work of another, which is the one to look at.
+_DELEGATING = ("join", "future", "worker", "process", "queue", "event", "pipe", "lock", "futex", "poll")
+# How much a wait says about a hang, most first. None is a thread that runs.
+_SUSPICIOUS = ("collective", "openmp", "gpu", "barrier", "lock", None)
 
 
 def tidy(threads: Iterable[Thread], child: int | None) -> tuple[Thread, ...]:
@@ -33,6 +37,11 @@ def with_waits(threads: Iterable[Thread]) -> tuple[Thread, ...]:
     return tuple(replace(thread, wait=wait_from_frames(thread)) for thread in threads)
 
 
+def stuck_threads(threads: Iterable[Thread], child: int | None) -> tuple[Thread, ...]:
+    """Prepare the threads of a tree that was stopped or has stalled, with the culprit first."""
+    return blame(with_waits(tidy(threads, child)))
+
+
 def sample_with_source(sample: Sample) -> Sample:
     if sample.file is None or sample.line is None:
         return sample
@@ -51,10 +60,8 @@ def _cut(frames: Sequence[Frame], is_main: bool, is_child: bool) -> Sequence[Fra
         for index, frame in enumerate(frames):
             if frame.function == "_bootstrap" and (frame.file or "").endswith("process.py"):
                 # The next Python frame tells a fork from a spawn.
-                starter = (
-                    n for n, outer in enumerate(frames[index + 1 :], index + 1) if outer.kind == "python"
-                )
-                return frames[: next(starter, index) + 1]
+                outer = (n for n in range(index + 1, len(frames)) if frames[n].kind == "python")
+                return frames[: next(outer, index) + 1]
     own = [index for index, frame in enumerate(frames) if is_own_file(frame.file)]
     if not own:
         return frames
@@ -89,3 +96,40 @@ def _with_source(frame: Frame) -> Frame:
     start = max(line - _CONTEXT, 1)
     context = tuple(text.rstrip() for text in lines[start - 1 : line + _CONTEXT])
     return replace(frame, context=context, context_start=start)
+
+
+def blame(threads: Sequence[Thread]) -> tuple[Thread, ...]:
+    """The same threads, with one culprit in front. The child's main thread must come first."""
+    if not threads:
+        return ()
+    chosen = _choose(threads)
+    return (replace(chosen, culprit=True), *(thread for thread in threads if thread is not chosen))
+
+
+def _has_user_frame(thread: Thread) -> bool:
+    return any(frame.user for frame in thread.frames)
+
+
+def _choose(threads: Sequence[Thread]) -> Thread:
+    main = threads[0]
+    by_tid = {thread.tid: thread for thread in threads if thread.tid}
+    chain = [main]
+    while (wait := chain[-1].wait) and wait.tid in by_tid:
+        following = by_tid[wait.tid]
+        if any(following is thread for thread in chain):
+            cycle = chain[chain.index(following) :]
+            return next(filter(_has_user_frame, cycle), main)
+        chain.append(following)
+    last = next(filter(_has_user_frame, reversed(chain)), main)
+    if last is not main or not main.wait or main.wait.kind not in _DELEGATING:
+        return last
+    others = [thread for thread in threads[1:] if _has_user_frame(thread)]
+    if main.wait.kind in ("lock", "futex", "poll", "pipe", "event", "queue"):
+        # These may as well be waits for the outside world, so a thread that merely sleeps is no suspect.
+        others = [thread for thread in others if _rank(thread) < len(_SUSPICIOUS)]
+    return min(others, key=_rank, default=main)
+
+
+def _rank(thread: Thread) -> int:
+    kind = thread.wait.kind if thread.wait else None
+    return _SUSPICIOUS.index(kind) if kind in _SUSPICIOUS else len(_SUSPICIOUS)

@@ -11,13 +11,18 @@ from ...report import FULL_PIPE, Thread, Wait
 from ..native.machine import THIS
 from ..native.memory import RemoteMemory
 
-_MUTEX_OWNER = 8
+_MUTEX_OWNER = 8  # The offset of `__owner` in glibc's `pthread_mutex_t`.
 
 
 def system_call(pid: int, tid: int) -> tuple[str | None, list[int]]:
+    """The kind of call that a thread is blocked in, as `Machine.call_kind` names it, and its arguments."""
+    number, arguments = _read_call(pid, tid)
+    return THIS.call_kind(number) if THIS else None, arguments
+
+
+def _read_call(pid: int, tid: int) -> tuple[int | None, list[int]]:
     number, *arguments = read_text(f"/proc/{pid}/task/{tid}/syscall").split() or [""]
-    name = THIS.calls.get(int(number)) if THIS and number.isdigit() else None
-    return name, [int(argument, 16) for argument in arguments]
+    return int(number) if number.isdigit() else None, [int(argument, 16) for argument in arguments]
 
 
 def wait_of(
@@ -53,9 +58,8 @@ def untraced_writer(pid: int) -> list[Thread]:
 
 def _writes_to_pipe(pid: int, tid: int) -> bool:
     """A thread that we have stopped shows its system call, and any other the function of Linux that it sleeps in."""
-    number = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0]
-    if THIS and number.isdigit() and int(number) in THIS.writes:
-        descriptor = system_call(pid, tid)[1][0]
+    number, arguments = _read_call(pid, tid)
+    if THIS and THIS.call_name(number) in ("write", "writev"):
         with suppress(OSError):
-            return os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
+            return os.readlink(f"/proc/{pid}/fd/{arguments[0]}").startswith("pipe:")
     return read_text(f"/proc/{pid}/task/{tid}/wchan").endswith("pipe_write")

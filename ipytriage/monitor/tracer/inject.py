@@ -6,60 +6,37 @@ import contextlib
 import errno
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 
 from ...common.logs import suppress
+from ...common.maps import Maps, read_maps
 from ...common.protocol import MAILBOX_BODY, MAILBOX_SIZE
 from ...common.syscalls import Argument
+from ..native.machine import X86_64
+from ..native.memory import RemoteMemory
 from . import ptrace, registers
-from .registers import Registers
-from .threads import Stops
+from .registers import UserRegisters
+from .threads import PtraceStop, Stops
 
-# A single step would be simpler, but if the monitor died in one, its trap would kill the child kernel.
-PTRACE_SYSCALL = 24
-_SYSCALL_STOP = signal.SIGTRAP | 0x80
 EVERY_SIGNAL = 2**64 - 1
-_ERESTARTNOINTR = 513
+_SYSCALL_STOP = signal.SIGTRAP | 0x80  # PTRACE_O_TRACESYSGOOD sets this bit.
+_SYSCALL_INSTRUCTION = b"\x0f\x05"
 _ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
-_NUMBERS = {
-    "read": 0,
-    "write": 1,
-    "close": 3,
-    "poll": 7,
-    "lseek": 8,
-    "mmap": 9,
-    "rt_sigaction": 13,
-    "ioctl": 16,
-    "recvfrom": 45,
-    "getsockname": 51,
-    "getpeername": 52,
-    "socketpair": 53,
-    "getsockopt": 55,
-    "clone": 56,
-    "exit": 60,
-    "fcntl": 72,
-    "flock": 73,
-    "ftruncate": 77,
-    "sigaltstack": 131,
-    "prctl": 157,
-    "epoll_ctl": 233,
-    "openat": 257,
-    "set_robust_list": 273,
-    "tee": 276,
-    "eventfd": 290,
-    "epoll_create1": 291,
-    "dup3": 292,
-    "pipe2": 293,
-    "memfd_create": 319,
-    "rseq": 334,
-    "pause": 34,
-}
+_NUMBERS = {**X86_64.calls, "eventfd": X86_64.calls["eventfd2"]}  # Callers use the C library's names.
+_MOST_SEARCHED = 2**18
+_ACTION_SIZE, _MASK_SIZE = (
+    32,
+    8,
+)  # Linux's `struct sigaction`, which starts with the handler, and its `sigset_t`.
+_RED_ZONE = 128
+_STACK_REACH = 2**20
 
 
 class Tracee:
     """A thread whose stop has been taken. It is `borrowed` for its calls, unless it is a copy's."""
 
-    def __init__(self, tid: int, stops: Stops, saved: Registers, instruction: int, mailbox: int) -> None:
+    def __init__(self, tid: int, stops: Stops, saved: UserRegisters, instruction: int, mailbox: int) -> None:
         """`instruction` is the address of any `syscall` in the process."""
         self.pid = tid
         self._stops, self._saved, self._instruction, self._mailbox = stops, saved, instruction, mailbox
@@ -73,7 +50,7 @@ class Tracee:
             if not isinstance(argument, int):
                 self.write(place, argument)
                 place += len(argument) + -len(argument) % 16
-        while (result := self._step(name, values)) == -_ERESTARTNOINTR:
+        while (result := self._step(name, values)) == -registers.ERESTARTNOINTR:
             pass
         for argument, address in zip(arguments, values, strict=True):
             if isinstance(argument, bytearray):
@@ -81,7 +58,7 @@ class Tracee:
         return result
 
     def clone(
-        self, saved: Registers, flags: int, *arguments: int, meanwhile: Callable[[], object] | None = None
+        self, saved: UserRegisters, flags: int, *arguments: int, meanwhile: Callable[[], object] | None = None
     ) -> Tracee:
         """A new thread or process, not yet started. We do `meanwhile` while Linux copies."""
         self._meanwhile = meanwhile
@@ -100,23 +77,23 @@ class Tracee:
             yield
         finally:
             # Linux restarts the call that it was in only on the way out of another interrupt.
-            ptrace.request(ptrace.INTERRUPT, self.pid)
+            ptrace.request(ptrace.PTRACE_INTERRUPT, self.pid)
             with suppress(OSError):
                 registers.write(self.pid, self._saved)
                 registers.write_signal_mask(self.pid, mask)
 
     def park(self) -> None:
         """If we die now, it sleeps until another tracer comes. While it is in use, it would die with us."""
-        self._prepare("pause", [])
-        ptrace.request(ptrace.SET_OPTIONS, self.pid, 0)
+        self.prepare("pause", [])
+        ptrace.request(ptrace.PTRACE_SETOPTIONS, self.pid, 0)
 
     def unpark(self) -> None:
-        ptrace.request(ptrace.SET_OPTIONS, self.pid, ptrace.FOR_COPIES)
+        ptrace.request(ptrace.PTRACE_SETOPTIONS, self.pid, ptrace.FOR_COPIES)
 
     def exit(self) -> None:
         """End this thread alone."""
-        self._prepare("exit", [0])
-        ptrace.request(ptrace.DETACH, self.pid)
+        self.prepare("exit", [0])
+        ptrace.request(ptrace.PTRACE_DETACH, self.pid)
 
     def read(self, address: int, size: int) -> bytes:
         with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
@@ -128,7 +105,8 @@ class Tracee:
         with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), data, address)
 
-    def _prepare(self, name: str, values: list[int]) -> None:
+    def prepare(self, name: str, values: list[int]) -> None:
+        """Set the registers so that the thread makes this call when it next runs."""
         call = self._saved.copy()
         call.rip, call.rax, call.orig_rax = self._instruction, _NUMBERS[name], -1
         for register, value in zip(_ARGUMENT_REGISTERS, values, strict=False):
@@ -136,7 +114,7 @@ class Tracee:
         registers.write(self.pid, call)
 
     def _step(self, name: str, values: list[int]) -> int:
-        self._prepare(name, values)
+        self.prepare(name, values)
         self._run_to_next_call_stop()
         meanwhile, self._meanwhile = self._meanwhile, None
         self._run_to_next_call_stop(meanwhile)
@@ -145,10 +123,68 @@ class Tracee:
     def _run_to_next_call_stop(self, meanwhile: Callable[[], object] | None = None) -> None:
         """The thread stops once as it enters a call, and once as it leaves it."""
         while True:
-            if not ptrace.request(PTRACE_SYSCALL, self.pid):
-                raise ptrace.last_error()
+            # PTRACE_SINGLESTEP would be simpler, but if the monitor died in a step, its trap would kill the tracee.
+            ptrace.require(ptrace.PTRACE_SYSCALL, self.pid)
             if meanwhile:
                 meanwhile()
                 meanwhile = None
             if self._stops.wait_for(self.pid).signal == _SYSCALL_STOP:
                 return
+
+
+def has_handler(pid: int, stop: PtraceStop, stops: Stops, number: int) -> bool | None:
+    """The thread calls rt_sigaction, and is then stopped just as it was. None means that it could not be asked."""
+    if not registers.SUPPORTED or not (stop.signal or stop.is_interrupt):
+        return None
+    try:
+        saved, maps = registers.read(stop.tid), read_maps(pid)
+        instruction, room = syscall_instruction(pid, maps), _room(saved.rsp, maps)
+        if instruction is None or room is None:
+            return None
+        tracee = Tracee(stop.tid, stops, saved, instruction, 0)
+        before = tracee.read(room, _ACTION_SIZE)
+        with stops.set_aside(stop.tid), _stopped_again(pid, stop, stops), tracee.borrowed():
+            failed = tracee("rt_sigaction", number, 0, room, _MASK_SIZE)
+            handler = int.from_bytes(tracee.read(room, 8), sys.byteorder)
+            tracee.write(room, before)
+    except OSError:
+        return None
+    return None if failed else handler > signal.SIG_IGN
+
+
+def syscall_instruction(pid: int, maps: Maps) -> int | None:
+    """The address of any `syscall`. The vDSO and the loader have some, and they are mapped last."""
+    with RemoteMemory(pid) as memory:
+        for mapping in reversed(maps.all()):
+            if mapping.permissions.startswith("r-x") and mapping.path not in ("", "[vsyscall]"):
+                code = memory.read(mapping.start, min(mapping.end - mapping.start, _MOST_SEARCHED))
+                if _SYSCALL_INSTRUCTION in code:
+                    return mapping.start + code.index(_SYSCALL_INSTRUCTION)
+    return None
+
+
+def _room(stack_pointer: int, maps: Maps) -> int | None:
+    """A place for the answer that no other thread uses: past the thread's frames, or at the end of a full stack."""
+    wanted = stack_pointer - _RED_ZONE - _ACTION_SIZE
+    stacks = (one for one in maps.all() if one.permissions.startswith("rw") and one.end >= stack_pointer)
+    stack = next(stacks, None)
+    return max(stack.start, wanted) if stack and stack.start < wanted + _STACK_REACH else None
+
+
+@contextlib.contextmanager
+def _stopped_again(pid: int, stop: PtraceStop, stops: Stops) -> Iterator[None]:
+    """Running the thread discards the signal that it stopped for, so that is sent again with its first details."""
+    wanted = 1 << stop.signal - 1 if stop.signal else 0
+    details = ptrace.raw_signal_info(stop.tid)
+    try:
+        yield
+    finally:
+        mask = registers.read_signal_mask(stop.tid)
+        registers.write_signal_mask(stop.tid, EVERY_SIGNAL & ~wanted)
+        if stop.signal:
+            ptrace.signal_thread(pid, stop.tid, stop.signal)
+        while ptrace.request(ptrace.PTRACE_CONT, stop.tid) and stops.wait_for(stop.tid).signal != stop.signal:
+            pass
+        registers.write_signal_mask(stop.tid, mask)
+        if stop.signal:
+            ptrace.request(ptrace.PTRACE_SETSIGINFO, stop.tid, details)

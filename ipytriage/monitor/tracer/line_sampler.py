@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections import Counter
@@ -49,7 +48,7 @@ class LineSampler(Observer):
 
     def positions(self) -> Iterator[Hashable]:
         for pid in self.tree.pids:
-            with contextlib.closing(RemoteMemory(pid)) as memory:
+            with RemoteMemory(pid) as memory:
                 interpreter = Interpreter.of(read_maps(pid), memory)
                 for thread in interpreter.threads() if interpreter else ():
                     assert interpreter
@@ -62,7 +61,7 @@ class LineSampler(Observer):
         if stat_fields(f"{pid}/task/{pid}")[:1] == ["R"]:
             return set()
         votes: Counter[int] = Counter()
-        with contextlib.closing(RemoteMemory(pid)) as memory:
+        with RemoteMemory(pid) as memory:
             interpreter = Interpreter.of(read_maps(pid), memory)
             for thread in interpreter.threads() * _LINE_SAMPLES if interpreter else ():
                 assert interpreter

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import signal
@@ -24,12 +23,12 @@ from .blocking import wait_of
 
 _NULL_PAGES = 2**16
 _STACK_REACH = 2**16
-_GENERAL_PROTECTION = 0x80  # The processor gives no address with it.
+SI_KERNEL = 0x80  # This is the `si_code` of a general protection fault, which comes with no address.
 _GIL_WAITS = ("take_gil", "PyEval_RestoreThread", "PyEval_AcquireThread", "PyGILState_Ensure")
 
 
 @dataclass(frozen=True)
-class Strike:
+class FaultSignal:
     """A fault signal, as it first reached a thread."""
 
     info: ptrace.SignalInfo
@@ -43,7 +42,7 @@ class ProcessStacks:
     idents: dict[int, int]  # Thread ids, by Python's own numbers for them.
     libraries: tuple[Library, ...]
     has_python: bool
-    signal: int | None  # The fault signal that struck the culprit.
+    signal: int | None  # The fault signal that faulted the culprit.
     fault: Fault | None
     message: str | None
 
@@ -55,22 +54,22 @@ class ProcessStacks:
         return "gil" in waits or any(name.startswith(_GIL_WAITS) for name in names)
 
 
-def portray(
-    pid: int, tids: Sequence[int], strikes: Mapping[int, Sequence[Strike]], culprit: int | None
+def read_stacks(
+    pid: int, tids: Sequence[int], faults: Mapping[int, Sequence[FaultSignal]], culprit: int | None
 ) -> ProcessStacks:
-    """Of the threads that have not got over a fault, the first to be struck takes the place of `culprit`."""
+    """Of the threads that have not got over a fault, the first to be faulted takes the place of `culprit`."""
     assert THIS
-    with contextlib.closing(RemoteMemory(pid)) as memory:
+    with RemoteMemory(pid) as memory:
         images = Images(pid, read_maps(pid), memory)
         stacks: dict[int, list[Step]] = {}
-        struck: dict[int, Strike] = {}
+        faulted: dict[int, FaultSignal] = {}
         for tid in sorted(tids, key=lambda tid: (tid != pid, tid)):
             registers = ptrace.registers(tid)
             steps = unwind(registers, THIS, images, memory) if registers else []
-            stacks[tid], strike = _from_first_strike(steps, strikes.get(tid, ()), images, memory)
-            if strike:
-                struck[tid] = strike
-        culprit = min(struck, key=lambda tid: struck[tid].when, default=culprit)
+            stacks[tid], received = _from_first_fault(steps, faults.get(tid, ()), images, memory)
+            if received:
+                faulted[tid] = received
+        culprit = min(faulted, key=lambda tid: faulted[tid].when, default=culprit)
         native = images.frames((step.pc, step.inside) for steps in stacks.values() for step in steps)
         interpreter = Interpreter.of(images.maps, memory)
         # The oldest wins: a thread that is being started still bears its starter's id.
@@ -93,7 +92,7 @@ def portray(
         if interpreter is None:
             threads = [replace(thread, holds_gil=None) for thread in threads]
         idents = {state.ident: tid for tid, state in states.items() if tid in stacks}
-        first = struck.get(culprit or 0)
+        first = faulted.get(culprit or 0)
         number, fault = (first.info.number, _fault(first, images)) if first else (None, None)
         message = _abort_message(images, memory) if number == signal.SIGABRT else None
         libraries = images.libraries()
@@ -107,18 +106,18 @@ def _python_frame(interpreter: Interpreter | None, frame: PythonFrame) -> Frame:
     return Frame("python", frame.code.name, frame.code.file, interpreter.line(frame))
 
 
-def _from_first_strike(
-    steps: list[Step], strikes: Sequence[Strike], images: Images, memory: RemoteMemory
-) -> tuple[list[Step], Strike | None]:
+def _from_first_fault(
+    steps: list[Step], faults: Sequence[FaultSignal], images: Images, memory: RemoteMemory
+) -> tuple[list[Step], FaultSignal | None]:
     """Handlers such as faulthandler's raise the signal again. Their own frames say nothing of the cause."""
     assert THIS
     places = [(step.pc, step.sp) for step in steps[:100]]
-    for strike in strikes:
-        if (place := (strike.registers[PC], strike.registers[THIS.sp])) in places:
-            if strike is strikes[-1] and strike.info.code <= 0 and len(strikes) > 1 and len(steps) < 8:
-                earlier = strikes[-2]  # Its handler has no unwind table.
+    for received in faults:
+        if (place := (received.registers[PC], received.registers[THIS.sp])) in places:
+            if received is faults[-1] and received.info.code <= 0 and len(faults) > 1 and len(steps) < 8:
+                earlier = faults[-2]  # Its handler has no unwind table.
                 return unwind(earlier.registers, THIS, images, memory), earlier
-            return steps[places.index(place) :], strike
+            return steps[places.index(place) :], received
     return steps, None
 
 
@@ -141,12 +140,12 @@ def _is_other_stack(step: Step, outer: Step) -> bool:
     return outer.pc == outer.inside  # A signal interrupted it.
 
 
-def _fault(strike: Strike, images: Images) -> Fault | None:
+def _fault(received: FaultSignal, images: Images) -> Fault | None:
     assert THIS
-    info = strike.info
+    info = received.info
     if info.code <= 0 or info.number not in (signal.SIGSEGV, signal.SIGBUS):
         return None
-    if info.code == _GENERAL_PROTECTION:
+    if info.code == SI_KERNEL:
         return Fault(None, "invalid-address")
     mapping = images.maps.at(info.address)
     path = mapping.path if mapping and mapping.path.startswith("/") else None
@@ -155,7 +154,7 @@ def _fault(strike: Strike, images: Images) -> Fault | None:
         kind = "null"
     elif info.number == signal.SIGBUS:
         kind = "truncated-mapping" if path else "misaligned"
-    elif inaccessible and abs(info.address - strike.registers[THIS.sp]) < _STACK_REACH:
+    elif inaccessible and abs(info.address - received.registers[THIS.sp]) < _STACK_REACH:
         kind = "guard-page"
     else:
         kind = "protected" if mapping else "unmapped"

@@ -1,4 +1,4 @@
-"""The ptrace system call."""
+"""The ptrace system call. Its constants have the names that ptrace(2) gives them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,23 @@ from dataclasses import dataclass
 from ..native.machine import THIS
 from ..native.unwind import Registers
 
-CONTINUE, DETACH = 7, 17
-SET_OPTIONS, SET_SIGNAL_INFO, SEIZE, INTERRUPT, LISTEN = 0x4200, 0x4203, 0x4206, 0x4207, 0x4208
-_EVENT_MESSAGE, _SIGNAL_INFO, _REGISTER_SET, _SET_MASK = 0x4201, 0x4202, 0x4204, 0x420B
-FORKED, VFORKED, CLONED, EXECUTED, EXITING, STOPPED = 1, 2, 3, 4, 6, 128
-# Without EXITKILL, so that the cell goes on if the monitor dies.
-_TRACESYSGOOD, _EXITKILL = 1, 1 << 20
+PTRACE_CONT, PTRACE_GETREGS, PTRACE_SETREGS, PTRACE_DETACH, PTRACE_SYSCALL = 7, 12, 13, 17, 24
+PTRACE_SETOPTIONS, PTRACE_GETEVENTMSG, PTRACE_GETSIGINFO, PTRACE_SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
+PTRACE_GETREGSET, PTRACE_SETREGSET = 0x4204, 0x4205
+PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_LISTEN = 0x4206, 0x4207, 0x4208
+PTRACE_GETSIGMASK, PTRACE_SETSIGMASK, PTRACE_GET_RSEQ_CONFIGURATION = 0x420A, 0x420B, 0x420F
+PTRACE_EVENT_FORK, PTRACE_EVENT_VFORK, PTRACE_EVENT_EXEC = 1, 2, 4
+PTRACE_EVENT_EXIT, PTRACE_EVENT_STOP = 6, 128
+PTRACE_O_TRACESYSGOOD, PTRACE_O_TRACEFORK, PTRACE_O_TRACEVFORK, PTRACE_O_TRACECLONE = 0x1, 0x2, 0x4, 0x8
+PTRACE_O_TRACEEXEC, PTRACE_O_TRACEEXIT, PTRACE_O_EXITKILL = 0x10, 0x40, 0x100000
+NT_PRSTATUS, NT_X86_XSTATE = 0x1, 0x202
+WALL = 0x40000000  # waitpid's __WALL, which reports threads as well as processes.
+
+# The first two sets of options lack PTRACE_O_EXITKILL, so that the cell goes on if the monitor dies.
 # A traced process cannot gain rights, so a set-uid program keeps them only where forks are not followed.
-THREADS_ONLY = _TRACESYSGOOD | sum(1 << event for event in (CLONED, EXECUTED, EXITING))
-WHOLE_TREE = THREADS_ONLY | 1 << FORKED | 1 << VFORKED
-FOR_COPIES = _TRACESYSGOOD | 1 << FORKED | 1 << CLONED | _EXITKILL
-ALL_THREADS = 0x40000000  # For waitpid.
+THREADS_ONLY = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC | PTRACE_O_TRACEEXIT
+WHOLE_TREE = THREADS_ONLY | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK
+FOR_COPIES = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEFORK | PTRACE_O_TRACECLONE | PTRACE_O_EXITKILL
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
@@ -43,24 +49,25 @@ def request(kind: int, tid: int, data: object = 0, address: int = 0) -> bool:
     return bool(_libc.ptrace(kind, tid, address, data) == 0)
 
 
-def last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def require(kind: int, tid: int, data: object = 0, address: int = 0) -> None:
+    """Make a request, and raise OSError if it fails."""
+    if not request(kind, tid, data, address):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def seize(tid: int, options: int = WHOLE_TREE) -> None:
-    if not request(SEIZE, tid, options):
-        raise last_error()
+    require(PTRACE_SEIZE, tid, options)
 
 
 def event_message(tid: int) -> int:
     message = ctypes.c_ulong()
-    request(_EVENT_MESSAGE, tid, ctypes.byref(message))
+    request(PTRACE_GETEVENTMSG, tid, ctypes.byref(message))
     return message.value
 
 
 def raw_signal_info(tid: int) -> bytes:
     info = ctypes.create_string_buffer(128)
-    request(_SIGNAL_INFO, tid, info)
+    request(PTRACE_GETSIGINFO, tid, info)
     return info.raw
 
 
@@ -71,15 +78,15 @@ def signal_info(tid: int) -> SignalInfo:
 def registers(tid: int) -> Registers | None:
     words = (ctypes.c_uint64 * 64)()
     span = (ctypes.c_size_t * 2)(ctypes.addressof(words), ctypes.sizeof(words))
-    if THIS is None or not request(_REGISTER_SET, tid, span, 1):
+    if THIS is None or not request(PTRACE_GETREGSET, tid, span, NT_PRSTATUS):
         return None
     return {number: words[place] for number, place in THIS.places.items()}
 
 
 def unblock_signals(tid: int) -> None:
-    request(_SET_MASK, tid, ctypes.byref(ctypes.c_uint64(0)), 8)
+    request(PTRACE_SETSIGMASK, tid, ctypes.byref(ctypes.c_uint64(0)), 8)
 
 
 def signal_thread(pid: int, tid: int, number: int) -> None:
     assert THIS
-    _libc.syscall(*map(ctypes.c_long, (THIS.tgkill, pid, tid, number)))
+    _libc.syscall(*map(ctypes.c_long, (THIS.calls["tgkill"], pid, tid, number)))

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from dataclasses import replace
 
+from ...common.logs import log, suppress
+from ...common.maps import address_in, read_maps
 from ...common.processes.procfs import thread_ids
+from ...compat.cpython_layout import IMMORTAL_COUNT, mortal_singletons
 from ...report import Frame, Thread, from_json
 from ..agent.channels import ANSWERED_SIGNAL, QUERY_SIGNAL, Channels, Query
 from ..agent.query_handler import QueryAnswer, ThreadAnswer
-from ..findings import Scene
+from ..findings import Observation
+from ..native.memory import RemoteMemory
+from ..stacks.python_reader import Interpreter
 from . import ptrace
 from .blocking import system_call
 from .process_stacks import ProcessStacks
 from .threads import FAULTS, PtraceStop, Stops
 
 _DEADLINE = 0.6
-_CLOSER_LOOK = 4.0  # Seconds more, for a process that has begun to give a final answer.
+_FINAL_EXTRA = 4.0  # Seconds more, for a process that has begun to give a final answer.
 _SAVING = 120.0  # Seconds for copying a GPU's memory to the host.
 _POLL = 0.002
 _STUCK_POLLS = 10
@@ -33,11 +39,11 @@ def run_query(
         ptrace.unblock_signals(tid)
     if not stop.signal:
         ptrace.signal_thread(pid, tid, QUERY_SIGNAL)
-    ptrace.request(ptrace.CONTINUE, tid, QUERY_SIGNAL if stop.signal else 0)
+    ptrace.request(ptrace.PTRACE_CONT, tid, QUERY_SIGNAL if stop.signal else 0)
     began, stuck = time.monotonic(), 0
     while stuck < _STUCK_POLLS:
         has_begun = question.is_final and channels.answer_so_far(pid)
-        if time.monotonic() - began > _DEADLINE + (_CLOSER_LOOK if has_begun else 0):
+        if time.monotonic() - began > _DEADLINE + (_FINAL_EXTRA if has_begun else 0):
             break
         now = stops.take(tid)
         if now is None:
@@ -46,8 +52,7 @@ def run_query(
             channels.drain()
             time.sleep(_POLL)
         elif (
-            now.is_end
-            or now.event == ptrace.EXITING
+            now.is_ending
             or now.signal in FAULTS
             or (now.signal == ANSWERED_SIGNAL and channels.answer_so_far(pid).get("is_whole"))
         ):
@@ -55,7 +60,12 @@ def run_query(
         elif now.signal == QUERY_SIGNAL or not question.is_final:
             now.resume()
         else:
-            ptrace.request(ptrace.CONTINUE, tid)
+            ptrace.request(ptrace.PTRACE_CONT, tid)
+    log(
+        "thread %s did not finish its answer: it is %s",
+        tid,
+        "deadlocked" if stuck >= _STUCK_POLLS else "late",
+    )
     stops.hold([tid])
     return _answer(pid, channels), stops.take(tid)
 
@@ -74,7 +84,7 @@ def save_devices(pid: int, stops: Stops, channels: Channels) -> None:
             return
         for stop in filter(None, map(stops.take, tids)):
             stop.resume()
-            if stop.tid == pid and (stop.is_end or stop.event == ptrace.EXITING):
+            if stop.tid == pid and stop.is_ending:
                 return
         time.sleep(_POLL)
 
@@ -84,19 +94,19 @@ def _answer(pid: int, channels: Channels) -> QueryAnswer | None:
     return from_json(QueryAnswer, parts, "answer") if "threads" in parts else None
 
 
-def scene_of(stacks: ProcessStacks, answer: QueryAnswer | None) -> Scene:
+def observation_of(stacks: ProcessStacks, answer: QueryAnswer | None) -> Observation:
     if answer is None:
-        return Scene(stacks.threads, stacks.libraries)
-    by_tid = {stacks.idents.get(told.ident): told for told in answer.threads}
-    threads = (_told(replace(t, rank=answer.rank), by_tid.get(t.tid), stacks) for t in stacks.threads)
-    closer = answer.flaws, answer.holders, answer.keepable
-    return Scene(tuple(threads), stacks.libraries, answer.variables, *closer)
+        return Observation(stacks.threads, stacks.libraries)
+    by_tid = {stacks.idents.get(reply.ident): reply for reply in answer.threads}
+    threads = (_with_answer(replace(t, rank=answer.rank), by_tid.get(t.tid), stacks) for t in stacks.threads)
+    details = answer.flaws, answer.holders, answer.keepable
+    return Observation(tuple(threads), stacks.libraries, answer.variables, *details)
 
 
-def _told(thread: Thread, told: ThreadAnswer | None, stacks: ProcessStacks) -> Thread:
-    if told is None:
+def _with_answer(thread: Thread, reply: ThreadAnswer | None, stacks: ProcessStacks) -> Thread:
+    if reply is None:
         return thread
-    answers = list(told.frames)
+    answers = list(reply.frames)
 
     def with_locals(frame: Frame) -> Frame:
         if answers and (answers[0].file, answers[0].function) == (frame.file, frame.function):
@@ -104,8 +114,25 @@ def _told(thread: Thread, told: ThreadAnswer | None, stacks: ProcessStacks) -> T
         return frame
 
     wait = thread.wait
-    if told.wait and wait and wait.kind != "gil":
-        wait = replace(told.wait, tid=stacks.idents.get(told.wait.tid or 0))
+    if reply.wait and wait and wait.kind != "gil":
+        wait = replace(reply.wait, tid=stacks.idents.get(reply.wait.tid or 0))
     return replace(
-        thread, name=told.name or thread.name, frames=tuple(map(with_locals, thread.frames)), wait=wait
+        thread, name=reply.name or thread.name, frames=tuple(map(with_locals, thread.frames)), wait=wait
     )
+
+
+def repair_interpreter(pid: int, has_gil_waiters: bool) -> None:
+    """Change a dying interpreter's memory so that one thread can run Python while the others are held."""
+    maps = read_maps(pid)
+    with (
+        suppress(OSError),
+        open(f"/proc/{pid}/mem", "r+b", buffering=0) as file,
+        RemoteMemory(pid) as memory,
+    ):
+        # A process that has died of deallocating None would die again at its next bytecode.
+        for address in filter(None, (address_in(maps, place) for place in mortal_singletons())):
+            os.pwrite(file.fileno(), IMMORTAL_COUNT, address)
+        # Asked to drop the GIL, its holder would wait for ever for a thread that is held to take it.
+        interpreter = Interpreter.of(maps, memory) if has_gil_waiters else None
+        for address in interpreter.drop_requests() if interpreter else ():
+            os.pwrite(file.fileno(), bytes([(memory.word(address, 1) or 0) & ~1]), address)

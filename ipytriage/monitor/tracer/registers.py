@@ -10,20 +10,17 @@ from ..native.machine import THIS, X86_64
 from . import ptrace
 
 SUPPORTED = THIS is X86_64
-PTRACE_GETREGS, PTRACE_SETREGS = 12, 13
-PTRACE_GETREGSET, PTRACE_SETREGSET, NT_X86_XSTATE = 0x4204, 0x4205, 0x202
-PTRACE_GETSIGMASK, PTRACE_SETSIGMASK = 0x420A, 0x420B
-SYSCALL_SIZE = 2
-_ERESTARTNOHAND = 514  # Start the call again, unless a signal handler runs first.
-_RESTARTS = (-512, -513, -_ERESTARTNOHAND, -516)
-_RESTART_SYSCALL = 219
-_EPOLL_WAITS = (232, 281)
-# signal(7) lists these as failing with EINTR after a stop: reads and writes on a socket with a timeout,
-# epoll_wait, sigtimedwait, semop, and the waits for asynchronous I/O.
-_NOT_RESTARTED = frozenset({0, 1, 19, 20, 42, 43, 44, 45, 46, 47, 65, 128, 208, 220, 288, 299, 307, 441})
-_NOT_RESTARTED |= {*_EPOLL_WAITS, 426}
+SYSCALL_SIZE = 2  # The length of the `syscall` instruction.
+# A call that a stop has interrupted has one of these internal errors of Linux, from <linux/errno.h>.
+ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK = 512, 513, 514, 516
+_RESTARTS = (-ERESTARTSYS, -ERESTARTNOINTR, -ERESTARTNOHAND, -ERESTART_RESTARTBLOCK)
+_RESTART_SYSCALL = X86_64.calls["restart_syscall"]
+_EPOLL_WAITS = ("epoll_wait", "epoll_pwait")
+# signal(7) lists these calls as failing with EINTR after a stop, along with I/O on a socket that has a timeout.
+_NOT_RESTARTED = {*_EPOLL_WAITS, "epoll_pwait2", "rt_sigtimedwait", "semop", "semtimedop"}
+_NOT_RESTARTED |= {"recvmmsg", "sendmmsg", "io_getevents", "io_uring_enter"}
 _OUR_RESTART = 0x7E57 << 32  # It marks the unused half of the register that holds epoll_wait's timeout.
-_XSTATE_BV, _TILE_STATE = 512, 0b11 << 17
+_XSTATE_BV, _XFEATURE_MASK_XTILE = 512, 0b11 << 17  # The offset of XSAVE's bitmap, and its bits for AMX.
 _NAMES = (
     "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss fs_base gs_base "
     "ds es fs gs"
@@ -33,36 +30,38 @@ _vector_buffer = ctypes.create_string_buffer(2**14)
 _last_calls: dict[int, tuple[int, float]] = {}
 
 
-class Registers(ctypes.Structure):
+class UserRegisters(ctypes.Structure):
     """`struct user_regs_struct`."""
 
     _fields_ = tuple((name, ctypes.c_long) for name in _NAMES.split())
 
-    def copy(self) -> Registers:
-        return Registers.from_buffer_copy(self)
+    def copy(self) -> UserRegisters:
+        return UserRegisters.from_buffer_copy(self)
 
     @property
     def is_waiting(self) -> bool:
         return bool(self.orig_rax >= 0 and self.rax in _RESTARTS)
 
 
-def read(tid: int) -> Registers:
-    registers = Registers()
-    _request(PTRACE_GETREGS, tid, ctypes.byref(registers))
+def read(tid: int) -> UserRegisters:
+    registers = UserRegisters()
+    ptrace.require(ptrace.PTRACE_GETREGS, tid, ctypes.byref(registers))
     return registers
 
 
-def write(tid: int, registers: Registers) -> None:
-    _request(PTRACE_SETREGS, tid, ctypes.byref(registers))
+def write(tid: int, registers: UserRegisters) -> None:
+    ptrace.require(ptrace.PTRACE_SETREGS, tid, ctypes.byref(registers))
 
 
-def read_unnoticed(tid: int) -> Registers:
+def read_unnoticed(tid: int) -> UserRegisters:
     """The registers, after making the stop look to the thread as if it had not happened."""
     registers = read(tid)
     number, now = registers.orig_rax, time.monotonic()
-    if registers.rax == -errno.EINTR and (number in _NOT_RESTARTED):
-        registers.rax, timeout = -_ERESTARTNOHAND, ctypes.c_int(registers.r10).value
-        if number in _EPOLL_WAITS and timeout > 0:
+    name = X86_64.call_name(number) if registers.rax == -errno.EINTR else ""
+    if name and (name in _NOT_RESTARTED or X86_64.call_kind(number) == "io"):
+        # With ERESTARTNOHAND, Linux starts the call again unless a signal handler runs first.
+        registers.rax, timeout = -ERESTARTNOHAND, ctypes.c_int(registers.r10).value
+        if name in _EPOLL_WAITS and timeout > 0:
             # Each restart would otherwise wait for the whole timeout again, and frequent ones for ever.
             if registers.r10 - timeout == _OUR_RESTART and tid in _last_calls:
                 timeout = max(timeout - int(1000 * (now - _last_calls[tid][1])), 0)
@@ -73,7 +72,7 @@ def read_unnoticed(tid: int) -> Registers:
     return registers
 
 
-def call_of(tid: int, registers: Registers) -> int | None:
+def call_of(tid: int, registers: UserRegisters) -> int | None:
     """The number of the system call in which the thread waits, if it does and that is known."""
     if not registers.is_waiting:
         return None
@@ -82,7 +81,7 @@ def call_of(tid: int, registers: Registers) -> int | None:
     return _last_calls[tid][0] if tid in _last_calls else None
 
 
-def for_new_thread(registers: Registers, call: int | None) -> Registers:
+def for_new_thread(registers: UserRegisters, call: int | None) -> UserRegisters:
     """Linux restarts only a call that the thread itself was in, so a new one has to make the call anew."""
     new = registers.copy()
     if call is not None:
@@ -100,29 +99,24 @@ def forget_threads_but(tids: set[int]) -> None:
 
 def read_vector_state(tid: int) -> bytes:
     span = (ctypes.c_size_t * 2)(ctypes.addressof(_vector_buffer), len(_vector_buffer))
-    _request(PTRACE_GETREGSET, tid, span, NT_X86_XSTATE)
+    ptrace.require(ptrace.PTRACE_GETREGSET, tid, span, ptrace.NT_X86_XSTATE)
     return ctypes.string_at(_vector_buffer, span[1])
 
 
 def write_vector_state(tid: int, state: bytes) -> None:
     buffer = ctypes.create_string_buffer(state, len(state))
     span = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(state))
-    if not ptrace.request(PTRACE_SETREGSET, tid, span, NT_X86_XSTATE):
+    if not ptrace.request(ptrace.PTRACE_SETREGSET, tid, span, ptrace.NT_X86_XSTATE):
         # A new thread has no room for AMX tiles until it uses them. No call has to preserve them.
-        ctypes.c_uint64.from_buffer(buffer, _XSTATE_BV).value &= ~_TILE_STATE
-        _request(PTRACE_SETREGSET, tid, span, NT_X86_XSTATE)
+        ctypes.c_uint64.from_buffer(buffer, _XSTATE_BV).value &= ~_XFEATURE_MASK_XTILE
+        ptrace.require(ptrace.PTRACE_SETREGSET, tid, span, ptrace.NT_X86_XSTATE)
 
 
 def read_signal_mask(tid: int) -> int:
     mask = ctypes.c_uint64()
-    _request(PTRACE_GETSIGMASK, tid, ctypes.byref(mask), 8)
+    ptrace.require(ptrace.PTRACE_GETSIGMASK, tid, ctypes.byref(mask), 8)
     return mask.value
 
 
 def write_signal_mask(tid: int, mask: int) -> None:
-    _request(PTRACE_SETSIGMASK, tid, ctypes.byref(ctypes.c_uint64(mask)), 8)
-
-
-def _request(kind: int, tid: int, data: object, address: int = 0) -> None:
-    if not ptrace.request(kind, tid, data, address):
-        raise ptrace.last_error()
+    ptrace.require(ptrace.PTRACE_SETSIGMASK, tid, ctypes.byref(ctypes.c_uint64(mask)), 8)

@@ -17,24 +17,19 @@ from dataclasses import dataclass, replace
 from ...common.logs import suppress
 from ...common.processes.procfs import read_text, thread_ids
 from ...common.protocol import MAILBOX_BODY, MAILBOX_SLOTS, REVIVED, Revival, SnapshotRequest
-from ...common.syscalls import libc
+from ...common.syscalls import PR_SET_NAME, PR_SET_PDEATHSIG, PR_SET_PTRACER, libc
 from ...compat.cpython_layout import tid_offset
 from ..native.machine import X86_64
 from . import ptrace, registers
 from .inject import Tracee
-from .registers import SYSCALL_SIZE, Registers
+from .registers import SYSCALL_SIZE, UserRegisters
 from .threads import Stops
 
-CLONE_FILES, CLONE_PARENT = 0x400, 0x8000
-_CLONE_VM, _CLONE_FS, _CLONE_SIGHAND, _CLONE_THREAD, _CLONE_SYSVSEM = 0x100, 0x200, 0x800, 0x10000, 0x40000
-_CLONE_SETTLS, _CLONE_CHILD_CLEARTID = 0x80000, 0x200000
-_THREAD = (
-    _CLONE_VM | _CLONE_FS | CLONE_FILES | _CLONE_SIGHAND | _CLONE_THREAD | _CLONE_SYSVSEM | _CLONE_SETTLS
-)
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_PTRACER = 1, 15, 0x59616D61
-_PTRACE_GET_RSEQ_CONFIGURATION, _GET_ROBUST_LIST = 0x420F, 274
-_POLL, _FUTEX = 7, 202
-_SS_ONSTACK, _SS_DISABLE = 1, 2
+CLONE_VM, CLONE_FS, CLONE_FILES, CLONE_SIGHAND, CLONE_PARENT = 0x100, 0x200, 0x400, 0x800, 0x8000
+CLONE_THREAD, CLONE_SYSVSEM, CLONE_SETTLS, CLONE_CHILD_CLEARTID = 0x10000, 0x40000, 0x80000, 0x200000
+_THREAD = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM | CLONE_SETTLS
+_POLL, _FUTEX, _GET_ROBUST_LIST = (X86_64.calls[name] for name in ("poll", "futex", "get_robust_list"))
+SS_ONSTACK, SS_DISABLE = 1, 2
 _STACK_T, _RSEQ, _POLLFD = struct.Struct("Pi4xN"), struct.Struct("QII8x"), struct.Struct("i4x")
 _PATIENCE = 5.0
 _tid_offset = functools.cache(tid_offset)
@@ -55,7 +50,7 @@ class ThreadSettings:
 @dataclass(frozen=True)
 class SavedThread:
     tid: int
-    registers: Registers
+    registers: UserRegisters
     call: int | None  # The system call in which it waits.
     vector_state: bytes
     signal_mask: int
@@ -68,7 +63,7 @@ class SavedThread:
 
     @property
     def sleeps(self) -> bool:
-        return X86_64.calls.get(self.call or -1) == "sleep"
+        return X86_64.call_kind(self.call) == "sleep"
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ class Snapshot:
     def seize(self, pid: int, stops: Stops) -> Tracee:
         """Take hold of a parked copy whose tracer has died."""
         ptrace.seize(pid)
-        ptrace.request(ptrace.INTERRUPT, pid)
+        ptrace.request(ptrace.PTRACE_INTERRUPT, pid)
         stops.wait_for(pid)
         caller = next(thread for thread in self.threads if thread.tid == self.request.tid)
         return Tracee(
@@ -105,7 +100,7 @@ class Snapshot:
                 continue
             if thread.call == _POLL and second:
                 found.update(fd for (fd,) in _POLLFD.iter_unpack(process.read(first, second * _POLLFD.size)))
-            elif X86_64.calls.get(thread.call) == "io":
+            elif X86_64.call_kind(thread.call) == "io":
                 found.add(first)
         return found
 
@@ -113,10 +108,10 @@ class Snapshot:
         """A stopped copy with only the main thread. It dies with its parent, and with us until it is parked."""
         main = self.threads[0]
         address = main.settings.tid_address
-        flags |= signal.SIGCHLD | (_CLONE_CHILD_CLEARTID if address else 0)
+        flags |= signal.SIGCHLD | (CLONE_CHILD_CLEARTID if address else 0)
         copy = process.clone(main.registers, flags, 0, 0, address, meanwhile=meanwhile)
         copy.unpark()
-        copy("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+        copy("prctl", PR_SET_PDEATHSIG, signal.SIGKILL)
         return copy
 
     def revive(self, process: Tracee, revival: Revival, left_out: Collection[int]) -> None:
@@ -133,12 +128,12 @@ class Snapshot:
         for thread in others:
             address = thread.settings.tid_address
             if thread.tid not in absent:
-                flags = _THREAD | (_CLONE_CHILD_CLEARTID if address else 0)
+                flags = _THREAD | (CLONE_CHILD_CLEARTID if address else 0)
                 arguments = thread.registers.rsp, 0, address, thread.registers.fs_base
                 made.append((process.clone(thread.registers, flags, *arguments), thread))
             elif address:
                 process.write(address, bytes(4))  # Whoever joins it finds that it has ended.
-        process("prctl", _PR_SET_PTRACER, os.getpid())
+        process("prctl", PR_SET_PTRACER, os.getpid())
         for tracee, thread in made:
             _apply(tracee, thread.settings)
         self.raise_in(process, raising)
@@ -152,7 +147,7 @@ class Snapshot:
             registers.write_vector_state(tracee.pid, thread.vector_state)
             registers.write_signal_mask(tracee.pid, thread.signal_mask)
         for tracee, _ in reversed(made):
-            ptrace.request(ptrace.DETACH, tracee.pid)
+            ptrace.request(ptrace.PTRACE_DETACH, tracee.pid)
 
     def raise_in(self, process: Tracee, threads: list[SavedThread]) -> None:
         idents = [thread.ident for thread in threads[:MAILBOX_SLOTS]]
@@ -162,11 +157,11 @@ class Snapshot:
 def _apply(tracee: Tracee, settings: ThreadSettings) -> None:
     if settings.tid_address:
         tracee.write(settings.tid_address, struct.pack("i", tracee.pid))
-    tracee("prctl", _PR_SET_NAME, settings.name + b"\0")
+    tracee("prctl", PR_SET_NAME, settings.name + b"\0")
     tracee("set_robust_list", *settings.robust_list)
     start, flags, size = settings.signal_stack
-    if not flags & _SS_DISABLE:
-        tracee("sigaltstack", _STACK_T.pack(start, flags & ~_SS_ONSTACK, size), 0)
+    if not flags & SS_DISABLE:
+        tracee("sigaltstack", _STACK_T.pack(start, flags & ~SS_ONSTACK, size), 0)
     address, size, signature = settings.rseq
     if address:  # The main thread has inherited this, and is refused.
         tracee("rseq", address, size, 0, signature)
@@ -203,14 +198,14 @@ class Freezer:
             snapshot = Snapshot(
                 request, tuple(self._save(tracees[tid], stopped[tid], request) for tid in order)
             )
-            ptrace.request(ptrace.SET_OPTIONS, request.pid, ptrace.WHOLE_TREE)
+            ptrace.request(ptrace.PTRACE_SETOPTIONS, request.pid, ptrace.WHOLE_TREE)
             with tracees[request.pid].borrowed():
                 yield snapshot, tracees
         finally:
             for tid in stopped:
                 if not self._stops.is_queued(tid):  # If it was killed meanwhile, its stop is for the tracer.
-                    ptrace.request(ptrace.SET_OPTIONS, tid, self.options)
-                    ptrace.request(ptrace.CONTINUE, tid)
+                    ptrace.request(ptrace.PTRACE_SETOPTIONS, tid, self.options)
+                    ptrace.request(ptrace.PTRACE_CONT, tid)
             self._settings = {tid: known for tid, known in self._settings.items() if tid in stopped}
             registers.forget_threads_but(set(stopped))
 
@@ -219,14 +214,16 @@ class Freezer:
         deadline = time.monotonic() + 1
         while time.monotonic() < deadline and (held := self._stops.hold(thread_ids(pid), patience=0.05)):
             for tid, stop in held.items():
-                if stop.event == ptrace.STOPPED and self._stops.take(tid):
-                    stop.resume(ptrace.DETACH)
+                if stop.event == ptrace.PTRACE_EVENT_STOP and self._stops.take(tid):
+                    stop.resume(ptrace.PTRACE_DETACH)
             self._handle_stops()
 
-    def _stop_all(self, request: SnapshotRequest, idle: Callable[[int], bool]) -> dict[int, Registers]:
+    def _stop_all(self, request: SnapshotRequest, idle: Callable[[int], bool]) -> dict[int, UserRegisters]:
         began, pause = time.monotonic(), 0.00005
         while (waited := time.monotonic() - began) < _PATIENCE:
-            if not self._stops.is_queued(request.tid) and not ptrace.request(ptrace.INTERRUPT, request.tid):
+            if not self._stops.is_queued(request.tid) and not ptrace.request(
+                ptrace.PTRACE_INTERRUPT, request.tid
+            ):
                 # This raises if ptrace is forbidden, or the process has gone.
                 ptrace.seize(request.tid, self.options)
             caller = self._hold([request.tid], 0.5).get(request.tid)
@@ -242,7 +239,9 @@ class Freezer:
             pause = min(2 * pause, 0.005)
         raise TimeoutError("a thread could not be stopped")
 
-    def _hold_rest(self, pid: int, stopped: dict[int, Registers], patience: float) -> dict[int, Registers]:
+    def _hold_rest(
+        self, pid: int, stopped: dict[int, UserRegisters], patience: float
+    ) -> dict[int, UserRegisters]:
         while new := [tid for tid in thread_ids(pid) if tid not in stopped]:
             held = self._hold(new, patience)
             stopped.update(held)
@@ -251,7 +250,7 @@ class Freezer:
                 return stopped if all(_name(tid).startswith(b"iou-") for tid in missing) else {}
         return stopped
 
-    def _hold(self, tids: list[int], patience: float) -> dict[int, Registers]:
+    def _hold(self, tids: list[int], patience: float) -> dict[int, UserRegisters]:
         """Leaves out a thread that has stopped for a reason of its own, which the tracer must see to first."""
         held = self._stops.hold(tids, patience)
         if untraced := [tid for tid in tids if tid not in held and not self._stops.is_queued(tid)]:
@@ -261,7 +260,7 @@ class Freezer:
             held |= self._stops.hold(untraced, patience)
         return {tid: registers.read_unnoticed(tid) for tid, stop in held.items() if stop.is_interrupt}
 
-    def _save(self, tracee: Tracee, now: Registers, request: SnapshotRequest) -> SavedThread:
+    def _save(self, tracee: Tracee, now: UserRegisters, request: SnapshotRequest) -> SavedThread:
         tid, place = tracee.pid, (now.fs_base, now.rip, now.rsp)
         if self._settings.get(tid, (None,))[0] != place:
             self._settings[tid] = place, _read_settings(tracee, now, tid not in request.python_threads)
@@ -273,17 +272,15 @@ def _name(tid: int) -> bytes:
     return os.fsencode(read_text(f"/proc/{tid}/comm").removesuffix("\n"))
 
 
-def _read_settings(tracee: Tracee, now: Registers, is_native: bool) -> ThreadSettings:
+def _read_settings(tracee: Tracee, now: UserRegisters, is_native: bool) -> ThreadSettings:
     tid, rseq = tracee.pid, ctypes.create_string_buffer(_RSEQ.size)
-    stack = bytearray(_STACK_T.pack(0, _SS_DISABLE, 0))
+    stack = bytearray(_STACK_T.pack(0, SS_DISABLE, 0))
     if is_native:  # Python gives its threads no signal stack, and a copy inherits the main thread's.
         with tracee.borrowed():
             tracee("sigaltstack", 0, stack)
-    ptrace.request(_PTRACE_GET_RSEQ_CONFIGURATION, tid, rseq, _RSEQ.size)
+    ptrace.request(ptrace.PTRACE_GET_RSEQ_CONFIGURATION, tid, rseq, _RSEQ.size)
     head, size = ctypes.c_size_t(), ctypes.c_size_t()
-    libc().syscall(
-        ctypes.c_long(_GET_ROBUST_LIST), ctypes.c_long(tid), ctypes.byref(head), ctypes.byref(size)
-    )
+    libc().syscall(*map(ctypes.c_long, (_GET_ROBUST_LIST, tid)), ctypes.byref(head), ctypes.byref(size))
     address = 0
     with suppress(OSError):
         if tracee.read(now.fs_base + _tid_offset(), 4) == struct.pack("i", tid):

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
-from ...common.logs import suppress
+from ...common.logs import log, suppress
 from ...common.processes.procfs import ProcTable
 from ...common.processes.tree import send_signal
 from ...common.protocol import Heirs, Revival, SnapshotRequest, Succeeded
@@ -37,25 +37,29 @@ class Standby:
 
 
 class StandbyStore:
-    def __init__(self, proxy: int, tell_proxy: Callable[[object], object], pause: Callable[[], None]) -> None:
+    def __init__(
+        self, proxy: int, send_to_proxy: Callable[[object], object], pause: Callable[[], None]
+    ) -> None:
         """`pause` waits a moment, and lets the processes that have been killed end."""
         self.all: list[Standby] = []
-        self._proxy, self._tell_proxy, self._pause = proxy, tell_proxy, pause
+        self._proxy, self._send_to_proxy, self._pause = proxy, send_to_proxy, pause
 
     def take(self, freezer: Freezer, request: SnapshotRequest, first: bool) -> None:
         """The older standby is dropped only once the new one is whole."""
         most_saved = shared_memory.MOST_SAVED if request.most_saved is None else request.most_saved
         with freezer.frozen(request) as (snapshot, tracees):
             main, earlier, table = tracees[request.pid], processes.existing(), Table()
-            copy = snapshot.clone(
-                main, CLONE_FILES | CLONE_PARENT, lambda: table.update(read_table(request.pid))
-            )
+            flags = CLONE_FILES | CLONE_PARENT
+            copy = snapshot.clone(main, flags, lambda: table.update(read_table(request.pid)))
             with _killed_on_error(copy):
                 record = fence.FenceRecord.take(main, request.kept, table, most_saved=most_saved)
         copy.park()
         self.add(Standby(copy.pid, earlier, copy, snapshot, record, request.repeats), first)
 
     def add(self, standby: Standby, first: bool) -> None:
+        log(
+            "process %s is a standby, %s", standby.pid, "with threads" if standby.snapshot else "a plain fork"
+        )
         saved = None
         if standby.record:
             saved = pickle.dumps(replace(standby, process=None, record=replace(standby.record, contents={})))
@@ -71,7 +75,7 @@ class StandbyStore:
     def keep(self, kept: list[Standby], newest: bytes | None = None) -> None:
         dropped, self.all = [standby for standby in self.all if standby not in kept], kept
         if any(standby.process for standby in (*dropped, *kept)):
-            self._tell_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
+            self._send_to_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
         for standby in dropped:
             if standby.process:  # The child kernel ends those that it has forked.
                 with suppress(OSError):  # Freeing its memory must not push the cell off its core.
@@ -111,9 +115,9 @@ class StandbyStore:
         standby.revivals += 1
         process.unpark()
         # A death during a takeover is not traced, so after two of them any thread is a suspect.
-        doubted = {t.tid for t in snapshot.threads} - request.own_threads if repeats > 1 else set()
-        suspects = [t for t in snapshot.threads[1:] if t.tid in {culprit, *doubted} - {request.tid}]
-        crashed = _would_run_on(suspects, standby.pid, snapshot, record)
+        unproven = {t.tid for t in snapshot.threads} - request.own_threads if repeats > 1 else set()
+        suspects = [t for t in snapshot.threads[1:] if t.tid in {culprit, *unproven} - {request.tid}]
+        crashed = _had_own_work(suspects, standby.pid, snapshot, record)
         left_out = request.left_out | {thread.tid for thread in crashed}
         helpers = {os.getpid(), *(one.pid for one in self.all)}
         others = processes.clear_up(self._proxy, helpers, standby.earlier, request.workers, self._pause)
@@ -122,19 +126,20 @@ class StandbyStore:
         copy = snapshot.clone(process, CLONE_FILES | CLONE_PARENT)
         process.park()
         with _killed_on_error(copy):
-            self._tell_proxy(Succeeded(copy.pid))
+            self._send_to_proxy(Succeeded(copy.pid))
             idents = frozenset(thread.ident for thread in crashed)
             snapshot.revive(copy, Revival(losses, crashed=idents, repeats=repeats), left_out)
+        log("revived standby %s as %s, without threads %s", standby.pid, copy.pid, sorted(left_out))
         return copy.pid
 
 
-def _would_run_on(
+def _had_own_work(
     threads: Collection[SavedThread], pid: int, snapshot: Snapshot, record: fence.FenceRecord
 ) -> list[SavedThread]:
     """Those that had work of their own. A pool's idle thread ran the dead cell's work, and the pool needs it."""
     if not threads:
         return []
-    with contextlib.closing(RemoteMemory(pid)) as memory:
+    with RemoteMemory(pid) as memory:
         interpreter = Interpreter.of(record.maps, memory)
         users = {
             state.ident
@@ -156,9 +161,8 @@ def make_throwaway_copy(freezer: Freezer, request: SnapshotRequest) -> int:
     with freezer.frozen(request, idle=request.left_out.__contains__) as (snapshot, tracees):
         copy = snapshot.clone(tracees[request.pid], 0)
         with _killed_on_error(copy):
-            losses = fence.for_copy(
-                copy, read_table(request.pid), request.kept, others, snapshot.awaited(copy, request.left_out)
-            )
+            table, awaited = read_table(request.pid), snapshot.awaited(copy, request.left_out)
+            losses = fence.for_copy(copy, table, request.kept, others, awaited)
     with _killed_on_error(copy):
         snapshot.revive(copy, Revival(losses), request.left_out)
     return copy.pid

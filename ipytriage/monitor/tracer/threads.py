@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...common.logs import suppress
-from ..findings import FAULT_SIGNALS
+from ...common.signals import FAULT_SIGNALS
 from . import ptrace, registers
 
 FAULTS = frozenset(getattr(signal, name) for name in FAULT_SIGNALS)
@@ -29,6 +29,10 @@ class PtraceStop(NamedTuple):
         return not os.WIFSTOPPED(self.status)
 
     @property
+    def is_ending(self) -> bool:
+        return self.is_end or self.event == ptrace.PTRACE_EVENT_EXIT
+
+    @property
     def event(self) -> int:
         return self.status >> 16
 
@@ -40,15 +44,15 @@ class PtraceStop(NamedTuple):
     @property
     def is_interrupt(self) -> bool:
         """Whether it stopped only because we asked."""
-        return self.event == ptrace.STOPPED and os.WSTOPSIG(self.status) not in _JOB_CONTROL
+        return self.event == ptrace.PTRACE_EVENT_STOP and os.WSTOPSIG(self.status) not in _JOB_CONTROL
 
-    def resume(self, request: int = ptrace.CONTINUE) -> None:
+    def resume(self, request: int = ptrace.PTRACE_CONT) -> None:
         """Go on as if untraced."""
         if registers.SUPPORTED and (self.is_interrupt or self.signal):
             with suppress(OSError):
                 registers.read_unnoticed(self.tid)
-        if self.event == ptrace.STOPPED and not self.is_interrupt and request == ptrace.CONTINUE:
-            ptrace.request(ptrace.LISTEN, self.tid)
+        if self.event == ptrace.PTRACE_EVENT_STOP and not self.is_interrupt and request == ptrace.PTRACE_CONT:
+            ptrace.request(ptrace.PTRACE_LISTEN, self.tid)
         elif not self.is_end:
             ptrace.request(request, self.tid, self.signal)
 
@@ -70,7 +74,7 @@ class Stops:
         """Stop these threads. One that is stuck in the system's kernel may not answer."""
         self._collect()
         left = set(tids) - {stop.tid for stop in self._queue}
-        left = {tid for tid in left if ptrace.request(ptrace.INTERRUPT, tid)}
+        left = {tid for tid in left if ptrace.request(ptrace.PTRACE_INTERRUPT, tid)}
         began = time.monotonic()
         while left and (waited := time.monotonic() - began) < patience:
             if self._collect():
@@ -113,14 +117,14 @@ class Stops:
         """Take a running thread's next stop. If that is its end, it stays in the queue, and this raises."""
         began = time.monotonic()
         while not (stop := next((stop for stop in self._queue if stop.tid == tid), None)):
-            if not any(other.is_end or other.event == ptrace.EXITING for other in self._queue):
+            if not any(other.is_ending for other in self._queue):
                 self._queue.extend(filter(None, [self._wait(0)]))
             elif not self._collect():
                 # A main thread's end is told only after all the others have been let go, so it is looked for.
                 if not os.path.exists(f"/proc/{tid}/exe"):
                     raise ProcessLookupError(f"thread {tid} has been killed")
                 os.sched_yield() if time.monotonic() - began < _EAGER else time.sleep(_POLL)
-        if stop.is_end or stop.event == ptrace.EXITING:
+        if stop.is_ending:
             raise ProcessLookupError(f"thread {tid} has been killed")
         self._queue.remove(stop)
         return stop
@@ -134,7 +138,7 @@ class Stops:
                 time.sleep(_POLL)
                 continue
             stop.resume()
-            if stop.is_end or stop.event == ptrace.EXITING:
+            if stop.is_ending:
                 return
 
     def _collect(self) -> bool:
@@ -142,10 +146,10 @@ class Stops:
         try:
             while stop := self._wait(os.WNOHANG):
                 self._queue.append(stop)
-        except ChildProcessError:
+        except ChildProcessError:  # Nothing is traced at the moment.
             pass
         return len(self._queue) > before
 
     def _wait(self, options: int) -> PtraceStop | None:
-        tid, status = os.waitpid(-1, options | ptrace.ALL_THREADS)
+        tid, status = os.waitpid(-1, options | ptrace.WALL)
         return PtraceStop(tid, status) if tid else None

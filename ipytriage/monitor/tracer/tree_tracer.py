@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...common.faulthandler_dump import FATAL, parse_dump
-from ...common.logs import suppress
+from ...common.logs import log, suppress
 from ...common.processes.procfs import number_after, read_text, thread_ids
 from ...common.processes.tree import ProcessTree
 from ...common.user_code import is_user_file
@@ -20,43 +20,40 @@ from ...fencing import devices
 from ...report import Notice
 from ..agent.channels import ANSWERED_SIGNAL, QUERY_SIGNAL, Channels, Query
 from ..agent.query_handler import QueryAnswer
-from ..findings import Death, Scene
+from ..findings import Death, Observation
 from ..limits import Limits
 from ..native.machine import THIS
 from . import ptrace
 from .blocking import system_call, untraced_writer
-from .handlers import has_handler
-from .interpreter_repair import repair_interpreter
+from .inject import has_handler
 from .line_sampler import LineSampler
-from .process_stacks import ProcessStacks, Strike, portray
-from .query import run_query, save_devices, scene_of
+from .process_stacks import FaultSignal, ProcessStacks, read_stacks
+from .query import observation_of, repair_interpreter, run_query, save_devices
 from .threads import FAULTS, PtraceStop, Stops
 
 _MOST_DEATHS = 4  # A pool that replaces its workers can lose them without end.
 _QUERY_TIME = 0.7  # For all the workers of a tree.
 _UNKNOWN_PYTHON = (
     "This Python's frames could not be read from its memory, so those shown are faulthandler's, "
-    "which has none for workers. A standard build of Python 3.10 to 3.14 gives them all."
+    "which has none for workers. A standard build of Python 3.10 to 3.15 gives them all."
 )
 
 
 class Tracer(LineSampler):
     def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops, options: int) -> None:
         """Raises OSError if the system does not allow it."""
-        if not stops.is_queued(tree.root) and not ptrace.request(ptrace.INTERRUPT, tree.root):
-            ptrace.seize(tree.root, options)  # A child kernel may be ours already.
+        if not stops.is_queued(tree.root) and not ptrace.request(ptrace.PTRACE_INTERRUPT, tree.root):
+            ptrace.seize(tree.root, options)  # A child kernel may be is_expected already.
         super().__init__(tree, channels, None)
-        self.saves_devices = (
-            False  # Whether the root can answer between two bytecodes, as a child kernel does.
-        )
+        self.saves_devices = False  # A child kernel can be asked to, since it answers between two bytecodes.
         self.before_exit: Callable[[], None] = lambda: None
         self.keeps_root = False  # Whether the root is still traced once it runs a program other than Python.
         self._stops = stops
-        self._strikes: dict[int, deque[Strike]] = defaultdict(lambda: deque(maxlen=4))
-        self._settled: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
+        self._faults: dict[int, deque[FaultSignal]] = defaultdict(lambda: deque(maxlen=4))
+        self._recorded: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
         # These are the signals by which each worker may end unreported.
         self._harmless: dict[int, set[int]] = defaultdict(set)
-        self._unborn: set[int] = set()  # Made by vfork, and still their parent's image.
+        self._vforked: set[int] = set()  # Made by vfork, and still their parent's image.
         self._options = options
         self.seize(tree.root)
 
@@ -68,60 +65,68 @@ class Tracer(LineSampler):
 
     def handle(self, stop: PtraceStop, pid: int) -> None:
         if stop.is_end:
-            self._strikes.pop(stop.tid, None)
-            self._settled.discard(stop.tid)
+            self._faults.pop(stop.tid, None)
+            self._recorded.discard(stop.tid)
             self._harmless.pop(stop.tid, None)
-        elif stop.event in (ptrace.FORKED, ptrace.VFORKED):
-            born = ptrace.event_message(stop.tid)
-            self.tree.add(born)
-            if stop.event == ptrace.VFORKED and _is_copy(born, pid):
-                self._unborn.add(born)
-        elif stop.event == ptrace.EXECUTED:
-            self._unborn.discard(pid)
+        elif stop.event in (ptrace.PTRACE_EVENT_FORK, ptrace.PTRACE_EVENT_VFORK):
+            child = ptrace.event_message(stop.tid)
+            self.tree.add(child)
+            if stop.event == ptrace.PTRACE_EVENT_VFORK and _is_copy(child, pid):
+                self._vforked.add(child)
+        elif stop.event == ptrace.PTRACE_EVENT_EXEC:
+            self._vforked.discard(pid)
             self._note_lost_rights(pid)
             if not _runs_python(pid) and not (self.keeps_root and pid == self.tree.root):
-                ptrace.request(ptrace.DETACH, stop.tid)
+                ptrace.request(ptrace.PTRACE_DETACH, stop.tid)
                 return
-        elif stop.event == ptrace.EXITING:
-            self._exiting(stop, pid)
-        elif stop.signal in FAULTS and self._struck(stop, pid):
+        elif stop.event == ptrace.PTRACE_EVENT_EXIT:
+            self._on_exit(stop, pid)
+        elif stop.signal in FAULTS and self._on_fault(stop, pid):
             return
         elif stop.signal in (signal.SIGTERM, signal.SIGINT, signal.SIGPIPE) and pid != self.tree.root:
             # A pool ends its workers in this way, and Stop reaches them all.
-            ours = stop.signal != signal.SIGTERM or ptrace.signal_info(stop.tid).sender in self.tree.members
-            if ours:
+            is_expected = (
+                stop.signal != signal.SIGTERM or ptrace.signal_info(stop.tid).sender in self.tree.members
+            )
+            if is_expected:
                 self._harmless[pid].add(stop.signal)
         stop.resume()
 
-    def look(self, question: Query | None = None) -> Scene:
-        scenes: list[Scene] = []
+    def look(self, question: Query | None = None) -> Observation:
+        observations: list[Observation] = []
         time_left = _QUERY_TIME
         for pid in self.tree.pids:
             if question and question.is_final and self._options == ptrace.THREADS_ONLY and _runs_python(pid):
                 self.seize(pid)
             held = self._stops.hold(thread_ids(pid))
             if not held:
-                scenes += [Scene((thread,)) for thread in untraced_writer(pid)] if scenes else []
+                observations += (
+                    [Observation((thread,)) for thread in untraced_writer(pid)] if observations else []
+                )
                 continue
-            stacks, answer, began = portray(pid, list(held), {}, None), None, time.monotonic()
+            stacks, answer, began = read_stacks(pid, list(held), {}, None), None, time.monotonic()
             if question and question.is_final and time_left > 0:
-                asked = replace(question, wants_copy=question.wants_copy and len(scenes) <= _MOST_DEATHS)
-                answer = self._last_words(pid, stacks, held, asked)
-                time_left -= time.monotonic() - began if scenes else 0
-            elif question and not scenes and _waits_for_lock(stacks):
-                answer = self._ask_in_passing(pid, held, question)
-            scenes.append(scene_of(stacks, answer))
-        if not scenes:
-            return Scene()
-        holders = sorted((one for scene in scenes for one in scene.holders), key=lambda one: -one.size)
+                asked = replace(
+                    question, wants_copy=question.wants_copy and len(observations) <= _MOST_DEATHS
+                )
+                answer = self._ask_finally(pid, stacks, held, asked)
+                time_left -= time.monotonic() - began if observations else 0
+            elif question and not observations and _waits_for_lock(stacks):
+                answer = self._ask_while_waiting(pid, held, question)
+            observations.append(observation_of(stacks, answer))
+        if not observations:
+            return Observation()
+        holders = sorted(
+            (one for observation in observations for one in observation.holders), key=lambda one: -one.size
+        )
         return replace(
-            scenes[0],
-            threads=tuple(thread for scene in scenes for thread in scene.threads),
-            flaws=next((scene.flaws for scene in scenes if scene.flaws), ()),
+            observations[0],
+            threads=tuple(thread for observation in observations for thread in observation.threads),
+            flaws=next((observation.flaws for observation in observations if observation.flaws), ()),
             holders=tuple({one.name: one for one in reversed(holders)}.values())[::-1],
         )
 
-    def _last_words(
+    def _ask_finally(
         self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], question: Query
     ) -> QueryAnswer | None:
         """For a process that is being stopped. Only the values of a thread that runs can be why it does not end."""
@@ -135,23 +140,20 @@ class Tracer(LineSampler):
             flaws=question.flaws and busy is not None,
             is_first=is_root and not self.deaths,
         )
-        if (
-            question.save_devices
-            and question.wants_copy
-            and is_root
-            and self.saves_devices
-            and devices.is_holder(pid)
-        ):
+        may_save = question.save_devices and question.wants_copy and is_root and self.saves_devices
+        if may_save and devices.is_holder(pid):
             save_devices(pid, self._stops, self.channels)
             held = self._stops.hold(thread_ids(pid))
-            stacks = portray(pid, list(held), {}, None)
-        if not (witness := self._witness(pid, stacks, held, pid)):
+            stacks = read_stacks(pid, list(held), {}, None)
+        if not (answering := self._answering_thread(pid, stacks, held, pid)):
             return None
         repair_interpreter(pid, stacks.has_gil_waiters)
-        stop = self._stops.take(witness) or held[witness]
+        stop = self._stops.take(answering) or held[answering]
         return run_query(pid, stop, self._stops, self.channels, replace(question, save_devices=False))[0]
 
-    def _ask_in_passing(self, pid: int, held: dict[int, PtraceStop], question: Query) -> QueryAnswer | None:
+    def _ask_while_waiting(
+        self, pid: int, held: dict[int, PtraceStop], question: Query
+    ) -> QueryAnswer | None:
         """The main thread waits for a lock with the GIL released, so Python can run in it and do no harm."""
         if not (pid in held and held[pid].is_interrupt and self._catches(pid, held[pid], QUERY_SIGNAL)):
             return None
@@ -162,7 +164,7 @@ class Tracer(LineSampler):
             pid, self._stops.take(pid) or held[pid], self._stops, self.channels, question
         )
         if after and after.signal == ANSWERED_SIGNAL:
-            ptrace.request(ptrace.CONTINUE, pid)
+            ptrace.request(ptrace.PTRACE_CONT, pid)
             # A Stop that came before it waits again would not wake it.
             deadline = time.monotonic() + _QUERY_TIME
             while system_call(pid, pid)[0] != "futex" and time.monotonic() < deadline:
@@ -171,61 +173,60 @@ class Tracer(LineSampler):
             self.handle(after, pid)
         return answer
 
-    def _struck(self, stop: PtraceStop, pid: int) -> bool:
+    def _on_fault(self, stop: PtraceStop, pid: int) -> bool:
         """A fault is only noted while a handler may still recover from it. Returns whether it was fatal."""
         if registers := ptrace.registers(stop.tid):
-            strikes, info = self._strikes[stop.tid], ptrace.signal_info(stop.tid)
-            if strikes and strikes[-1].info.number != info.number and info.code <= 0:
-                strikes.clear()  # A runtime that gives up on a fault aborts.
-            strikes.append(Strike(info, registers))
-        # Where nobody can tell, the signal is let through, and `_exiting` records it if it proves fatal.
-        if not self._is_news(pid) or self._catches(pid, stop, stop.signal) is not False:
+            faults, info = self._faults[stop.tid], ptrace.signal_info(stop.tid)
+            if faults and faults[-1].info.number != info.number and info.code <= 0:
+                faults.clear()  # A runtime that gives up on a fault aborts.
+            faults.append(FaultSignal(info, registers))
+        # Where nobody can tell, the signal is let through, and `_on_exit` records it if it proves fatal.
+        if not self._should_record(pid) or self._catches(pid, stop, stop.signal) is not False:
             return False
         held = self._hold_others(stop, pid)
-        stacks, answer, last = portray(pid, list(held), self._strikes, stop.tid), None, stop
-        witness = self._witness(pid, stacks, held, stop.tid)
+        stacks, answer, last = read_stacks(pid, list(held), self._faults, stop.tid), None, stop
+        answering = self._answering_thread(pid, stacks, held, stop.tid)
         question = Query(
             is_final=True,
-            ident=_ident(
-                stacks,
-                next((thread.tid for thread in stacks.threads if thread.culprit), None),
-            ),
+            ident=_ident(stacks, next((thread.tid for thread in stacks.threads if thread.culprit), None)),
             flaws=True,
             # A bus error is about the file behind an address, and says nothing against the value that is there.
             address=stacks.fault.address if stacks.fault and stacks.signal == signal.SIGSEGV else None,
             wants_copy=True,
             is_first=not self.deaths,
         )
-        if witness:
+        if answering:
             repair_interpreter(pid, stacks.has_gil_waiters)
-        if witness == stop.tid:
+        if answering == stop.tid:
             answer, after = run_query(pid, stop, self._stops, self.channels, question)
             last = after or PtraceStop(stop.tid, 0)
-        elif witness:
-            theirs = self._stops.take(witness) or held[witness]
+        elif answering:
+            theirs = self._stops.take(answering) or held[answering]
             answer, _ = run_query(pid, theirs, self._stops, self.channels, question)
-        self._record(pid, -stop.signal, stacks, scene_of(stacks, answer))
+        self._record(pid, -stop.signal, stacks, observation_of(stacks, answer))
         if not last.signal:
             ptrace.signal_thread(pid, stop.tid, stop.signal)
-        ptrace.request(ptrace.CONTINUE, stop.tid, stop.signal if last.signal else 0)
+        ptrace.request(ptrace.PTRACE_CONT, stop.tid, stop.signal if last.signal else 0)
         self._stops.await_exit(stop.tid)
         return True
 
-    def _exiting(self, stop: PtraceStop, pid: int) -> None:
+    def _on_exit(self, stop: PtraceStop, pid: int) -> None:
         status, is_root = ptrace.event_message(stop.tid), pid == self.tree.root
         if not status and (not is_root or self.exit_expected or system_call(pid, stop.tid)[0] != "exit"):
             return  # A thread's own end, or a good one.
         returncode = os.waitstatus_to_exitcode(status)
-        if not self._is_news(pid) or -returncode in self._harmless.get(pid, ()):
+        if not self._should_record(pid) or -returncode in self._harmless.get(pid, ()):
             return
         held = self._hold_others(stop, pid)
         callers = (tid for tid in held if returncode >= 0 and system_call(pid, tid)[0] == "exit")
         # A fault that was let through is fatal after all if another thread takes the handler away first.
-        stacks = portray(pid, list(held), self._strikes if -returncode in FAULTS else {}, next(callers, None))
-        self._record(pid, returncode, stacks, scene_of(stacks, None))
+        stacks = read_stacks(
+            pid, list(held), self._faults if -returncode in FAULTS else {}, next(callers, None)
+        )
+        self._record(pid, returncode, stacks, observation_of(stacks, None))
 
-    def _is_news(self, pid: int) -> bool:
-        if self.killing or pid in self._settled or pid in self._unborn:
+    def _should_record(self, pid: int) -> bool:
+        if self.killing or pid in self._recorded or pid in self._vforked:
             return False
         return pid == self.tree.root or (len(self.deaths) < _MOST_DEATHS and not self.exit_expected)
 
@@ -235,12 +236,12 @@ class Tracer(LineSampler):
             self.before_exit()
         return held
 
-    def _witness(
+    def _answering_thread(
         self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], otherwise: int
     ) -> int | None:
         """The thread in which Python can run while the others are held."""
         tid = next((thread.tid for thread in stacks.threads if thread.holds_gil), otherwise)
-        if tid not in held or held[tid].event == ptrace.EXITING or not stacks.has_python:
+        if tid not in held or held[tid].event == ptrace.PTRACE_EVENT_EXIT or not stacks.has_python:
             return None
         return tid if self._catches(pid, held[tid], QUERY_SIGNAL) else None
 
@@ -249,16 +250,19 @@ class Tracer(LineSampler):
         known = self.tree.table.catches(pid, number)
         return has_handler(pid, stop, self._stops, number) if known is None else known
 
-    def _record(self, pid: int, returncode: int, stacks: ProcessStacks, scene: Scene) -> None:
-        self._settled.add(pid)
+    def _record(self, pid: int, returncode: int, stacks: ProcessStacks, observation: Observation) -> None:
+        self._recorded.add(pid)
         returncode = -stacks.signal if stacks.signal else returncode
+        log("process %s is dying with status %s; %s threads were read", pid, returncode, len(stacks.threads))
         if not stacks.has_python and pid == self.tree.root:
             self.notices.append(Notice("unknown-python", text=_UNKNOWN_PYTHON))
             dumped = parse_dump(self.channels.read_dump().rpartition(FATAL)[2], pid, crashed=True)
             python = next((thread.frames for thread in dumped if thread.culprit), ())
-            threads = (replace(t, frames=t.frames + python) if t.culprit else t for t in scene.threads)
-            scene = replace(scene, threads=tuple(threads))
-        self.deaths.append(Death(pid, returncode, time.monotonic(), scene, stacks.fault, stacks.message))
+            threads = (replace(t, frames=t.frames + python) if t.culprit else t for t in observation.threads)
+            observation = replace(observation, threads=tuple(threads))
+        self.deaths.append(
+            Death(pid, returncode, time.monotonic(), observation, stacks.fault, stacks.message)
+        )
 
     def _note_lost_rights(self, pid: int) -> None:
         with suppress(OSError):
@@ -276,12 +280,9 @@ def _waits_for_lock(stacks: ProcessStacks) -> bool:
     """Whether the main thread waits for one of Python's locks, and could get the GIL."""
     main = stacks.threads[0]
     frames = (frame.function or "" for frame in main.frames[:8])
-    is_pythons = any(
-        name.startswith(("PyThread_acquire_lock", "_PyParkingLot", "_PySemaphore")) for name in frames
-    )
-    return bool(main.wait and is_pythons) and not any(
-        thread.holds_gil and thread.wait for thread in stacks.threads
-    )
+    waiting = ("PyThread_acquire_lock", "_PyParkingLot", "_PySemaphore")
+    is_gil_stuck = any(thread.holds_gil and thread.wait for thread in stacks.threads)
+    return bool(main.wait) and any(name.startswith(waiting) for name in frames) and not is_gil_stuck
 
 
 def _runs_python(pid: int) -> bool:
@@ -304,7 +305,8 @@ def observe(
         return LineSampler(tree, channels, "they need an x86-64 or aarch64 processor.")
     try:
         return Tracer(tree, channels, stops, options)
-    except OSError:
+    except OSError as error:
+        log("process %s cannot be traced, so it gets no native frames: %r", tree.root, error)
         return LineSampler(tree, channels, _why_refused(tree.root))
 
 
