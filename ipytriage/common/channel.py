@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-HEADER = struct.Struct("!QH")  # The pickle's length, and how many descriptors belong to it.
+HEADER = struct.Struct("!QH")  # It holds the pickle's length and the number of attached descriptors.
 MAX_DESCRIPTORS = 250  # Linux passes at most 253 in one message.
 READ_SIZE = 2**16
 
@@ -67,7 +67,7 @@ class Channel:
         return received
 
     def poll(self) -> Received | None:
-        """The next message and its descriptors, if all of it has come."""
+        """Return the next message and its descriptors, or None if it has not arrived whole."""
         try:
             return self.receive_with_descriptors(timeout=0)
         except (TimeoutError, EOFError):
@@ -115,7 +115,7 @@ class Channel:
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A signal handler that raised between two halves of a message would garble all that follow."""
+    """Block signals, because a handler that raised in the middle of a message would garble all later ones."""
     if sys.platform == "win32":
         yield
         return

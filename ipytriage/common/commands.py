@@ -8,7 +8,7 @@ _SEARCH_PATH = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(_
 
 
 def python_command(module: str, handle: int | None, *options: str) -> list[str]:
-    """Calls `main(handle)` of one of the modules of this copy of the package, with a clean path."""
+    """The command that calls `main(handle)` in a module of this copy of the package, and leaves `sys.path` clean."""
     code = (
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"sys.path.insert(0, {_SEARCH_PATH!r}); import {_PACKAGE}; del sys.path[0]; "

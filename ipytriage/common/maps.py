@@ -1,4 +1,4 @@
-"""What a process has mapped where."""
+"""The one reader of /proc/PID/maps, which lists a process's memory mappings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Mapping(NamedTuple):
     permissions: str
     offset: int
     inode: int
-    path: str  # A file, a name such as "[stack]", or "".
+    path: str  # This is a file's path, a name such as "[stack]", or "".
     deleted: bool
 
     @property
@@ -26,7 +26,7 @@ class Mapping(NamedTuple):
 
 
 class Maps:
-    """Lines are parsed when they are asked for, since a process with torch has a thousand."""
+    """A process's mappings. Each line is parsed only when it is needed, since a process with torch has a thousand."""
 
     def __init__(self, text: str) -> None:
         self._lines = text.split("\n")[:-1]
@@ -81,13 +81,14 @@ def own_place(address: int) -> tuple[str, int] | None:
     """The library of this process that holds a variable, and the variable's offset in it."""
     maps = read_maps(os.getpid())
     mapping = maps.at(address)
-    if mapping and not mapping.path.startswith("/"):  # Zeroed data follows the file's own.
+    # The .bss section is an anonymous mapping just after the file's own.
+    if mapping and not mapping.path.startswith("/"):
         mapping = maps.at(mapping.start - 1)
     parts = maps.of_file(mapping.path) if mapping and mapping.path else []
     return (parts[0].path, address - parts[0].start) if parts else None
 
 
 def address_in(maps: Maps, place: tuple[str, int] | None) -> int | None:
-    """Where another process has that variable, if it has loaded the same library."""
+    """The address in another process of a variable that `own_place` found, if it has loaded the same library."""
     parts = maps.of_file(place[0]) if place else []
     return parts[0].start + place[1] if place and parts else None

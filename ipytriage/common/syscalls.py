@@ -1,4 +1,4 @@
-"""System calls in a given process, so that the same code can repair this process or a stopped one."""
+"""Makes system calls through one interface, so that the same code can repair this process or a stopped tracee."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 from typing import Protocol
 
-# Bytes are passed by address. A bytearray is too, and is read back after the call.
+# Bytes and bytearrays are passed by address, and a bytearray is read back after the call.
 Argument = int | bytes | bytearray
 
 AT_FDCWD = -100
@@ -51,12 +51,12 @@ def open_path(call: Syscalls, path: str, flags: int) -> int:
 
 
 def memory_file(call: Syscalls) -> int:
-    """An empty file with no name. conda's builds of Python have no `os.memfd_create`."""
+    """Open an empty file that has no name. conda's builds of Python lack `os.memfd_create`."""
     return call("memfd_create", b"ipytriage\0", MFD_CLOEXEC)
 
 
 def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool = False) -> None:
-    """Give the new close-on-exec descriptor `source` this number instead of its own."""
+    """Move `source`, which must be a close-on-exec descriptor, to this number."""
     if source != number:
         call("dup3", source, number, 0 if inheritable else os.O_CLOEXEC)
         call("close", source)
@@ -65,7 +65,7 @@ def move_descriptor(call: Syscalls, source: int, number: int, inheritable: bool 
 
 
 def put_dead_descriptor(call: Syscalls, number: int) -> None:
-    """Keep the number taken by something on which every read, write and lock fails.
+    """Occupy this number with a descriptor on which every read, write and lock fails.
 
     It names a file that is not empty, because SQLite deletes a journal whose descriptor reports no size.
     """

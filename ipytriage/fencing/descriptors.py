@@ -1,4 +1,4 @@
-"""A process's table of open descriptors, recorded well enough to tell later what has happened to each."""
+"""Records a process's open descriptors, in enough detail to tell later what has happened to each."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..common.syscalls import OwnSyscalls, Syscalls
 
 Kind = Literal["file", "device", "pipe", "socket", "epoll", "eventfd", "other"]
 Identity = tuple[int, int]  # The device and the inode.
-Version = tuple[int, int, int] | None  # A file's inode, size and time of change, if it exists.
+Version = tuple[int, int, int] | None  # A file's inode, size and modification time, or None if it is absent.
 
 # A database keeps part of its state in files whose names are its own with one of these endings.
 COMPANIONS = ("-journal", "-wal", "-shm", ".wal")
@@ -30,17 +30,17 @@ _ANONYMOUS: dict[str, Kind] = {"anon_inode:[eventpoll]": "epoll", "anon_inode:[e
 _LOCK = re.compile(r"^lock:\s+\d+: (FLOCK|POSIX|OFDLCK) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)
 _WATCH = re.compile(r"^tfd: +(\d+) events: +(\w+) data: +(\w+)", re.MULTILINE)
 _COUNT = re.compile(r"eventfd-count: +(\w+)")
-# In `struct tcp_info`: tcpi_bytes_acked, tcpi_bytes_received, tcpi_notsent_bytes and tcpi_bytes_sent.
+# These are tcpi_bytes_acked, tcpi_bytes_received, tcpi_notsent_bytes and tcpi_bytes_sent of `struct tcp_info`.
 _TCP_COUNTERS = struct.Struct("120xQQ8xI52xQ")
 NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, UDIAG_SHOW_PEER, UNIX_DIAG_PEER = 4, 20, 4, 2
 
 
 @dataclass(frozen=True)
 class FileLock:
-    family: str  # FLOCK, POSIX or OFDLCK, as /proc has it.
+    family: str  # This is FLOCK, POSIX or OFDLCK, as in /proc/PID/fdinfo.
     exclusive: bool
     start: int
-    length: int  # 0 reaches to the end of the file.
+    length: int  # A length of 0 reaches to the end of the file.
 
 
 @dataclass
@@ -55,11 +55,12 @@ class Descriptor:
     modified: int = 0
     deleted: bool = False
     locks: frozenset[FileLock] = frozenset()
-    watches: dict[int, tuple[int, int]] = field(default_factory=dict)  # An epoll set's events and data.
-    count: int = 0  # An eventfd's.
+    # An epoll set's events and data, by descriptor.
+    watches: dict[int, tuple[int, int]] = field(default_factory=dict)
+    count: int = 0  # The counter of an eventfd.
     companions: tuple[Version, ...] = ()
-    unread: bytes | None = b""  # What waits in a pipe or socket, or None if that is unknown.
-    traffic: tuple[int, ...] | None = None  # The bytes that a TCP socket has taken and given.
+    unread: bytes | None = b""  # The data that waits in a pipe or socket, or None if that is unknown.
+    traffic: tuple[int, ...] | None = None  # The numbers of bytes read from and written to a TCP socket.
 
     @property
     def access(self) -> int:
@@ -86,16 +87,16 @@ def open_numbers(pid: int) -> list[int]:
 
 
 def read_table(pid: int) -> Table:
-    """What /proc tells of each descriptor."""
+    """Describe each descriptor, as far as /proc does."""
     table = {}
     for number in open_numbers(pid):
-        with suppress(OSError, ValueError):  # The listing's own descriptor has gone.
+        with suppress(OSError, ValueError):  # The descriptor that listed the folder is closed by now.
             table[number] = _describe(pid, number)
     return table
 
 
 def add_contents(call: Syscalls, table: Table, kept: Collection[int]) -> None:
-    """Add all that a later change is told by. No such change matters to those in `kept`."""
+    """Add what is needed to detect later use: unread data, traffic and journals. Those in `kept` are skipped."""
     newest = 0
     for found in table.values():
         if found.number in kept:
@@ -119,7 +120,7 @@ def version_of(path: str) -> Version:
 
 
 def companion_versions(path: str) -> tuple[Version, ...]:
-    """A reader writes to SQLite's `-shm` index too, so its changes say nothing."""
+    """The versions of a database's journals. SQLite's `-shm` index is left out, since readers write to it too."""
     return tuple(version_of(path + ending) for ending in COMPANIONS if ending != "-shm")
 
 
@@ -133,7 +134,7 @@ def unread_size(call: Syscalls, number: int) -> int:
 
 
 def peek(call: Syscalls, found: Descriptor) -> bytes | None:
-    """What waits to be read, without taking it."""
+    """Return the data that waits to be read, without consuming it."""
     size = unread_size(call, found.number)
     if not 0 < size <= MOST_UNREAD:
         return None if size else b""
@@ -164,7 +165,7 @@ def socket_option(call: Syscalls, number: int, option: int) -> int:
 
 
 def other_ends(call: Syscalls, table: Table) -> dict[int, int]:
-    """For each pipe or socket whose other end is in the table too, that end's number."""
+    """Map each pipe or socket to its other end, where that end is in the table too."""
     owners: dict[object, int] = {}
     wanted: dict[int, list[object]] = {}
     for number, found in table.items():
@@ -197,7 +198,7 @@ def _address(call: Syscalls, name: str, number: int) -> bytes:
 
 
 def _unix_peers(inode: int, unnamed: bool) -> Iterator[int]:
-    """The inode at the other end. Where the system will not say, the two ends of a pair are neighbours."""
+    """Yield the peer's inode. If sock_diag does not answer, guess: a socket pair's inodes are consecutive."""
     question = struct.pack("BBxxIIIq", socket.AF_UNIX, 0, 2**32 - 1, inode, UDIAG_SHOW_PEER, -1)
     with (
         suppress(OSError, struct.error),

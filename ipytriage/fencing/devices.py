@@ -1,4 +1,4 @@
-"""A GPU's memory stays allocated until no process has the driver's device files open or mapped."""
+"""Releases a GPU driver's device files. The GPU's memory stays allocated while any process has one open or mapped."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from ..common.syscalls import (
 )
 from . import descriptors, processes
 
-# NVIDIA's, AMD's, and the one that WSL has for both.
+# These are the device files of NVIDIA's driver, of AMD's, and of WSL's, which serves both.
 DRIVER_FILES = re.compile(r"/dev/(nvidia[^/]*|nvidia-caps[^/]*/[^/]+|kfd|dri/[^/]+|dxg)$")
 _UNUSABLE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 
 
 def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collection[int]) -> list[range]:
-    """For a fork of the process that `table` and `maps` describe. Returns the addresses that it cannot read.
+    """Release the devices in a fork of the process that `table` and `maps` describe. Returns the unreadable ranges.
 
     Those are the driver's mappings, the `pinned` ones, which are given by their starts, and whatever was excluded
     from forks. They stay reserved, so that an old pointer into one cannot come to read something else.
@@ -42,16 +42,16 @@ def let_go(call: Syscalls, table: descriptors.Table, maps: Maps, pinned: Collect
     numbers = [number for number, found in table.items() if DRIVER_FILES.search(found.target)]
     for number in numbers:
         put_dead_descriptor(call, number)
-    # A takeover opens again whatever differs from the table.
+    # A takeover reopens whatever differs from the table, so the table must list the dead descriptors.
     table.update({n: found for n, found in descriptors.read_table(call.pid).items() if n in numbers})
     return [range(one.start, one.end) for one in (*excluded, *inherited)]
 
 
 def holders(proxy: int) -> set[int]:
-    """The kernel's other processes that have a device open or mapped, such as the workers that it has forked."""
+    """Find the kernel's other processes that have a device open or mapped, such as its forked workers."""
     found = set()
     for pid in processes.descendants(proxy):
-        with suppress(OSError):  # It has ended.
+        with suppress(OSError):  # The process has ended.
             if os.getpgid(pid) == os.getpgrp() and is_holder(pid):
                 found.add(pid)
     return found
@@ -59,6 +59,6 @@ def holders(proxy: int) -> set[int]:
 
 def is_holder(pid: int) -> bool:
     paths = [one.path for one in read_maps(pid).of_devices()]
-    with suppress(OSError):  # It has ended.
+    with suppress(OSError):  # The process has ended.
         paths += [one.target for one in descriptors.read_table(pid).values()]
     return any(map(DRIVER_FILES.search, paths))

@@ -1,7 +1,7 @@
-"""A standby's memory goes back in time, and the world does not. This brings the two into step.
+"""Reconciles a standby, whose memory is from an earlier time, with files and connections that have moved on.
 
-What can be put back is put back. What may be out of step is *fenced*: its number gets a dead descriptor, so
-that its use fails instead of corrupting a file or returning the answer to another question.
+What can be restored is restored. A descriptor that may be out of step is *fenced*: it is replaced by a dead one,
+so that using it fails instead of corrupting a file or reading the reply to another request.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 @dataclass(frozen=True)
 class FenceRecord:
-    """A process's ties to the world, at the moment of a snapshot."""
+    """A process's descriptors and shared memory at the moment of a snapshot."""
 
     table: Table
     kept: frozenset[int]  # These descriptors, such as stdout and ipytriage's own, are never fenced.
@@ -46,7 +46,7 @@ class FenceRecord:
         most_saved: int = shared_memory.MOST_SAVED,
         pinned: Collection[int] = (),
     ) -> FenceRecord:
-        """`table` is what /proc gives, if it has been read. The mappings at `pinned` are saved with the GPU's."""
+        """Pass `table` if it was read already. The mappings at `pinned` are saved with the GPU's memory instead."""
         table = table or descriptors.read_table(call.pid)
         descriptors.add_contents(call, table, kept)
         maps = read_maps(call.pid)
@@ -57,10 +57,11 @@ class FenceRecord:
 
 @dataclass(frozen=True)
 class Others:
-    """What other processes have of it."""
+    """The pipes, sockets and shared memory that other processes also have."""
 
-    held: frozenset[descriptors.Identity]  # Pipes and sockets.
-    mapped: frozenset[int]  # The inodes of shared memory.
+    # The identities of the files, pipes and sockets that they have open.
+    held: frozenset[descriptors.Identity]
+    mapped: frozenset[int]  # The inodes of the shared memory that they have mapped.
 
     @classmethod
     def find(cls, holders: Iterable[int], mappers: Iterable[int]) -> Others:
@@ -90,18 +91,18 @@ class _Fence:
                 self.detach_if_locked(found)
 
     def detach_if_locked(self, found: Descriptor) -> None:
-        """A mapping of a locked file is a database's index. Any other, such as a memmap, is the file itself."""
+        """Make a locked file's mappings private, since they are a database's index. A memmap must stay shared."""
         for mapping in self.record.maps.shared() if found.locks else ():
             if mapping.inode == found.identity[1]:
                 shared_memory.detach(self.call, mapping)
 
     def may_be_cached(self, found: Descriptor) -> bool:
-        """Whether the process may hold a picture of this file in memory, and write on the strength of it."""
+        """Whether the process may have cached this file's contents, and may write to it on that basis."""
         is_memory = found.identity[1] in self._mapped and not found.locks
         return found.kind == "file" and found.access == os.O_RDWR and not is_memory
 
     def internal_ends(self, table: Table) -> dict[int, int]:
-        """The pipes and sockets with both ends in this process, which therefore went back together.
+        """Find the pipes and sockets that have both ends in this process. Both their ends go back in time together.
 
         A forked worker holds every descriptor, so one on which a thread here waits still counts as internal.
         """
@@ -133,7 +134,7 @@ class _Fence:
 def after_death(
     call: Syscalls, record: FenceRecord, others: Others, awaited: Collection[int], rewind: bool
 ) -> Losses:
-    """For a standby, before any of its threads runs. `rewind` also takes back what was written to logs."""
+    """Restore or fence a standby's descriptors before its threads run. `rewind` also truncates the logs that grew."""
     fence = _TakeoverFence(call, record, others, awaited)
     fence.restore_table()
     fence.restore_files(rewind)
@@ -146,7 +147,7 @@ def after_death(
 
 class _TakeoverFence(_Fence):
     def restore_table(self) -> None:
-        """Close what the dead cell opened, and get back what it closed where that can be done."""
+        """Close what the dead cell opened, and reopen what it closed where that is possible."""
         call, now = self.call, descriptors.read_table(self.call.pid)
         replaced = [old for old in self.record.table.values() if not old.is_same_as(now.get(old.number))]
         untouchable = {found.number for found in replaced}
@@ -223,7 +224,7 @@ class _TakeoverFence(_Fence):
         now = read_maps(self.call.pid)
         for mapping in filter(shared_memory.is_unnamed, self.record.maps.shared()):
             if (there := now.at(mapping.start)) is None or there.inode != mapping.inode:
-                continue  # It was excluded from forks, and something else may have its addresses now.
+                continue  # The mapping was excluded from forks, and another may have its addresses now.
             if mapping in self.record.contents and mapping.inode not in self.others.mapped:
                 shared_memory.restore_contents(self.call.pid, mapping, self.record.contents[mapping])
             else:
@@ -231,7 +232,7 @@ class _TakeoverFence(_Fence):
         self.losses.unmapped = self.record.maps.size_missing_from(now)
 
     def _restore_log(self, found: Descriptor, current: Descriptor, rewind: bool) -> None:
-        # If the file goes on past this descriptor's position, its end is another writer's.
+        # If the file extends past this descriptor's position, another process wrote its end.
         ours = current.offset in (current.size, found.offset) or not found.flags & os.O_APPEND
         if rewind and ours and current.size >= found.size:
             self.call("ftruncate", found.number, found.size)
@@ -241,7 +242,7 @@ class _TakeoverFence(_Fence):
             self.losses.written[found.number] = found.size
 
     def _restore_locks(self, found: Descriptor, current: Descriptor) -> bool:
-        """False if another process has taken one of the old locks meanwhile."""
+        """Put the old locks back. Returns False if another process has taken one of them meanwhile."""
         if current.locks == found.locks:
             return True
         for lock in current.locks:
@@ -263,7 +264,10 @@ class _TakeoverFence(_Fence):
                 break
 
     def _is_unused(self, found: Descriptor) -> bool:
-        """Only TCP counts its bytes. Of the rest, one that listens or that nobody is behind is safe."""
+        """Whether a connection is known to be untouched since the snapshot.
+
+        Only TCP counts its bytes. Any other kind is safe only if it listens, or if its peer has hung up.
+        """
         if found.kind == "socket":
             if descriptors.socket_option(self.call, found.number, socket.SO_ACCEPTCONN):
                 return True
@@ -281,7 +285,7 @@ class _TakeoverFence(_Fence):
 def for_copy(
     call: Syscalls, table: Table, kept: Collection[int], others: Others, awaited: Collection[int]
 ) -> Losses:
-    """For a throwaway copy, which must do nothing that puts the child kernel out of step.
+    """Separate a throwaway copy from the child kernel, so that nothing it does can affect the child kernel.
 
     `table` is the child kernel's own, since the copy's does not show the POSIX locks.
     """
@@ -295,7 +299,7 @@ def for_copy(
 
 class _CopyFence(_Fence):
     def separate_memory(self) -> None:
-        """The copy's own workers share the new pages with it. torch sends them the file's descriptor."""
+        """Move unnamed shared memory into new files, whose descriptors torch can send to the copy's own workers."""
         unnamed = list(filter(shared_memory.is_unnamed, self.record.maps.shared()))
         for inode in {mapping.inode for mapping in unnamed}:
             mappings = [mapping for mapping in unnamed if mapping.inode == inode]
@@ -374,7 +378,7 @@ def _end(found: Descriptor) -> object:
 
 
 def let_go(call: Syscalls, record: FenceRecord) -> None:
-    """For a standby with a table of its own, which would otherwise keep open whatever the cell closes."""
+    """Release the descriptors of a forked standby, which would otherwise keep open whatever the cell closes."""
     for found in record.table.values():
         if found.number not in record.kept and found.kind in ("pipe", "socket", "file") and not found.deleted:
             put_dead_descriptor(call, found.number)

@@ -1,4 +1,4 @@
-"""What becomes of a dead child kernel's processes. The proxy adopts them all, so they are its descendants."""
+"""Decides which of a dead child kernel's processes end with it. The proxy adopts them all as its descendants."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def clear_up(
 ) -> Others:
     """End the processes that are not `earlier` than the snapshot, and the `workers` of pools.
 
-    It waits until they have gone, since they hold locks and ports until then. `pause` lets that happen.
+    This waits until they have gone, since they hold locks and ports until then. It calls `pause` between checks.
     """
     holders, deadline = None, time.monotonic() + _PATIENCE
     while True:
@@ -56,6 +56,7 @@ def descendants(root: int) -> list[int]:
 def _partition(
     proxy: int, helpers: Collection[int], earlier: Collection[int], workers: Collection[int]
 ) -> tuple[list[int], list[int]]:
+    """Divide the proxy's descendants into those that must end and those that are spared."""
     children: dict[int, list[int]] = {}
     for pid in _TABLE.pids():
         if (entry := _TABLE.entry(pid)) and not entry.zombie and pid not in helpers:
@@ -63,7 +64,7 @@ def _partition(
     ending: list[int] = []
     spared: list[int] = []
     queue = [(pid, pid not in earlier) for pid in children.get(proxy, ())]
-    for pid, ends in queue:  # A process shares the fate of the one that started it.
+    for pid, ends in queue:  # A process ends if its parent does.
         ends = ends or pid in workers
         if not is_janitor(_TABLE.command(pid)):
             (ending if ends else spared).append(pid)

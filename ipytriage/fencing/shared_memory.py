@@ -1,4 +1,4 @@
-"""Shared mappings, which a copy of a process does not get a copy of."""
+"""Saves, restores and detaches shared mappings, which a fork shares with its parent instead of copying."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _CHUNK = 16 * 2**20
 
 
 def is_unnamed(mapping: Mapping) -> bool:
-    """Whether no other program could open it: shared tensors, `Value`, locks and anonymous `mmap`."""
+    """Whether no other program could open it. Shared tensors, `Value`, locks and anonymous `mmap` are like this."""
     return mapping.deleted or mapping.path.startswith("[anon_shmem")
 
 
 def save_contents(pid: int, mappings: Iterable[Mapping], room: int) -> dict[Mapping, bytes]:
-    """The smallest come first, as far as `room` allows."""
+    """Save the contents of unnamed mappings, from the smallest up, until they would exceed `room` bytes."""
     saved = {}
     for mapping in sorted(filter(is_unnamed, mappings), key=lambda mapping: mapping.size):
         room -= mapping.size
@@ -52,7 +52,7 @@ def detach(call: Syscalls, mapping: Mapping, file: int | None = None) -> None:
 
 @contextlib.contextmanager
 def _memory(pid: int) -> Iterator[int]:
-    """The pages of a file that has been shortened cannot be read or written, and are passed over."""
+    """Open a process's memory. I/O errors are ignored, since pages past the end of a truncated file give them."""
     memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
     try:
         with suppress(OSError):

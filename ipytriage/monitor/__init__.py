@@ -5,7 +5,7 @@
       │   <─ events, Findings ──   └─ Observer ── ptrace ──────> (stacks)
       └─ conclude() -> Report                 <── pipe, file ─── arm(): locals, torch's counts, faulthandler
 
-Without a monitor (another system, or after its death) the Watch runs the Session itself.
+Where there is no monitor, because the system is not Linux or the monitor has died, the Watch runs the Session itself.
 """
 
 from ..common.processes import process_table

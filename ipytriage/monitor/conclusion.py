@@ -1,4 +1,4 @@
-"""Puts together what the watcher saw and what the child said, as a Report."""
+"""Combines what the monitor saw and what the child said into a Report."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _STOPS: dict[StopReason, Outcome] = {
 }
 _ABOUT_WORKERS = re.compile(r"worker|process|EOFError|Pipe|Connection|signal|exit ?code", re.IGNORECASE)
 _ALWAYS_SHOWN = ("setuid-ignored", "standby-dropped")
-_RECENT = 2.0  # An exception this soon after a worker's crash is taken to follow from it.
+_RECENT = 2.0  # An exception within this many seconds of a worker's crash is taken to follow from it.
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def conclude(evidence: Evidence) -> Report:
 
 
 def report_from_dump(pid: int, returncode: int | None, dump: str, memory: Memory) -> Report:
-    """For a process that nothing watched. Where its exit status is unknown, faulthandler names the signal."""
+    """Report on a process that was not watched. If its status is unknown, faulthandler's dump names the signal."""
     if returncode is None:
         names = filter(None, map(signal_named, re.findall(rf"{FATAL}([\w -]+)", dump)))
         returncode = next((-getattr(signal, name, signal.SIGSEGV) for name in names), None)
@@ -119,7 +119,7 @@ def _fatal_signal(returncode: int | None) -> str | None:
 
 def _outcome(returncode: int | None, completed: bool, raised: Raised | None) -> Outcome:
     name = _fatal_signal(returncode)
-    # Python answers an uncaught KeyboardInterrupt by dying of SIGINT.
+    # After an uncaught KeyboardInterrupt, Python kills itself with SIGINT.
     if raised and raised.exception.type == "KeyboardInterrupt" and name in (None, "SIGINT"):
         return "interrupted"
     if name:
@@ -136,7 +136,7 @@ def _where_raised(evidence: Evidence) -> Observation:
 
 def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report, Observation]:
     name = _fatal_signal(death.returncode)
-    # The last one counts, since a cell may print such text long before it dies.
+    # The last fatal line counts, since a cell may print such text long before it dies.
     fatal = list(fatal_lines(report.output))[::-1] if name in (None, *FAULT_SIGNALS) else []
     uncaught = (line.exception for line in fatal if line.exception and name == "SIGABRT")
     report = replace(
@@ -151,25 +151,26 @@ def _with_death(report: Report, death: Death, child: int | None) -> tuple[Report
     if any(thread.culprit for thread in threads):
         threads = tuple(replace(t, wait=None) if t.culprit else t for t in threads)
         threads = tuple(sorted(threads, key=lambda thread: not thread.culprit))
-    else:  # It was killed from outside.
+    else:  # No thread faulted, so the process was killed from outside.
         threads = blame(threads)
     return report, replace(death.observation, threads=threads)
 
 
 def _death_from_dump(evidence: Evidence, returncode: int | None) -> Death:
-    """Py_FatalError turns faulthandler off, and prints the same stacks on stderr."""
+    """Read the stacks from faulthandler's dump, or from stderr, where Py_FatalError prints them instead."""
     threads: Sequence[Thread] = ()
     if _fatal_signal(returncode) in FAULT_SIGNALS:
         for text in (evidence.dump.replace("Windows fatal exception: ", FATAL), "\n".join(evidence.output)):
             if FATAL in text and not threads:
                 threads = parse_dump(text.rpartition(FATAL)[2], evidence.child, crashed=True)
-        if threads and not any(thread.culprit for thread in threads):  # It has no Python frames.
+        # The thread that crashed has no Python frames.
+        if threads and not any(thread.culprit for thread in threads):
             threads = [Thread(pid=evidence.child, culprit=True), *threads]
     return Death(evidence.child or 0, returncode or 0, time.monotonic(), Observation(tuple(threads)))
 
 
 def _dead_worker(evidence: Evidence, outcome: Outcome) -> Death | None:
-    """The one that the exception names, else the first that crashed, else the first that died."""
+    """Choose the worker that the exception names, else the first that crashed, else the first that died."""
     workers = [d for d in evidence.findings.deaths if d.pid != evidence.child and _was_cut_short(d)]
     if not workers or outcome in ("crashed", "exited"):
         return None
@@ -183,13 +184,13 @@ def _has_crashed(death: Death) -> bool:
 
 
 def _was_cut_short(death: Death) -> bool:
-    """A Python program that ends by itself with an error status has no Python frames left."""
+    """Whether it died in mid-run. A Python program that exits with an error status has no Python frames left."""
     frames = (frame for thread in death.observation.threads for frame in thread.frames)
     return death.returncode < 0 or any(frame.kind == "python" for frame in frames)
 
 
 def _explains(worker: Death, report: Report) -> bool:
-    """Whether the cell's end follows from this death. Pools kill their workers as a matter of course."""
+    """Whether the cell's end follows from this death. It may not, since pools routinely kill their workers."""
     crashed = _has_crashed(worker)
     if report.outcome == "raised" and report.exception:
         words = " ".join((report.exception.type, report.exception.message, *report.exception.causes))
@@ -205,7 +206,7 @@ def _worker_notice(worker: Death, child: int | None) -> Notice:
 
 
 def _notices(findings: Findings, outcome: Outcome) -> list[Notice]:
-    """A cell that finished needed no stacks, so it is not told what was missing."""
+    """A cell that finished needs no stacks, so it gets no notices about missing ones."""
     notices = [n for n in findings.notices if outcome != "finished" or n.code in _ALWAYS_SHOWN]
     if findings.untraced and outcome not in ("finished", "raised"):
         notices.append(Notice("no-trace", text=f"There are no native frames: {findings.untraced}"))
@@ -220,7 +221,7 @@ def _memory(memory: Memory, raised: Raised | None) -> Memory:
     samples = [sample_with_source(sample) for sample in memory.samples]
     if raised is None:
         return replace(memory, samples=tuple(samples))
-    if samples and raised.descriptors:  # They may have run out between two samples.
+    if samples and raised.descriptors:  # The descriptors may have run out between two samples.
         most = max(raised.descriptors, samples[-1].descriptors or 0)
         samples[-1] = replace(samples[-1], descriptors=most)
     limit = raised.descriptor_limit or memory.descriptor_limit

@@ -38,7 +38,7 @@ _HANG = "time.sleep(60)"
 @dataclass(frozen=True)
 class Check:
     name: str
-    ok: bool | None  # None where it does not apply to this machine.
+    ok: bool | None  # This is None where the check does not apply to this machine.
     detail: str
     remedy: str | None = None
 

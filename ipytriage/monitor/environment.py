@@ -1,4 +1,4 @@
-"""The versions and variables that bear on a crash, found without importing anything."""
+"""Finds the versions and environment variables that bear on a crash, without importing any package."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def relevant_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def describe_environment(variables: Mapping[str, str] | None, involved: Sequence[str] = ()) -> dict[str, Any]:
-    """`variables` are the child's, where it could be asked. `involved` are packages to list besides the usual."""
+    """`variables` are the child's, if it could be asked. `involved` names packages to list besides the usual ones."""
     is_listed = re.compile("|".join([_ALWAYS_LISTED, *map(name_pattern, involved)])).fullmatch
     versions: dict[str, str | None] = {"torch": None}
     for folder in reversed(sys.path):
@@ -41,7 +41,7 @@ def describe_environment(variables: Mapping[str, str] | None, involved: Sequence
             with suppress(OSError):
                 installed = _installed(folder, os.stat(folder).st_mtime_ns)
                 versions.update((name, installed[name]) for name in filter(is_listed, installed))
-    for name in ("torch", "numpy"):  # The one in use may not be the one installed.
+    for name in ("torch", "numpy"):  # The version in use may not be the one that is installed.
         if isinstance(loaded := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"), str):
             versions[name] = str(loaded)
     chosen = relevant_variables(os.environ) if variables is None else dict(variables)
@@ -63,7 +63,7 @@ def _machine() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=32)
 def _installed(folder: str, modified: int) -> dict[str, str]:
-    """`modified` only keeps the cache true after an install."""
+    """The versions in a site-packages folder. `modified` is there to invalidate the cache after an install."""
     matches = filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder)))
     versions = {match[1].lower().replace("_", "-"): match[2] for match in matches}
     build = read_text(os.path.join(folder, "torch", "version.py")) if "torch" in versions else ""

@@ -1,4 +1,4 @@
-"""What the watcher and the child tell the kernel."""
+"""The data that the monitor and the child send to the kernel, from which it makes a report."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class Progress:
 @dataclass(frozen=True)
 class Stalled:
     seconds: float
-    threads: tuple[Thread, ...]  # Empty when the cell is moving again.
-    unanswered: bool = False  # It has not answered Stop.
+    threads: tuple[Thread, ...]  # This is empty once the cell is making progress again.
+    unanswered: bool = False  # The cell has not answered Stop.
 
 
 Event = Progress | Stalled
@@ -38,11 +38,11 @@ Event = Progress | Stalled
 
 @dataclass(frozen=True)
 class Observation:
-    """Processes at one moment."""
+    """What was read from one or more processes at one moment."""
 
     threads: tuple[Thread, ...] = ()
     libraries: tuple[Library, ...] = ()
-    variables: dict[str, str] | None = None  # Of the environment, where a process could be asked.
+    variables: dict[str, str] | None = None  # The environment variables, if a process could be asked.
     flaws: tuple[Flaw, ...] = ()
     holders: tuple[Holder, ...] = ()
     keepable: dict[str, str] = field(default_factory=dict)
@@ -53,8 +53,8 @@ class Death:
     """An abnormal end of the child or a worker."""
 
     pid: int
-    returncode: int  # As subprocess gives it.
-    time: float  # On the monotonic clock.
+    returncode: int  # As in `subprocess`, a negative status is a signal.
+    time: float  # The value of `time.monotonic()`.
     observation: Observation = Observation()
     fault: Fault | None = None
     message: str | None = None
@@ -62,16 +62,17 @@ class Death:
 
 @dataclass(frozen=True)
 class Findings:
-    """All that was seen from outside."""
+    """Everything that the monitor saw of one attempt."""
 
     memory: Memory = field(default_factory=Memory)
     duration: float | None = None
     stopped_by: StopReason | None = None
-    observation: Observation = Observation()  # At the stop, or at the last snapshot.
+    # It was read when the cell was stopped, or at the last interrupt.
+    observation: Observation = Observation()
     deaths: tuple[Death, ...] = ()
     notices: tuple[Notice, ...] = ()
     untraced: str | None = None  # Why there are no native frames, and what to do about it.
-    leftovers: tuple[str, ...] = ()  # Programs that were still running at the end.
+    leftovers: tuple[str, ...] = ()  # The command lines of programs that were still running at the end.
     versions: dict[str, str] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""How a child kernel is watched: closely during an isolated cell, and with a light hand at any other time."""
+"""The sessions that watch a child kernel: closely during an isolated cell, and lightly at any other time."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _INTERRUPTED_FOR_MEMORY = (
 _MEASURING_GAP = 0.05
 _DOUBLE_CLICK = 0.3  # Two Stops within this many seconds count as one.
 _IDLE_INTERVAL = 2.0
-_IDLE_GROWTH = 2 * 2**30  # Bytes a second that a thread may overwrite between cells.
+_IDLE_GROWTH = 2 * 2**30  # Between cells, a thread is assumed to write at most this many bytes a second.
 
 
 class KernelTree(ProcessTree):
@@ -67,11 +67,11 @@ class KernelSession(Session):
         self._standbys_size = 0
 
     def close(self) -> None:
-        """End it with no findings."""
+        """End the session without collecting its findings."""
         self._recorder.gpu.close()
 
     def stop(self, reason: StopReason) -> None:
-        """Without a standby, ending the cell would end the kernel. It is interrupted instead."""
+        """End the cell. If there is no standby that would end the kernel, so the cell is interrupted instead."""
         if self._standbys.all:
             super().stop(reason)
         elif reason != "interrupt":
@@ -79,7 +79,7 @@ class KernelSession(Session):
             ptrace.signal_thread(self._tree.root, self._tree.root, signal.SIGINT)
 
     def _make_room(self, urgent: bool) -> None:
-        """At the ceiling, give the standbys up if that frees enough."""
+        """At the memory ceiling, give up the standbys if that frees enough."""
         is_due = urgent or time.monotonic() > self._measuring_due
         if self._recorder.is_at_ceiling and self._standbys.all and is_due:
             self._standbys_size = self._standbys.private_size()
@@ -102,19 +102,19 @@ class IsolatedSession(KernelSession):
 
 
 class OrdinarySession(KernelSession):
-    """It steps in only at the memory ceiling, and for a Stop that native code does not answer."""
+    """Watches an ordinary request, and acts only at the memory ceiling or on a Stop that goes unanswered."""
 
     def __init__(
         self, limits: Limits, observer: LineSampler, ceiling: Ceiling, standbys: StandbyStore, is_busy: bool
     ) -> None:
         super().__init__(limits, observer, ceiling, standbys, gpu=is_busy)
         self.is_busy = is_busy
-        self._stops: list[float] = []  # The times of those that have not been answered.
+        self._stops: list[float] = []  # The times of the Stops that have not been answered.
         self._warned = False
         self._given_up: list[int] = []
 
     def note_stop(self) -> None:
-        """The kernel has been interrupted. Python answers SIGURG as soon as it can run any handler."""
+        """Record a Stop, and send SIGURG, which Python answers as soon as it can run any signal handler."""
         channels = self.observer.channels
         if not self.is_busy or self._ended is not None:
             return
@@ -151,7 +151,7 @@ class OrdinarySession(KernelSession):
         return []
 
     def _limit_reached(self) -> StopReason | None:
-        """A cell is to blame only if it has grown by a good part of the margin, besides what the standby holds."""
+        """A cell is to blame only if it has grown by half the margin, not counting what the standby holds."""
         is_over = self._recorder.is_over_limit()
         self._given_up = [standby.pid for standby in self._standbys.all] or self._given_up
         self._make_room(urgent=is_over and not self._standbys_size)
@@ -165,7 +165,8 @@ class OrdinarySession(KernelSession):
                 self._give_up()
             return None
         if not self._standbys.all:
-            if any(map(self._tree.table.entry, self._given_up)):  # Its memory is still being freed.
+            # A dropped standby's memory is still being freed.
+            if any(map(self._tree.table.entry, self._given_up)):
                 return None
             self.observer.notices.append(Notice("interrupted-for-memory", (), _INTERRUPTED_FOR_MEMORY))
         return "memory-limit"

@@ -1,4 +1,4 @@
-"""When a cell is stopped, and how the user writes it."""
+"""The limits at which a cell is stopped, and the parser for sizes that the user writes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _EXAMPLES = "Write it like 700M, 4G, 4GiB or 50%."
 @dataclass(frozen=True)
 class Limits:
     timeout: float | None = None
-    hang: float | None = None  # Seconds without progress.
-    memory: int | None = None  # With or without it, the cell is stopped just short of the system's limit.
+    hang: float | None = None  # The cell is stopped after this many seconds without progress.
+    memory: int | None = None  # Even without this limit, the cell is stopped just short of the system's.
     trace: bool = True
-    stall_note: float | None = 30.0  # Seconds without progress before the user is told where the cell waits.
-    # It is read where the cell runs, since the monitor may have started before the user set it.
+    stall_note: float | None = 30.0  # After this many seconds without progress, the user sees where it waits.
+    # The variable is read where the cell runs, since the monitor may have started before the user set it.
     visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 

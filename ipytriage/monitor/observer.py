@@ -1,4 +1,4 @@
-"""Stacks without ptrace: each process is asked, by a signal, to let faulthandler print its own."""
+"""Reads stacks without ptrace, by sending each process the signal on which faulthandler prints them."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ _DUMP_POLL = 0.02
 
 
 class Observer:
-    """What a session knows of stacks. The monitor's subclasses look inside the processes."""
+    """A session's source of stacks. Its subclasses in the monitor read the processes' memory instead."""
 
     def __init__(self, tree: ProcessTree, channels: Channels, untraced: str | None) -> None:
         self.tree = tree
         self.channels = channels
-        self.untraced = untraced  # Why, and what to do about it.
+        self.untraced = untraced  # Why the tree is not traced, and what to do about that.
         self.deaths: list[Death] = []
         self.notices: list[Notice] = []
-        self.killing = False  # Set once the deaths are our own doing.
-        # It is on from the outset, since a cell can be under way before the news of its start arrives.
+        self.killing = False  # This is set once ipytriage itself is killing the processes.
+        # This starts as True, since a cell can be running before the message that it has started arrives.
         self.reads_lines = True
         self.exit_expected = False
 
     def user_line(self) -> Frame | None:
-        """Where the user's code is now, without stopping it."""
+        """Find the line that the user's code is on, without stopping it."""
         return None
 
     def positions(self) -> Iterator[Hashable]:
-        """A value for each thread that changes when its stack does."""
+        """Yield a value for each thread that changes when the thread's stack does."""
         return iter(())
 
     def pollers(self, pid: int) -> set[int]:
@@ -43,7 +43,7 @@ class Observer:
         return set()
 
     def look(self, question: Query | None = None) -> Observation:
-        """Every thread of the tree. With a question, its processes are also asked, where that is safe."""
+        """Read every thread of the tree. With a `question`, its processes are also queried where that is safe."""
         return Observation(tuple(thread for pid in self.tree.pids for thread in self.threads_of(pid)))
 
     def threads_of(self, pid: int) -> list[Thread]:

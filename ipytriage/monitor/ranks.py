@@ -21,7 +21,7 @@ def rank_from_environment(environ: Mapping[str, str]) -> int | None:
 
 
 def join_ranks(reports: Sequence[Report]) -> Report:
-    """The odd rank's report, with the threads of all. Reports without a rank are numbered in order."""
+    """Return the odd rank's report, with every rank's threads. Reports without a rank are numbered in order."""
     if not reports:
         raise ValueError("There are no reports to join. Write them with `ipytriage run --json`.")
     if len(reports) == 1:
@@ -48,7 +48,7 @@ def join_ranks(reports: Sequence[Report]) -> Report:
 
 
 def _odd_ranks(ranks: dict[int, Report]) -> list[int]:
-    """Those that failed by themselves, else those outside the collective, else the smallest group."""
+    """Choose the ranks that failed by themselves, else those outside the collective, else the smallest group."""
     failed = [rank for rank, report in ranks.items() if _failed_by_itself(report)]
     absent = [rank for rank, report in ranks.items() if not _in_collective(report)]
     # A rank that the launcher ended before its frames were read may well have been in the collective.

@@ -1,4 +1,4 @@
-"""The monitor's loop. ptrace answers only to the thread that attached, so everything happens in this one."""
+"""The monitor's main loop. ptrace serves only the thread that attached, so everything happens in one thread."""
 
 from __future__ import annotations
 
@@ -44,19 +44,19 @@ def main(handle: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     _MonitorServer(socket.socket(fileno=handle)).run()
     log("the monitor ends")
-    os._exit(0)  # A thread may be stuck in a sick GPU driver.
+    os._exit(0)  # A normal exit could wait for a thread that is stuck in the GPU driver.
 
 
 class _MonitorServer:
     def __init__(self, control: socket.socket) -> None:
         self._control, self._parent = control, os.getppid()
         self._service: KernelService | None = None
-        self._kernel: Channel | None = None  # The child kernel's line to the service.
+        self._kernel: Channel | None = None  # The child kernel's channel to the service.
         self._clients: list[_Client] = []
         self._stops = Stops()
         self._ceiling = Ceiling.find()
         self._ending = False
-        self._pids: dict[int, int] = {}  # By thread.
+        self._pids: dict[int, int] = {}  # The process of each traced thread.
         self._wakeup, waker = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -66,12 +66,13 @@ class _MonitorServer:
         checked_layout()
 
     def run(self) -> None:
-        # Forks hold the socket open, so the end of the parent, which is the proxy if there is one, is watched too.
+        # Forks keep the control socket open, so the loop also checks whether its parent, such as the proxy, has
+        # ended.
         while not self._ending and not self._parent_has_ended():
             ready = self._wait()
             if self._control.fileno() in ready:
                 self._accept()
-            if self._service:  # A death is known before its successor asks for the findings.
+            if self._service:  # The service must learn of a death before the successor asks for the findings.
                 self._service.tick()
             if self._kernel and self._kernel.fileno() in ready:
                 self._serve_kernel(self._kernel)
@@ -112,7 +113,7 @@ class _MonitorServer:
         if kind == WATCH:
             self._clients.append(_Client(Channel.adopt(fds[0]), Channels(fds[1], fds[2])))
         elif kind == SERVE:
-            # Each child kernel brings a new line, since the last may have died in the middle of a message.
+            # Each child kernel opens a new channel, since the last one may have died in the middle of a message.
             if self._kernel:
                 self._kernel.close()
             self._kernel = Channel.adopt(fds[0])
@@ -126,7 +127,7 @@ class _MonitorServer:
             self._ending = True
 
     def _serve_kernel(self, link: Channel) -> None:
-        self._pids.clear()  # A thread that is no longer traced may have passed its id on.
+        self._pids.clear()  # The id of a thread that is no longer traced may have been reused.
         try:
             while True:
                 method, arguments, number = link.receive(timeout=0)
@@ -185,7 +186,7 @@ class _MonitorServer:
                 self._service.standbys.forget(pid)
             if tracer := self._tracer_of(pid):
                 tracer.handle(stop, pid)
-            else:  # It has outlived its cell.
+            else:  # The process has outlived its cell.
                 stop.resume()
         if not self._clients and not (self._service and self._service.session):
             self._pids.clear()
@@ -200,7 +201,7 @@ class _MonitorServer:
         tracers = [observer for observer in observers if isinstance(observer, Tracer)]
         if found := next((tracer for tracer in tracers if pid in tracer.tree.members), None):
             return found
-        # A new process may stop before its parent tells of it.
+        # A new process's first stop may arrive before its parent's fork event.
         entry = process_table().entry(pid) if tracers else None
         found = next((tracer for tracer in tracers if entry and entry.parent in tracer.tree.members), None)
         if found:

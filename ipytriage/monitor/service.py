@@ -1,4 +1,4 @@
-"""What the monitor does for a child kernel: it watches it, and keeps its standbys."""
+"""The monitor's service to a child kernel, which watches it and keeps its standbys."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .tracer.tree_tracer import Tracer, observe
 
 
 class KernelService:
-    """The child kernel calls the public methods by name. An OSError from one is its answer."""
+    """The child kernel calls the public methods by name. If one raises OSError, that is sent back as its result."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class KernelService:
         self._oom_score = ""
 
     def begin(self, pid: int, limits: Limits, workers: Collection[int], ignored: Collection[int]) -> None:
-        """`workers` were started by earlier cells, and `ignored` are ipytriage's own processes."""
+        """Watch an isolated cell. Earlier cells started the `workers`, and the `ignored` are ipytriage's own."""
         self._oom_score = self._oom_score or read_text(f"/proc/{pid}/oom_score_adj")
         observer = self._observe(pid, limits, ignored, ptrace.WHOLE_TREE)
         for worker in workers:
@@ -67,7 +67,7 @@ class KernelService:
         """Watch an ordinary request or, if the child kernel is not busy, the time until the next one."""
         observer, session = self.observer, self.session
         if self._has_died():
-            return  # It has died since it asked.
+            return  # The child kernel has died since it sent this call.
         if session:
             session.close()
         is_unchanged = (pid, limits.trace) == (self._kernel, self._traces)
@@ -89,14 +89,14 @@ class KernelService:
         self._note_standby()
 
     def adopt(self, pid: int, first: bool) -> None:
-        """The child kernel has forked a standby for itself."""
+        """Record a standby that the child kernel has forked for itself."""
         self.standbys.add(Standby(pid, processes.existing()), first)
         self._note_standby()
 
     def start(self) -> None:
         if self.session:
             self.session.start()
-            # If the system must kill for memory, let it be the process whose death is survived.
+            # Make the OOM killer choose the child kernel, whose death can be survived.
             set_oom_score(self._kernel, "1000")
 
     def pause(self, paused: bool) -> None:
@@ -104,17 +104,17 @@ class KernelService:
             self.session.pause(paused)
 
     def ignore(self, pids: Collection[int]) -> None:
-        """These processes are ipytriage's own."""
+        """Leave these processes, which are ipytriage's own, out of the tree."""
         if self.observer and isinstance(self.observer.tree, KernelTree):
             self.observer.tree.ignore(pids)
 
     def finish(self) -> tuple[int, Findings] | None:
-        """The attempt has ended, or died and been taken over. Returns its pid and what was seen of it."""
+        """End the session of an attempt that has finished or died. Returns its pid and its findings."""
         session, observer, self.session, self.observer = self.session, self.observer, None, None
         self._answer_due = float("inf")
         if session is None or observer is None:
             return None
-        observer.reads_lines = False  # The last sample needs no line, which is dear to find the first time.
+        observer.reads_lines = False  # The last sample needs no line, and finding the first one is slow.
         with contextlib.closing(observer):
             return observer.tree.root, session.finish(self._returncode)
 
@@ -192,7 +192,7 @@ class KernelService:
             set_oom_score(self._kernel, self._oom_score)
 
     def _has_died(self) -> bool:
-        """Whether there is a death of the child kernel's whose findings no successor has fetched."""
+        """Whether the child kernel has died, and no successor has fetched the findings yet."""
         observer = self.observer
         return bool(observer and (observer.killing or self._kernel in (d.pid for d in observer.deaths)))
 

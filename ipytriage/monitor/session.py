@@ -1,6 +1,7 @@
 """Watches one child: takes the samples, notices stalls and enforces the limits.
 
-A session lives in the monitor. Where there is none, the kernel runs one itself, a few ticks a second.
+A session lives in the monitor. Where there is no monitor, the kernel runs the session and ticks it a few times a
+second.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class Session:
         self._ended: float | None = None
         now = self._recorder.began
         self._refresh_due, self._progress_due = now + _REFRESH_GAP, now + _FIRST_PROGRESS
-        self.due = now + self._recorder.interval  # When to tick next.
+        self.due = now + self._recorder.interval  # The time of the next tick.
         self._recorder.sample()
 
     def start(self) -> None:
@@ -59,13 +60,13 @@ class Session:
         self._stall.reset()
 
     def lift_limits(self) -> None:
-        """The cell's code has ended, so only a hang or the system's own memory limit still stops the child."""
+        """Lift the user's limits once the cell's code has ended. The hang limit and the memory ceiling remain."""
         self._limits = replace(self._limits, timeout=None)
         self._recorder.enforces_option = False
         self.touch()
 
     def expect_exit(self) -> None:
-        """The cell has ended by itself."""
+        """Note that the cell has ended by itself, so that the child's exit is not recorded as a death."""
         self.observer.exit_expected = True
         self.end()
 
@@ -97,7 +98,7 @@ class Session:
         return self._tree.kill()
 
     def end(self) -> None:
-        """The child is about to go: take the last sample."""
+        """Take the last sample, because the child is about to end."""
         if self._ended is None:
             self.sample()
             self._ended, self.due = time.monotonic(), float("inf")
@@ -153,7 +154,7 @@ class Session:
             return "memory-limit"
         if timeout is not None and self._running_since and self._running_time() >= timeout:
             return "timeout"
-        # Where the system tells nothing of the child's work, a silent cell may well be a healthy one.
+        # If the system gives no facts about the child's work, a silent cell may well be healthy.
         if hang is not None and self._tree.members and self._stalled_for() >= max(hang, 1e-3):
             return "hang"
         return None

@@ -9,17 +9,18 @@ from ..common.processes.procfs import thread_times
 from ..common.processes.tree import ProcessTree
 
 _WINDOW = 0.4
-_WORKING_SHARE = 0.05  # Of one core. A thread that polls, or waits for the GIL, uses less.
-_TRANSFER = 16 * 1024  # Bytes in a window. Heartbeats are smaller.
+_WORKING_SHARE = 0.05  # This is a share of one core. A thread that polls, or waits for the GIL, uses less.
+_TRANSFER = 16 * 1024  # More bytes than this in a window count as progress. Heartbeats are smaller.
 
 
 class StallClock:
-    """Progress is output, CPU or GPU work, reading and writing, or a stack not yet seen in this lull."""
+    """Times a stall. Output, CPU or GPU work, I/O, and a stack not yet seen in this stall all count as progress."""
 
     def __init__(self, tree: ProcessTree, pollers: Callable[[int], Collection[int]]) -> None:
-        """`pollers` gives those of a process's threads whose use of the CPU is no work."""
+        """`pollers` gives the threads of a process whose use of the CPU does not count as work."""
         self._tree, self._pollers = tree, pollers
-        self._thread_cpu: dict[int, dict[int, float]] = {}  # Of the processes that had any at the last check.
+        # The threads' times, for the processes that had pollers at the last check.
+        self._thread_cpu: dict[int, dict[int, float]] = {}
         self._moved_at = self._checked_at = time.monotonic()
         self._cpu: dict[int, float] = {}
         self._transferred: dict[int, int] = {}
@@ -27,7 +28,7 @@ class StallClock:
 
     @property
     def seconds(self) -> float:
-        """For how long it is known that nothing has moved."""
+        """For how long there is known to have been no progress."""
         return max(self._checked_at - self._moved_at, 0.0)
 
     def reset(self) -> None:
@@ -61,6 +62,6 @@ class StallClock:
         if not (pollers := self._pollers(pid)):
             return True
         self._thread_cpu[pid] = now = thread_times(pid)
-        if earlier is None or earlier.keys() - now.keys():  # What a thread that has ended did is not known.
+        if earlier is None or earlier.keys() - now.keys():  # A thread that has ended may have done work.
             return True
         return sum(used - earlier.get(tid, 0) for tid, used in now.items() if tid not in pollers) > least

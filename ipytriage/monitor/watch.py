@@ -1,4 +1,4 @@
-"""The kernel's side: the monitor process, and one watch over one child."""
+"""The kernel's side of monitoring: a handle on the monitor process, and a watch over one child."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from .observer import Observer
 from .session import Session
 from .stacks.tidy import sample_with_source, stuck_threads
 
-PATIENCE = 30.0  # A monitor that is silent for this long is taken for dead.
+PATIENCE = 30.0  # A monitor that is silent for this many seconds is assumed to be dead.
 _TOUCH_GAP = 0.05
 NO_MONITOR = "they need Linux. The frames shown are Python's own."
 MONITOR_DIED = "the monitor process ended. It starts again with the next cell, so run this one again."
@@ -54,7 +54,7 @@ def start_monitor(control: int, environment: Mapping[str, str]) -> int:
             start_new_session=True,
         )
     log("started monitor %s", process.pid)
-    process.returncode = 0  # It is collected by its pid.
+    process.returncode = 0  # The process is reaped by its pid, so Popen must not wait for it.
     return process.pid
 
 
@@ -115,7 +115,7 @@ class Monitor:
                 os.waitpid(self._pid, 0)
 
     def _has_ended(self, patience: float) -> bool:
-        """The monitor never writes to the control socket, so a stir there is its end."""
+        """The monitor never writes to the control socket, which is therefore readable only once it has ended."""
         assert self._control
         poller = select.poll()
         poller.register(self._control, select.POLLIN)
@@ -133,7 +133,7 @@ class Monitor:
 
 
 def for_user(event: Event, child: int | None) -> Event:
-    """Add what only a process that has the cells' source can."""
+    """Add source lines and a culprit to an event. The monitor cannot, since it lacks the cells' source."""
     if isinstance(event, Progress):
         return replace(event, sample=sample_with_source(event.sample))
     return replace(event, threads=stuck_threads(event.threads, child))
@@ -196,7 +196,7 @@ class Watch:
         self._ask("stop", reason)
 
     def fileno(self) -> int:
-        """Readable when `events` has something, or -1 without a monitor."""
+        """A descriptor that is readable when `events` has something, or -1 if there is no monitor."""
         return self._link.fileno() if self._link else -1
 
     def events(self) -> list[Event]:
@@ -213,7 +213,7 @@ class Watch:
     def finish(
         self, returncode: int | None, completed: bool, raised: Raised | None, output: Sequence[str]
     ) -> Report:
-        """After the child was reaped. Ends whatever it left running."""
+        """Kill whatever the child left running, and make the report. Call this after the child has been reaped."""
         try:
             findings = self._ask("finish", returncode) or Findings()
             dump = self._channels.read_dump()
@@ -229,14 +229,15 @@ class Watch:
 
     def _notify(self, method: str, *arguments: Any) -> None:
         if self._link:
-            with suppress(OSError):  # The next `events` finds that it is gone.
+            # If the channel is broken, the next call of `events` or `_ask` finds that out.
+            with suppress(OSError):
                 self._link.send((method, arguments, None))
         elif self._session:
             getattr(self._session, method)(*arguments)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         if self._link:
-            # Numbered, since an interrupt can leave an earlier reply unread.
+            # Calls are numbered, since an interrupt can leave an earlier reply unread.
             number = time.monotonic_ns()
             try:
                 self._link.send((method, arguments, number))

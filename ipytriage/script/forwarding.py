@@ -1,4 +1,4 @@
-"""Lets a watcher that is the script's parent stand in for it: it passes signals on, and stops and ends alike."""
+"""Lets a watcher that is the script's parent stand in for it: it forwards signals, and stops and exits alike."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from ..common.logs import suppress
 from ..common.processes.tree import send_signal
 from .processes import close_all_but, fork
 
-_SPREAD = 0.2  # Whoever signals every process of a job is given this many seconds to reach them all.
+_SPREAD = 0.2  # A sender that signals every process of a job is given this many seconds to reach them all.
 
 
 class Forwarder:
-    """A signal does not say whether it was sent to one process or to many, so a sentinel is asked.
+    """Forwards the signals that the script has not also received. A sentinel process shows which those are.
 
-    The sentinel is an idle process in the same group, whose pid nobody was given. A signal that is pending there too
-    went to the group or to every process, and so the script has had it.
+    A signal does not say whether it was sent to one process or to many. The sentinel is an idle process in the same
+    group, whose pid nobody knows. A signal that is pending there too went to the whole group or job.
     """
 
     def __init__(self, script: int) -> None:
         self._script = script
-        self._waiting: list[tuple[float, int]] = []  # When each is due, and its number.
+        self._waiting: list[tuple[float, int]] = []  # The time at which each signal is due, and its number.
         self._asked_to_stop = False
         self.line, theirs = socket.socketpair()
         with theirs:
@@ -41,7 +41,7 @@ class Forwarder:
                 send_signal(self._script, number)
 
     def stop_like(self, number: int) -> None:
-        """The script has been stopped, which a shell has to see. Returns when this process is continued."""
+        """Stop this process as the script was stopped, for the shell to see. Returns when it is continued."""
         self._collect()
         # Whoever sent SIGSTOP to the script alone will also continue it alone.
         if number != signal.SIGSTOP or self._asked_to_stop:
@@ -87,7 +87,8 @@ def exit_like(returncode: int) -> NoReturn:
     if returncode < 0 and sys.platform != "win32":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the script's.
+        # This process's core dump would overwrite the script's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _take_default_action(-returncode)
         returncode = 128 - returncode  # The first process of a container cannot signal itself.
     os._exit(returncode if returncode < 2**31 else returncode - 2**32)  # Windows has 32 bits of status.

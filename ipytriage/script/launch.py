@@ -35,7 +35,7 @@ def run_script(
 ) -> NoReturn:
     """Become `python *argv`, where argv is a script or `-m MODULE`, and then its arguments.
 
-    The two functions are called in the watcher, which keeps no descriptor of this process but stderr and `report_fd`.
+    The callbacks run in the watcher, which keeps only stderr and `report_fd` of this process's descriptors.
     """
     if not argv or list(argv) == ["-m"]:
         raise ValueError("Name a script to run, like `ipytriage run train.py`.")
@@ -102,26 +102,26 @@ def _can_detach_watcher() -> bool:
 
 
 def _hold_signals() -> tuple[frozenset[int], bool]:
-    """Our own processes block every signal for good, and the script does until its first line.
+    """Block every signal. The watcher's processes keep them blocked, and the script does until its first line.
 
     Returns what the script has to put back: the signals that were blocked, and whether SIGCHLD was ignored.
     """
     if sys.platform == "win32":
-        signal.signal(signal.SIGINT, lambda *_: None)  # The console tells the script too.
+        signal.signal(signal.SIGINT, lambda *_: None)  # The console sends Ctrl-C to the script too.
         return frozenset(), False
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     return frozenset(blocked), signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
 
 
 def _fill_closed_streams() -> None:
-    """This keeps our descriptors off the numbers 0 to 2. The script finds those streams closed again."""
+    """Keep ipytriage's descriptors off the numbers 0 to 2. The script finds those streams closed again."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
 
 
 def _original_environment() -> Mapping[str, str]:
-    """The variables as they were before this interpreter, in the C locale, added LC_CTYPE to them."""
+    """The environment without the LC_CTYPE that this interpreter adds in the C locale (PEP 538)."""
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
         others = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}

@@ -1,6 +1,6 @@
-"""What the watcher learns of the script's output: that there was some, and the last lines of stderr.
+"""Tells the watcher when the script has written output, and what the last lines of its stderr were.
 
-A file stays the script's own, so that a full disk fails the very write, and it is read back. A pipe or a terminal
+If stderr is a file, the script writes to it directly, so that a full disk fails that very write. A pipe or a terminal
 cannot be read back, so there stderr goes through a relay. Stdout goes with it only if both lead to the same place,
 which keeps their order.
 """
@@ -29,7 +29,7 @@ IN_MODIFY = 2
 
 class ScriptOutput:
     def __init__(self) -> None:
-        self.inlets: dict[int, int] = {}  # What the script gets in the place of its descriptors 1 and 2.
+        self.inlets: dict[int, int] = {}  # The descriptors that replace the script's 1 and 2.
         self._relay: Channel | None = None
         self._writes: int | None = None
         self._stamps: list[tuple[int, int]] = []
@@ -40,7 +40,7 @@ class ScriptOutput:
         is_null = os.path.samestat(stderr, os.stat(os.devnull)) and os.get_inheritable(2)
         if sys.platform != "win32" and (is_stream or is_null):
             self._start_relay((1, 2) if is_stream and os.path.sameopenfile(1, 2) else (2,))
-        # Elsewhere than on Linux, a write changes the time stamp of a pipe or a terminal too.
+        # On systems other than Linux, a write changes the time stamp of a pipe or a terminal too.
         self._stamped = [] if sys.platform == "linux" else [os.dup(1), os.dup(2)]
 
     @property
@@ -48,7 +48,7 @@ class ScriptOutput:
         return [*self._stamped, *([self._relay.fileno()] if self._relay else [])]
 
     def notice_writes(self, pid: int) -> None:
-        """Unlike a copy of the descriptor, inotify does not keep a pipe open."""
+        """Watch the script's stdout and stderr with inotify, which does not keep a pipe open as a duplicate would."""
         if sys.platform == "linux" and (fd := (libc := ctypes.CDLL(None)).inotify_init1(os.O_NONBLOCK)) >= 0:
             found = [libc.inotify_add_watch(fd, b"/proc/%d/fd/%d" % (pid, n), IN_MODIFY) for n in (1, 2)]
             self._writes = fd if max(found) >= 0 else None
@@ -65,7 +65,7 @@ class ScriptOutput:
             return False
 
     def catch_up(self) -> bytes:
-        """Wait until the relay has passed on all that was written so far. Returns the end of that."""
+        """Wait until the relay has passed on everything written so far. Returns the last bytes of it."""
         with suppress(EOFError):
             if self._relay:
                 self._relay.send(None)

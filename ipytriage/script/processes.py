@@ -50,12 +50,12 @@ def move_to_high_number(fd: int) -> int:
 
 
 def close_all_but(*kept: int | None) -> None:
-    """Keep these and stderr, which serves as stdout too. A pipe that the script closes then really ends."""
+    """Close all descriptors but these and stderr, so that a pipe really ends when the script closes it."""
     if sys.platform == "win32":
         return
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     listed = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
     for fd in set(map(int, listed)) - {0, 1, 2, *kept}:
-        with suppress(OSError):  # One was the listing's own.
+        with suppress(OSError):  # The descriptor that listed the folder is closed already.
             os.close(fd)

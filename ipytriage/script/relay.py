@@ -20,17 +20,18 @@ if sys.platform != "win32":
 
 KEPT_BYTES = 64 * 1024
 _MOST_WAITING = 2**20  # No pipe holds more, unless root has allowed it.
-_TERMINAL_POLL = 100  # In milliseconds.
-_OUTPUT_MODES = 1
+_TERMINAL_POLL = 100  # The terminals are compared every this many milliseconds.
+_OUTPUT_MODES = 1  # The index of `oflag` in what `tcgetattr` returns.
 
 
 def open_ends() -> tuple[int, int]:
-    """The end to read, and the script's end, which is a terminal with the same modes if stderr is one."""
+    """Return the end to read and the script's end. If stderr is a terminal, they are a terminal with its modes."""
     if not os.isatty(2):
         return os.pipe()
     outlet, inlet = terminal_like(2)
     termios.tcsetattr(inlet, termios.TCSANOW, termios.tcgetattr(2))
-    os.fchmod(inlet, 0o200)  # No keys come from here. A pager that cannot open it turns to /dev/tty.
+    # No input comes from here. A pager that cannot open it for reading uses /dev/tty.
+    os.fchmod(inlet, 0o200)
     return outlet, inlet
 
 
@@ -62,7 +63,7 @@ class StderrRelay:
             pass
 
     def _answer(self) -> bool:
-        """Each question of the watcher's asks for the tail. Returns False once the watcher has gone."""
+        """Send the watcher the tail of the output when it asks. Returns False once the watcher has gone."""
         try:
             self._watcher.receive()
             self._copy()
@@ -86,7 +87,7 @@ class StderrRelay:
                 self._is_open = False
 
     def _read_terminal(self) -> bytes:
-        """The script's terminal has put a carriage return before each newline, which the real one may do again."""
+        """Read output, and undo the script's terminal's CRLF translation if the real terminal will do it again."""
         try:
             data = os.read(self._outlet, KEPT_BYTES)
             with suppress(OSError):
@@ -99,7 +100,7 @@ class StderrRelay:
         return data.replace(b"\r\n", b"\n") if translates else data
 
     def _match_terminals(self) -> None:
-        """The size goes to the script's terminal. Modes that it sets there, as curses does, go to the real one."""
+        """Copy the real terminal's size to the script's, and copy back the modes that curses, say, has set."""
         with suppress(OSError, termios.error):
             fcntl.ioctl(self._outlet, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
             if (modes := termios.tcgetattr(self._outlet)) != self._modes:
@@ -108,7 +109,7 @@ class StderrRelay:
 
 
 def _write_all(data: bytes) -> None:
-    """Whole lines go in pieces that a pipe keeps together, so that other writers do not cut into them."""
+    """Write whole lines in atomic pieces of at most PIPE_BUF bytes, so that other writers cannot split them."""
     start = 0
     while start < len(data):
         end = start + select.PIPE_BUF

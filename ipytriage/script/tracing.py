@@ -1,4 +1,4 @@
-"""The script on Linux, where the watcher traces it if it may."""
+"""Follows the script on Linux, where the watcher traces it if the system allows that."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def can_detach_watcher() -> bool:
     libc().prctl(PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts_orphans), 0, 0, 0)
     if pid == 1 or adopts_orphans or not registers.SUPPORTED:
         return False
-    allow_tracing(pid)  # That includes its descendants.
+    allow_tracing(pid)  # Yama extends this permission to the named process's descendants.
     trial = fork(lambda: os._exit(not ptrace.request(ptrace.PTRACE_SEIZE, pid)))
     return os.waitpid(trial, 0)[1] == 0
 
 
 class _ScriptStops(Stops):
-    """The script's own end is seen but not collected, so its parent hears of it only when the watcher has ended."""
+    """Sees the script's end without reaping it, so that its parent learns of it only when the watcher has exited."""
 
     def __init__(self, script: int) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class _ScriptStops(Stops):
         if found.si_pid == self._script and found.si_code not in (os.CLD_TRAPPED, os.CLD_STOPPED):
             self.returncode = found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
             raise ChildProcessError("the script has ended")
-        # SIGKILL may have ended it since, and so this asks for nothing but what was seen.
+        # SIGKILL may have ended it since, so ask only for the kind of event that was seen.
         wanted = os.WSTOPPED if found.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED) else os.WEXITED
         if not (taken := os.waitid(os.P_PID, found.si_pid, ptrace.WALL | os.WNOHANG | wanted)):
             return self._wait(options)
@@ -64,7 +64,7 @@ class _ScriptStops(Stops):
 
 
 class _TracedTree(ScriptTree):
-    """If the script has no parent of ours to give the exit status of a limit, it is made to give that itself."""
+    """Ends the script by injecting `exit_group`, since the watcher is not its parent and cannot set its status."""
 
     session: ScriptSession
 
@@ -103,7 +103,7 @@ class LinuxProcess(ScriptProcess):
         self._tracer: Tracer | None = None
         self._is_suspended = False
         self._snapshot_due = 0.0
-        self._delayed: int | None = None  # The thread whose SIGINT is on its way again.
+        self._delayed: int | None = None  # The thread whose delayed SIGINT has been sent again.
         checked_layout()
 
     def observe(self, channels: Channels, limits: Limits) -> Observer:
@@ -138,12 +138,13 @@ class LinuxProcess(ScriptProcess):
         pid = stop.tid
         if not stop.is_end:
             pid = process_of(stop.tid)
-            if pid not in self._tracer.tree.members:  # A new process may stop before its parent tells of it.
+            # A new process's first stop may arrive before its parent's fork event.
+            if pid not in self._tracer.tree.members:
                 self._tracer.tree.add(pid)
         if pid == self.pid and stop.signal == signal.SIGINT and self._delay_interrupt(stop, session):
             return
         if stop.signal == signal.SIGWINCH:
-            output.catch_up()  # The relay's terminal has the new size before the script asks for it.
+            output.catch_up()  # The relay's terminal must have the new size before the script asks for it.
         self._tracer.handle(stop, pid)
         if stop.tid == self.pid and stop.event == ptrace.PTRACE_EVENT_STOP:
             was_suspended, self._is_suspended = self._is_suspended, not stop.is_interrupt
@@ -153,7 +154,7 @@ class LinuxProcess(ScriptProcess):
                 session.pause(False)
 
     def _delay_interrupt(self, stop: PtraceStop, session: ScriptSession) -> bool:
-        """Put Ctrl-C off until the stacks are read, for the report if it ends the script. Returns whether it did."""
+        """Delay Ctrl-C until the stacks are read, in case it ends the script. Returns whether it was delayed."""
         if stop.tid == self._delayed:
             self._delayed = None
             return False

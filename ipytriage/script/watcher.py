@@ -33,7 +33,7 @@ _POLL = 0.05
 _SUSPENSION = 2.0  # A watcher that has not run for this many seconds was suspended along with the script.
 _FLUSH_FAILED = 120  # Python exits with this status if it cannot write the last of its output.
 _JOB_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
-_STOP_STATUS = {"timeout": 124, "hang": 124, "memory-limit": 137}  # The first is what timeout(1) gives.
+_STOP_STATUS = {"timeout": 124, "hang": 124, "memory-limit": 137}  # timeout(1) gives 124 too.
 _SHARED_LOG = (
     "All ranks may have written to this file, so the last output may not be this rank's. "
     "Give each rank its own stderr, or a pipe, to keep them apart."
@@ -50,7 +50,8 @@ class ScriptTree(ProcessTree):
     def __init__(self, root: int) -> None:
         super().__init__(root, process_table())
         self.origin = None
-        self._outsiders = self.table.pids() - {root}  # A shell's `exec` can leave it children.
+        # After a shell's `exec`, the script may have children that it did not start.
+        self._outsiders = self.table.pids() - {root}
 
     def has_survivors(self) -> bool:
         """What the script leaves running goes on, as it does after `python`."""
@@ -68,7 +69,7 @@ class ScriptSession(Session):
         super().stop(reason)
 
     def _stalled_threads(self) -> tuple[Thread, ...]:
-        """Without ptrace the stacks are asked for by a signal, which would cut a wait of the script's short."""
+        """Without ptrace, give only the user's line. The signal that asks for stacks would interrupt a wait."""
         if not self.observer.untraced:
             return super()._stalled_threads()
         line, pid = self.observer.user_line(), self._tree.root
@@ -89,10 +90,10 @@ class ScriptProcess:
         return Observer(ScriptTree(self.pid), channels, NO_MONITOR)
 
     def attach(self, session: ScriptSession) -> None:
-        """The session has been made, and the script is about to run."""
+        """Connect to the session, just before the script runs."""
 
     def follow(self, session: ScriptSession, output: ScriptOutput, seconds: float) -> None:
-        """Deal with what the script does, for about this long at most."""
+        """Handle the script's events for at most about this long."""
         assert self._child
         if sys.platform == "win32":
             with suppress(subprocess.TimeoutExpired):
@@ -140,7 +141,7 @@ class Watcher:
         return _of_script(report, job.argv, self._output.is_file), script.returncode
 
     def _start(self, job: ScriptJob) -> ScriptSession:
-        with suppress(EOFError):  # It died while starting, which the report tells.
+        with suppress(EOFError):  # The script died while starting, and the report will say so.
             self._link.send(job)
             self._link.receive()
         observer = self._script.observe(self._channels, self._limits)
@@ -174,7 +175,7 @@ class Watcher:
         # A library's exit() while Python shuts down still ends the script with its own status.
         is_own_status = raised is not None or returncode in (0, _FLUSH_FAILED) or returncode < 0
         completed = self._ending is not None and is_own_status
-        # The handler is gone once Python has shut down in good order, or has given way to another program.
+        # faulthandler's handler is gone once Python has shut down cleanly, or has called exec.
         if self._ending is None and returncode >= 0 and DUMP_SIGNAL:
             completed = process_table().catches(pid, DUMP_SIGNAL) is False
         lines = tuple(self._output.last_lines(died=not completed))

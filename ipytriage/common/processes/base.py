@@ -1,4 +1,4 @@
-"""The questions that a back end answers. As it stands it knows nothing, which serves for Windows."""
+"""The interface of a process table. The base class knows nothing about any process, and serves on Windows."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 class ProcessEntry:
     parent: int
     group: int
-    started: str  # Tells a process from a later one with the same pid.
-    cpu: float  # Seconds used, with those of its reaped children.
+    started: str  # The start time tells a process from a later one with the same pid.
+    cpu: float  # The seconds that it and its reaped children have used.
     zombie: bool = False
 
 
@@ -35,7 +35,7 @@ class Shares:
 
 
 class ProcessTable:
-    quick = False  # Whether it can be asked many times a second.
+    quick = False  # Whether the table is cheap enough to read many times a second.
 
     def pids(self) -> set[int]:
         return set()
@@ -59,9 +59,9 @@ class ProcessTable:
         return None
 
     def transferred(self, pid: int) -> int:
-        """The bytes that it has read and written."""
+        """The number of bytes that the process has read and written."""
         return 0
 
     def catches(self, pid: int, number: int) -> bool | None:
-        """Whether it has a handler for this signal. None means that the system does not say."""
+        """Whether the process has a handler for this signal. None means that the system does not say."""
         return None

@@ -1,4 +1,4 @@
-"""Linux: /proc."""
+"""Reads Linux's process table, and other facts, from /proc."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import re
 from ..logs import suppress
 from .base import ProcessEntry, ProcessTable, Resident, Shares
 
-# A post-mortem copy bears this name. It outlives the tree that it came from, so the table leaves it out.
+# A post-mortem copy has this name. It outlives the tree that it came from, so the table leaves it out.
 POST_MORTEM_NAME = "ipytriage-dead"
 _STATUS_SIZES = re.compile(r"\n(VmHWM|VmRSS|RssFile|VmPTE|VmData):\s+(\d+)")
 
 
 def read_text(path: str) -> str:
-    """A file of /proc or /sys, or "" if it is gone or forbidden."""
+    """The text of a file in /proc or /sys, or "" if the file is gone or forbidden."""
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -32,7 +32,7 @@ def number_after(label: str, text: str, base: int = 10) -> int | None:
 
 
 def _stat(pid: int | str) -> tuple[str, list[str]]:
-    """The program's name in /proc/PID/stat, which may hold spaces and parentheses, and the fields after it."""
+    """Split /proc/PID/stat into the program's name, which may hold spaces and parentheses, and the later fields."""
     head, _, rest = read_text(f"/proc/{pid}/stat").rpartition(")")
     return head.partition("(")[2], rest.split()
 

@@ -1,4 +1,4 @@
-"""macOS and the other systems without /proc: the `ps` program."""
+"""Reads the process table from the `ps` program, on macOS and other systems without /proc."""
 
 from __future__ import annotations
 
@@ -66,6 +66,6 @@ def _run_ps() -> dict[int, _Row]:
 
 
 def _seconds(clock: str) -> float:
-    """From [[days-]hours:]minutes:seconds."""
+    """Parse a time in the form [[days-]hours:]minutes:seconds."""
     parts = reversed(clock.replace("-", ":").split(":"))
     return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

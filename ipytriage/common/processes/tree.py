@@ -1,4 +1,4 @@
-"""The child and every process that descends from it."""
+"""Follows a process and all of its descendants."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from collections.abc import Container
 from ..logs import suppress
 from .base import ProcessEntry, ProcessTable
 
-# These remove the shared memory of a dead process, and then end by themselves.
+# These helpers remove a dead process's shared memory and then exit, so they must not be killed.
 _CLEANUP_COMMAND = re.compile(r"resource_tracker import main|torch_shm_manager")
 _KILL_ROUNDS = 5
 
 
 class ProcessTree:
-    """Remembers its members, so that a worker stays one after its parent has died."""
+    """The tree remembers its members, so a worker still belongs to it after its parent has died."""
 
     def __init__(self, root: int, table: ProcessTable) -> None:
         self.root = root
@@ -25,7 +25,7 @@ class ProcessTree:
         self.members: dict[int, ProcessEntry] = {}
         self._outsiders: set[int] = set()
         self.add(root)
-        # The process that has the root's memory as it was at the start.
+        # The origin is the process that still has the root's memory as it was at the start.
         self.origin = self.members[root].parent if self.members else None
         self.earlier: Container[int] = ()  # The members that are older than the work that is being watched.
 
@@ -67,7 +67,7 @@ class ProcessTree:
         return [command for command in commands.values() if command and not is_janitor(command)]
 
     def has_survivors(self) -> bool:
-        """Whether anything may be left once the root was reaped, without reading the whole table."""
+        """Whether any member may outlive the reaped root. This is cheaper than reading the whole table."""
         if sys.platform == "win32":
             return False
         return send_signal(-self.root, 0) or any(self._current(pid) for pid in self.members)
@@ -84,6 +84,7 @@ class ProcessTree:
 
 
 def is_janitor(command: str) -> bool:
+    """Whether this command line is multiprocessing's resource tracker or torch's shared-memory manager."""
     return bool(_CLEANUP_COMMAND.search(command))
 
 

@@ -1,1 +1,1 @@
-"""What runs inside the watched process."""
+"""The code that runs inside the watched process, and answers the monitor."""

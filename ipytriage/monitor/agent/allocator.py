@@ -1,4 +1,4 @@
-"""Streams torch's own count of GPU memory out of the child, where it would die with the process."""
+"""Sends torch's own counts of GPU memory to the monitor as they change, since a crash would lose them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 _INTERVAL = 0.05
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # These are NVIDIA's, WSL's and AMD's.
 
 
 @dataclass(frozen=True)
 class AllocatorReading:
     pid: int
-    device: str  # As torch names it.
+    device: str  # torch's name for the device, such as "cuda:0".
     allocated: int
     reserved: int
     name: str | None = None
@@ -26,9 +26,9 @@ class AllocatorReading:
 
 
 def start_stream(send: Callable[[AllocatorReading], None]) -> None:
-    """Only where there may be a GPU: with a second thread, Python warns at every fork."""
+    """Start the thread only where there may be a GPU, because Python warns at every fork of a threaded process."""
     if sys.platform == "darwin" or any(map(os.path.exists, _DRIVER_FILES)):
-        # Not through `threading`, so that the user's threading.enumerate() is as it would be in place.
+        # Using `_thread` keeps this thread out of the user's `threading.enumerate()`.
         _thread.start_new_thread(stream, (send,))
 
 
@@ -48,7 +48,7 @@ def stream(send: Callable[[AllocatorReading], None]) -> None:
 
 
 class AllocatorReader:
-    """Asks only about devices that are already in use, so that it never initialises one."""
+    """Reads only the devices that are already in use, so that it never initialises one."""
 
     def __init__(self) -> None:
         self._peaks: dict[tuple[int, str], int] = {}
@@ -77,7 +77,7 @@ class AllocatorReader:
             )
 
     def _highest(self, index: int, counter: str, stats: Any) -> int:
-        """The current value, or the peak if that was set since the last reading."""
+        """Return the current value, or the peak if a new one was reached since the last reading."""
         numbers = stats[counter]["all"]
         rose = numbers["peak"] > self._peaks.get((index, counter), 0)
         self._peaks[index, counter] = numbers["peak"]

@@ -1,4 +1,4 @@
-"""Prepares the child for its own death."""
+"""Prepares a child process so that its crash can be reported."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from .channels import DUMP_SIGNAL, Sender, Ticket
 
 
 def arm(ticket: Ticket, fds: Sequence[int], copier: query_handler.Copier | None = None) -> None:
-    """The first thing that a child does."""
+    """Turn on faulthandler and the monitor's query handler. A child calls this before anything else."""
     if ticket.dump_path:
         faulthandler.enable(os.open(ticket.dump_path, os.O_WRONLY | os.O_APPEND), all_threads=True)
         return
     dump, pipe = fds
     for fd in fds:
         os.set_inheritable(fd, False)
-    # Enabling it twice would keep handlers that a library has put over it since.
+    # `enable` installs nothing if faulthandler is already on, even when a library has replaced its handlers since.
     faulthandler.disable()
     faulthandler.enable(dump, all_threads=True)
     if DUMP_SIGNAL:
@@ -37,10 +37,10 @@ def arm(ticket: Ticket, fds: Sequence[int], copier: query_handler.Copier | None 
 
 
 def allow_tracing(monitor: int) -> None:
-    """Yama lets only ancestors trace, unless the process names another. Without Yama this fails."""
+    """Let the monitor trace this process, since Yama allows only ancestors. Without Yama this fails harmlessly."""
     OwnSyscalls()("prctl", PR_SET_PTRACER, monitor, 0, 0, 0)
 
 
 def volunteer_for_oom_kill() -> None:
-    """If the system must kill for memory, let it be this process and not the kernel."""
+    """Make the OOM killer choose this process rather than the kernel."""
     set_oom_score("self", "1000")

@@ -1,4 +1,4 @@
-"""Where the data of an array or a tensor lies, and whether that memory is still its own. No data is read."""
+"""Finds where an array's or a tensor's data lies, and whether it still owns that memory. No data is read."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _LONGEST_CHAIN = 20
 @dataclass(frozen=True)
 class Buffer:
     reach: range  # The addresses that its shape and strides lead to.
-    owned: range | None  # Those of the memory that it is a view of, if that is known.
+    owned: range | None  # The addresses of the memory that it is a view of, if they are known.
     itemsize: int
     is_closed: bool = False  # Its owner is an mmap that has been closed.
 
 
 def buffer_of(value: Any) -> Buffer | None:
-    """None for anything but a numpy array or a dense tensor. A GPU tensor's addresses are the device's."""
+    """Returns None for anything but a numpy array or a dense tensor. A GPU tensor's addresses are the device's."""
     if is_library_instance(value, "numpy", "ndarray"):
         reach = _reach(_address(value), value.shape, value.strides, value.itemsize)
         owner = root_of(value)
@@ -40,7 +40,7 @@ def buffer_of(value: Any) -> Buffer | None:
 
 
 def is_dense_tensor(value: Any) -> bool:
-    """Subclasses that only wrap other tensors have no storage, and neither have meta and nested ones."""
+    """Whether it is a tensor with a storage. Wrapper subclasses, meta tensors and nested tensors have none."""
     if not is_library_instance(value, "torch", "Tensor"):
         return False
     torch = sys.modules["torch"]
@@ -89,7 +89,7 @@ def _reach(start: int, shape: Sequence[int], strides: Sequence[int], itemsize: i
 
 
 def is_mapped(addresses: range) -> bool:
-    """Asks the system, by a call that does nothing to pages which exist."""
+    """Whether all these addresses are mapped. `msync` fails with ENOMEM if not, and otherwise changes nothing."""
     start = addresses.start - addresses.start % mmap.PAGESIZE
     if sys.platform != "linux" or not addresses:
         return True

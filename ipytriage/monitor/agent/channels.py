@@ -1,4 +1,4 @@
-"""How the child speaks to whoever watches it: a file for faulthandler, and a socket of JSON lines."""
+"""The channels from a child to its watcher: a file for faulthandler's dumps, and a socket of JSON lines."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from .allocator import AllocatorReading
 if sys.platform == "linux":
     DUMP_SIGNAL: int | None = signal.SIGRTMIN + 11
     QUERY_SIGNAL = signal.SIGRTMIN + 12
-    ANSWERED_SIGNAL = signal.SIGWINCH  # It does no harm if the monitor is no longer there to take it.
+    # SIGWINCH is ignored by default, so it is harmless if the monitor has died.
+    ANSWERED_SIGNAL = signal.SIGWINCH
 else:
     DUMP_SIGNAL = getattr(signal, "SIGINFO", None)
     QUERY_SIGNAL = ANSWERED_SIGNAL = 0
@@ -30,34 +31,34 @@ _QUESTION = struct.Struct("=iQQ7?")
 
 @dataclass(frozen=True)
 class Ticket:
-    """What a child needs to arm itself, besides the descriptors."""
+    """The settings that a child passes to `arm`, along with the descriptors."""
 
     monitor: int | None = None  # The pid that may trace it.
-    dump_path: str | None = None  # On Windows, where descriptors are not handed on.
+    dump_path: str | None = None  # Windows does not pass descriptors on, so the child opens this file.
     protects_kernel: bool = True  # If memory runs out, this child should be killed first.
 
 
 @dataclass(frozen=True)
 class Query:
-    """What the monitor tells a process just before it signals for an answer."""
+    """The monitor's request, which it sends just before the signal that runs the query handler."""
 
     ident: int | None = None  # The thread that crashed or is busy, as `threading.get_ident` gives it.
-    address: int | None = None  # That of the fault.
-    is_final: bool = False  # The process is doomed, and its other threads will not run again.
-    flaws: bool = False  # What is wrong with the values in that thread's call is wanted.
-    holders: bool = False  # Memory has run out, so what holds it is wanted.
+    address: int | None = None  # The address of the fault.
+    is_final: bool = False  # The process is about to die, and its other threads will not run again.
+    flaws: bool = False  # The process should check the values that the thread's call uses.
+    holders: bool = False  # Memory has run out, so the process should find the variables that hold it.
     wants_copy: bool = False
     is_first: bool = True  # No other process has left a copy for this failure, so older copies are dropped.
-    save_devices: bool = False  # It is to copy its GPU's memory to the host, when it comes to a bytecode.
+    save_devices: bool = False  # The process should copy its GPU's memory to the host at its next bytecode.
 
     def pack(self, pid: int) -> bytes:
-        """It is not JSON, since reading that calls malloc, which the crash may have left locked."""
+        """The format is binary because parsing JSON calls malloc, which the crash may have left locked."""
         ident, address, *flags = astuple(self)
         return _QUESTION.pack(pid, ident or 0, address or 0, address is not None, *flags)
 
     @classmethod
     def unpack(cls, data: bytes, pid: int) -> Query:
-        """One that asks for nothing but the threads, unless this is a question to the process `pid`."""
+        """Data that is not a query for the process `pid` gives the default query, which asks only for the threads."""
         if len(data) != _QUESTION.size:
             return cls()
         asked, ident, address, has_address, *flags = _QUESTION.unpack(data)
@@ -65,7 +66,7 @@ class Query:
 
 
 class Channels:
-    """The watcher's ends."""
+    """The watcher's ends of the file and the socket."""
 
     def __init__(self, dump: int, pipe: int | None) -> None:
         self.dump = dump
@@ -137,7 +138,7 @@ class Sender:
                 data = data[os.write(self._fd, data) :]
 
     def question(self, peek: bool = False) -> Query:
-        """The last one for this process. Any other that is still unread was never going to be answered."""
+        """Return the latest query. The monitor has given up on any earlier one that is still unread."""
         last = self._unanswered
         with suppress(OSError):
             poller = select.poll()
@@ -151,7 +152,7 @@ class Sender:
 
 
 def open_channels() -> tuple[Channels, tuple[int, ...], str | None]:
-    """The watcher's ends, the descriptors for the child, and on Windows the dump's path instead."""
+    """Returns the watcher's ends, the child's descriptors, and the dump's path, which Windows uses instead."""
     if sys.platform == "win32":
         dump, path = tempfile.mkstemp(prefix="ipytriage-")
         return Channels(dump, None), (), path
@@ -162,5 +163,5 @@ def open_channels() -> tuple[Channels, tuple[int, ...], str | None]:
             dump = os.dup(file.fileno())
     reader, writer = (end.detach() for end in socket.socketpair())
     os.set_blocking(reader, False)
-    os.set_blocking(writer, True)  # Whatever socket.setdefaulttimeout() says.
+    os.set_blocking(writer, True)  # The user may have set a default timeout for sockets.
     return Channels(dump, reader), (os.dup(dump), writer), None

@@ -1,4 +1,4 @@
-"""An ordinary exception, described while its frames are still alive."""
+"""Describes an ordinary exception while its frames are still alive."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _message(exception: BaseException) -> str:
 
 
 def _descriptors() -> tuple[int | None, int | None]:
-    """How many are open, and how many may be."""
+    """Return how many descriptors are open, and how many may be."""
     if sys.platform == "win32":
         return None, None
     limit = os.sysconf("SC_OPEN_MAX")

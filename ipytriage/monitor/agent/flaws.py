@@ -29,23 +29,24 @@ from .buffers import Buffer, buffer_of, is_dense_tensor, is_mapped
 from .summaries import is_library_instance, length_of
 
 _MOST_VALUES, _MOST_PARTS, _MOST_FLAWS = 400, 24, 6
-_MOST_READ = 64 * 2**20  # Bytes of one array. Of a larger one, rows at even distances are read.
+_MOST_READ = 64 * 2**20  # At most this many bytes of an array are read. A larger one is sampled by rows.
 _LIBRARY_FRAMES = 12
 _NEAR = 2**16  # A bad pointer faults within this many bytes of where it points.
 _PAGE = 4096
 _LOW_BITS = 2**32 - 1
-# A value has these from the moment that it is made. It can get any other later.
+# A value has these flaws from the moment that it is made. It can acquire the others later.
 _FIXED_AT_CREATION = ("cut-pointer", "read-only", "strides", "sparse", "empty")
-_COLLECTING = (list, set, collections.deque)  # An empty one whose method is called is about to be filled.
+# An empty one of these is about to be filled if the statement calls its method.
+_COLLECTING = (list, set, collections.deque)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 Found = tuple[FlawKind, str, bool]  # The kind, the detail, and whether the fault's address belongs to it.
 
 
 def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterator[Flaw]:
-    """For the innermost frame of the user's and the library frames that it has called, given innermost first.
+    """Check the values in the user's innermost frame and in the library frames under it. `frames` is innermost first.
 
-    What can be told without reading data comes first, since reading may fault again.
+    The checks that read no data come first, since reading may fault again.
     """
     own = next((frame for frame in frames if is_user_file(frame.f_code.co_filename)), None)
     if own is None:
@@ -63,7 +64,7 @@ def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterat
     for check in (memory_flaw, data_flaw):
         for name, value in named[:_MOST_VALUES]:
             found = None if name in broken else try_check(check, value, address)
-            # Libraries keep empty buffers and infinite bounds as a matter of course.
+            # It is normal for a library to hold empty buffers and infinite bounds.
             is_usual = found and name not in direct and (found[0] == "empty" or type(value) is float)
             is_usual = is_usual or (type(value) in _COLLECTING and f"{name}." in statement)
             is_usual = is_usual or (found and found[0] == "nan" and source.is_unfilled(value, running))
@@ -77,7 +78,7 @@ def find_flaws(frames: Sequence[types.FrameType], address: int | None) -> Iterat
 
 
 def _lost_callbacks(frame: types.FrameType) -> Iterator[Flaw]:
-    """Those that the source makes from a Python function, and keeps in no global variable or attribute."""
+    """Find ctypes callbacks that the source makes from a Python function and keeps in no global or attribute."""
 
     def is_prototype(node: ast.expr) -> bool:
         if isinstance(node, ast.Call):
@@ -98,13 +99,13 @@ def try_check(
 ) -> Found | None:
     try:
         return check(value, address)
-    except Exception as error:  # A half-built or exotic object must not cost the other values.
+    except Exception as error:  # A half-built or unusual object must not stop the other checks.
         log_exception(error)
         return None
 
 
 def with_parts(values: Mapping[str, Any], depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """Each value, and then what small containers, objects and models hold."""
+    """Yield each value, and then the contents of small containers, objects and models."""
     level = [(name, value) for name, value in values.items() if not issubclass(type(value), _OPAQUE)]
     yield from level
     for _ in range(depth):
@@ -144,7 +145,7 @@ def _weights(name: str, module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _origin(flaw: Flaw, frame: types.FrameType, address: int | None) -> Frame | None:
-    """Follows the assignments back, for as long as a value that they read has the same flaw."""
+    """Find the line that made a flawed value, by following assignments back while their inputs have the same flaw."""
     name, made = flaw.name if flaw.kind in _FIXED_AT_CREATION and flaw.name.isidentifier() else None, None
     seen = set()
     while name and name not in seen and (binding := source.only_binding(name, frame)):
@@ -210,7 +211,7 @@ def _pointer_flaw(pointer: int, address: int | None) -> Found | None:
     cut = ctypes.c_int32(pointer & _LOW_BITS).value % 2**64
     if address is not None and -_PAGE <= address - cut < _NEAR:
         if -(2**31) <= pointer <= _LOW_BITS or pointer == cut:
-            # A small number may as well be a size or a constant.
+            # A small number could equally be a size or a constant.
             is_remnant = _could_be_cut(pointer)
             return ("cut-pointer", "is a pointer that was cut to 32 bits", True) if is_remnant else None
         return "cut-pointer", "is a 64-bit pointer, of which the call got only the low 32 bits", True
@@ -221,7 +222,7 @@ def _pointer_flaw(pointer: int, address: int | None) -> Found | None:
 
 
 def _unmapped(start: int, at_fault: bool) -> Found:
-    """A library can keep its memory out of forks, and then a worker lacks what was never freed."""
+    """Describe an unmapped address. A worker also lacks memory that a library has kept out of forks."""
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing and at_fault else None
     if parent and read_maps(parent.pid).at(start):
@@ -264,11 +265,11 @@ def data_flaw(value: Any, address: int | None) -> Found | None:
 
 
 def as_array(value: Any) -> Any:
-    """A plain numpy view of an array's or a CPU tensor's data, or of rows of it if it is large. None otherwise."""
+    """Return a plain numpy view of an array or a CPU tensor, sampled by rows if it is large, or else None."""
     numpy = sys.modules.get("numpy")
     if numpy and is_dense_tensor(value) and value.is_cpu and not value.is_quantized:
         torch, value = sys.modules["torch"], value.detach()
-        if value.dtype == torch.bfloat16:  # It is the upper half of a float32.
+        if value.dtype == torch.bfloat16:  # numpy has no bfloat16, which is the upper half of a float32.
             return (_sampled_rows(value.view(torch.int16).numpy()).astype("i4") << 16).view("f4")
         value = value.numpy()
     if not numpy or not is_library_instance(value, "numpy", "ndarray") or not value.size:

@@ -1,4 +1,4 @@
-"""The variables by the memory that they keep alive, on the host or on a GPU."""
+"""Ranks the user's variables by the memory that they keep alive, on the host or on a GPU."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ from .summaries import is_library_instance, summarize
 HOST, DEVICES = ("cpu",), ("cuda", "mps")
 _MOST_SHOWN = 10
 _SMALLEST = 2**20
-_SAMPLED = 300  # Of a longer container, about this many items stand for the rest.
+_SAMPLED = 300  # A longer container's size is estimated from about this many items.
 _SECONDS, _SECONDS_EACH = 1.5, 0.4
-_STEPS = 256  # Objects that are counted between two looks at the clock.
+_STEPS = 256  # The clock is read once for this many objects.
 _LATE_SAMPLED, _LATE_ROUNDS = 64, 8
-_MAIN_PART = 0.7  # An attribute with this share of an object's memory is named in its place.
+_MAIN_PART = 0.7  # An attribute that has this share of an object's memory is reported instead of the object.
 _UNNAMED = "(held by no variable)"
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, types.CodeType)
 
-_Entry = tuple[Any, float, bool]  # An object, how many it stands for, and whether a graph holds it.
+# An object, how many objects it stands for, and whether an autograd graph holds it.
+_Entry = tuple[Any, float, bool]
 
 
 @dataclass
@@ -48,7 +49,7 @@ class _Tally:
 
 
 class Census:
-    """Each object and each buffer counts once, for the first variable that leads to it."""
+    """Measures the variables. Each object and each buffer counts once, for the first variable that leads to it."""
 
     def __init__(
         self, frames: Sequence[types.FrameType], namespace: Mapping[str, Any], devices: Sequence[str]
@@ -56,11 +57,12 @@ class Census:
         """`frames` are the user's, innermost first."""
         self._frames, self._devices, self._on_host = frames, devices, "cpu" in devices
         self._seen: dict[Any, Any] = {id(vars(sys.modules["__main__"])): None}
-        self._seen |= {id(namespace): namespace}  # It holds what it has seen, so that no id recurs.
+        self._seen |= {id(namespace): namespace}  # The dict keeps its objects alive, so that no id is reused.
         self._deadline = self._last_deadline = time.monotonic() + _SECONDS
         scopes = [namespace, *(frame.f_locals for frame in reversed(frames))]
         variables = [item for scope in scopes for item in list(scope.items()) if type(item[0]) is str]
-        # So an optimiser gets only its own state, and IPython's `_` only what no variable of the user's holds.
+        # In this order, an optimiser is charged only for its own state, and IPython's `_` only for what no variable
+        # of the user's holds.
         variables.sort(
             key=lambda item: (
                 item[0].startswith(("_", ".")) or item[0] in ("Out", "self"),
@@ -110,7 +112,7 @@ class Census:
         return total
 
     def _count(self, roots: list[Any]) -> _Tally:
-        """Once time is up the queue is sampled, so a busy machine gives a rougher total, not a smaller one."""
+        """Add up what the roots lead to. Past the deadline the queue is sampled, which gives a rougher total."""
         tally, queue = _Tally(), collections.deque((root, 1.0, False) for root in roots)
         late_rounds = 0
         for step in itertools.count(1):
@@ -123,7 +125,7 @@ class Census:
             if id(value) in self._seen or _is_shared(value):
                 continue
             self._seen[id(value)] = value
-            # Sparse tensors, freed graphs and half-built objects refuse some of the questions.
+            # Sparse tensors, freed graphs and half-built objects raise errors for some of these attributes.
             with suppress(RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError):
                 size = self._own_size(value, tally, weight)
                 tally.size += size * weight
@@ -159,29 +161,29 @@ class Census:
             return int(value.estimated_size())
         if is_library_instance(value, "PIL.Image", "Image"):
             return int(value.size[0] * value.size[1] * (1 if len(value.mode) == 1 else 4))
-        # Other classes may work their size out at length, and count what they hold.
+        # Another class's `__sizeof__` may be slow, or may count the objects that it holds.
         is_builtin = library in ("builtins", "collections", "array", "_io")
         return sys.getsizeof(value) if is_builtin else int(type(value).__basicsize__)
 
 
 def with_earlier_sizes(holders: Sequence[Holder], namespace: Mapping[str, Any]) -> tuple[Holder, ...]:
-    """For a kernel whose variables have gone back to before the cell. It shows which holders the cell has filled."""
+    """Add each holder's size from before the cell, to show which ones the cell filled."""
     names = (holder.variable for holder in holders)
     sizes = Census((), {name: namespace[name] for name in names if name in namespace}, HOST).sizes()
     return tuple(replace(holder, before=sizes.get(holder.variable, 0)) for holder in holders)
 
 
 def _sample(items: Sequence[Any], count: int) -> tuple[Sequence[Any], float]:
-    """About `count` of many items, or all of a few, and how many each one stands for."""
+    """Choose about `count` of many items, or all of a few. Also returns how many items each one stands for."""
     if len(items) <= 2 * count:
         return items, 1.0
-    stride = len(items) // count | 1  # It is odd, since a dict gives keys and values in turn.
+    stride = len(items) // count | 1  # The stride is odd, since a dict's keys and values alternate.
     chosen = items[::stride]
     return chosen, len(items) / len(chosen)
 
 
 def _thinned(queue: Iterable[_Entry]) -> Iterator[_Entry]:
-    """An entry stands only for others of its type and of about its weight, never for the strings beside a list."""
+    """Sample the queue. An entry stands only for others of its own type and of about its weight."""
     alike = collections.defaultdict(list)
     for value, weight, in_graph in queue:
         alike[id(type(value)), int(weight).bit_length()].append((value, weight, in_graph))
@@ -191,7 +193,7 @@ def _thinned(queue: Iterable[_Entry]) -> Iterator[_Entry]:
 
 
 def _named_parts(value: Any) -> dict[str, Any]:
-    """An object's attributes and a small dict's entries, by what follows its name in their paths."""
+    """An object's attributes or a small dict's entries, each under its suffix, such as ".cache" or "['x']"."""
     if _is_shared(value) or _is_tensor(value):
         return {}
     if issubclass(type(value), dict):
@@ -214,7 +216,7 @@ def _inside(value: Any) -> Sequence[Any]:
 
 
 def _is_shared(value: Any) -> bool:
-    """IPython's objects hold every variable."""
+    """Whether it belongs to no one variable. That includes IPython's objects, which lead to every variable."""
     kind = type(value)
     return issubclass(kind, _SHARED) or str(kind.__module__).startswith(("IPython", "ipykernel", "ipytriage"))
 

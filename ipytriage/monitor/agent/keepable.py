@@ -1,4 +1,4 @@
-"""Which variables are worth keeping from a death, told from the source of the code that was running."""
+"""Chooses the variables that are worth keeping after a crash, from the source of the code that was running."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) ->
             is_counter = isinstance(statement.node, ast.For) and type(value) is int
             if is_top_level and is_counter and name in source.targets(statement.node):
                 rank = source.ADDS
-            # A constant is quicker to type again, and what a loop binds lasts only for one turn.
+            # A constant is quicker to type again, and a variable that a loop binds lasts for only one iteration.
             lasts = name in namespace and is_top_level and not statement.in_loop
             if rank != source.BINDS or (lasts and type(value) not in _PLAIN):
                 ranks[name] = max(rank, ranks.get(name, 0))
@@ -41,14 +41,14 @@ def keepable(frames: Sequence[types.FrameType], namespace: Mapping[str, Any]) ->
     own = {id(value) for name, value in namespace.items() if name in ranks}
     names = (n for n in sorted(ranks) if ranks[n] and (n in namespace or id(variables[n]) not in own))
     best = sorted(names, key=lambda name: -ranks[name])[:_MOST_SHOWN]
-    # A loop's counter is worth keeping only with its work.
+    # A loop's counter is worth keeping only along with the loop's results.
     if all(type(variables[name]) is int for name in best):
         return {}
     return {name: summarize(variables[name], name=name) for name in best}
 
 
 def _running(frames: Sequence[types.FrameType]) -> Iterator[tuple[source.FrameStatement, bool]]:
-    """The statements of the running cell and functions, and whether each is at the top level."""
+    """Yield the statements of the running cell and functions, and whether each is at the top level."""
     for frame in frames:
         file = frame.f_code.co_filename
         scope = set(source.nodes_of_function(source.tree_of(file), frame.f_lineno or 0))

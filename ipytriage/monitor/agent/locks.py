@@ -1,4 +1,4 @@
-"""Which Python locks a thread holds, and which one it wants.
+"""Finds which Python locks a thread holds, and which one it waits for.
 
 A `threading.Lock` does not know its owner, so this reads the source: a frame holds the locks of the `with`
 blocks around its line and those that it has called `acquire` on, and wants the one on the line itself.
@@ -20,7 +20,7 @@ from .source import evaluate, nodes_of_function, tree_of
 
 _LOCK_TYPES = (_thread.LockType, _thread.RLock)
 _TAKES_LOCK = re.compile(r"^\s*with |(?<!waiter)\.(acquire|__enter__)\((?!block, timeout)")
-_LIBRARY_DEPTH = 3  # Further out, only the user's own frames are worth parsing.
+_LIBRARY_DEPTH = 3  # Beyond this depth, only the user's own frames are worth parsing.
 
 
 @dataclass
@@ -31,7 +31,7 @@ class LockUse:
 
 
 def lock_uses(stacks: dict[int, list[types.FrameType]]) -> dict[int, LockUse]:
-    """By thread. Parsing is slow, so it is skipped unless a thread is on a line that takes a lock."""
+    """Return each thread's use of locks. Parsing is slow, so it is skipped unless some thread's line takes a lock."""
     tops = [frames[0] for frames in stacks.values() if frames]
     lines = (linecache.getline(top.f_code.co_filename, top.f_lineno or 0) for top in tops)
     if not any(map(_TAKES_LOCK.search, lines)):
@@ -49,7 +49,7 @@ def _lock_use(frames: list[types.FrameType]) -> LockUse:
             if type(lock) not in _LOCK_TYPES or not repr(lock).startswith("<locked"):
                 continue
             if is_current and depth == 0:
-                # In `with a, b:` the last one that is locked stands for the one that it waits for.
+                # In `with a, b:`, the thread is taken to wait for the last lock that is locked.
                 use.held += [use.wanted] if use.wanted is not None else []
                 use.wanted, use.wanted_name = lock, ast.unparse(node)
             else:
@@ -58,7 +58,7 @@ def _lock_use(frames: list[types.FrameType]) -> LockUse:
 
 
 def _acquisitions(frame: types.FrameType) -> Iterator[tuple[ast.expr, bool]]:
-    """The expressions that the frame has locked on its way to its line, and whether each is on that line."""
+    """Yield the expressions that the frame has locked up to its line, and whether each is on that line."""
     line = frame.f_lineno or 0
     calls: list[tuple[int, str, ast.expr]] = []
     for node in nodes_of_function(tree_of(frame.f_code.co_filename), line):

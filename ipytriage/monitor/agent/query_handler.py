@@ -1,4 +1,4 @@
-"""Answers the monitor's question: the threads' names, their locals, whom each waits for, and what is wrong.
+"""Answers the monitor's query with the threads' names, their locals, what each waits for, and any flawed values.
 
 It runs as a C signal handler, so it works in a thread that is in the middle of native code. The monitor
 has the stacks already and sets a deadline. The answer goes in parts, the safest first, so little is lost if
@@ -41,8 +41,8 @@ _MOST_FRAMES_WITH_LOCALS = 10
 _MOST_ATTEMPTS = 4
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
-Stacks = dict[int, list[types.FrameType]]  # By ident, innermost first.
-Copier = Callable[[Stacks, Query], None]  # It takes a post-mortem copy of this process.
+Stacks = dict[int, list[types.FrameType]]  # Each thread's frames, innermost first, by the thread's ident.
+Copier = Callable[[Stacks, Query], None]  # A function that takes a post-mortem copy of this process.
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class FrameAnswer:
 
 @dataclass(frozen=True)
 class ThreadAnswer:
-    ident: int  # As threading.get_ident() gives it.
+    ident: int  # The value of `threading.get_ident()` in the thread.
     name: str | None = None
-    frames: tuple[FrameAnswer, ...] = ()  # The user's, innermost first.
+    frames: tuple[FrameAnswer, ...] = ()  # The user's frames, innermost first.
     wait: Wait | None = None  # Its `tid` is an ident.
 
 
@@ -64,8 +64,8 @@ class ThreadAnswer:
 class QueryAnswer:
     threads: tuple[ThreadAnswer, ...] = ()
     rank: int | None = None
-    variables: dict[str, str] = field(default_factory=dict)  # Of the environment.
-    # The rest is for a final question.
+    variables: dict[str, str] = field(default_factory=dict)  # The environment variables.
+    # Only a final query fills the remaining fields.
     keepable: dict[str, str] = field(default_factory=dict)
     flaws: tuple[Flaw, ...] = ()
     holders: tuple[Holder, ...] = ()
@@ -93,7 +93,7 @@ def has_handler(number: int) -> bool:
 
 
 def install(sender: Sender, copier: Copier | None = None) -> None:
-    arenas.layout()  # It is cached now, while the heap is whole.
+    arenas.layout()  # Fill the cache now, while the heap is intact.
     # After a stack overflow the handler needs another stack, and faulthandler's is too small for Python.
     stack = mmap.mmap(-1, _STACK_SIZE, flags=mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(stack))
@@ -102,7 +102,7 @@ def install(sender: Sender, copier: Copier | None = None) -> None:
     next(answers)
     handler = _Handler(answers.send)
     action = _SigAction(handler=handler, flags=SA_ONSTACK | SA_RESTART)
-    # Python would run their handlers inside this one, where what they raise is lost.
+    # These are blocked because Python would run their handlers inside this one, and lose what they raise.
     for number in (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGURG):
         action.mask[0] |= 1 << number - 1
     libc().sigaction(QUERY_SIGNAL, ctypes.byref(action), None)
@@ -111,12 +111,14 @@ def install(sender: Sender, copier: Copier | None = None) -> None:
 
 
 def _answers(sender: Sender, copier: Copier | None) -> Generator[None, int, None]:
-    """The handler. A thread that is stuck in native code may have a Stop pending, which Python raises at the
-    first bytecode that it runs. A function would lose its answer to that, but a generator resumes inside a `try`.
+    """Each `send` to this generator answers one query.
+
+    A thread that is stuck in native code may have a Stop pending, which Python raises at the first bytecode that it
+    runs. A function would be aborted by that, but a generator resumes inside a block that catches it.
     """
     while True:
         question = None
-        # Only a doomed process is asked in that state.
+        # Discarding that Stop is safe, because only a process that is about to die is asked in that state.
         with suppress(KeyboardInterrupt, Exception):
             yield
         for _ in range(_MOST_ATTEMPTS):

@@ -30,7 +30,7 @@ class ScriptJob:
     argv: tuple[str, ...]
     ticket: Ticket
     fds: tuple[int, ...]
-    # These two are what the command inherited.
+    # The script must get back the signal state that the command inherited.
     blocked_signals: frozenset[int]
     ignores_children: bool
     ends_with_parent: bool  # The parent is the watcher, which cannot pass SIGKILL on.
@@ -38,7 +38,7 @@ class ScriptJob:
 
 @dataclass(frozen=True)
 class ScriptEnded:
-    """Sent when the script's code has ended by itself."""
+    """The message that the script sends when its code has ended by itself."""
 
     raised: Raised | None
 
@@ -85,7 +85,8 @@ def _execute(argv: tuple[str, ...], namespace: dict[str, object]) -> None:
         _search_first("")
         namespace.update(__file__="<stdin>", __cached__=None)
         exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True), namespace)
-    elif pkgutil.get_importer(path := os.path.join(os.getcwd(), argv[0])):  # A folder, or a zip file.
+    # The script is a folder or a zip file.
+    elif pkgutil.get_importer(path := os.path.join(os.getcwd(), argv[0])):
         _search_first(path, always=True)
         run_module("__main__", alter_argv=False)
     else:
@@ -101,12 +102,12 @@ def _execute(argv: tuple[str, ...], namespace: dict[str, object]) -> None:
 
 
 def _search_first(folder: str, always: bool = False) -> None:
-    """Put a folder first on the path. Its own `random.py` then wins over the module that we have imported."""
+    """Put a folder first on the path, and unload any module that a file in it, such as `random.py`, shadows."""
     if getattr(sys.flags, "safe_path", False) and not always:
         return
     sys.path.insert(0, folder)
     names, package = list(sys.modules), __name__.partition(".")[0]
-    # Those before `site` came with the interpreter's start. Built-in and frozen ones are never looked for.
+    # The modules up to `site` were loaded as the interpreter started, as they would be under plain `python`.
     ours = names[names.index("site") + 1 :]
     shadowed = {name for name in ours if "." not in name and _is_shadowed(sys.modules[name], folder)}
     for name in ours:
@@ -121,13 +122,13 @@ def _is_shadowed(module: types.ModuleType, folder: str) -> bool:
 
 
 def _hide_our_frames() -> None:
-    """From the traceback that the interpreter is about to print."""
+    """Remove ipytriage's frames from the traceback that the interpreter is about to print."""
     hook = sys.excepthook
 
     def print_exception(
         kind: type[BaseException], error: BaseException, trace: types.TracebackType | None
     ) -> None:
-        trace = trace and trace.tb_next  # The line of `python -c`.
+        trace = trace and trace.tb_next  # Skip the frame of `python -c`.
         while trace and is_own_file(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next
         hook(kind, error.with_traceback(trace), trace)

@@ -1,4 +1,4 @@
-"""What the user's source says about a frame: which values its statement uses, and which lines made them.
+"""Reads the user's source to find which values a frame's statement uses, and which lines made them.
 
 None of the user's code is run. Values are reached through names, stored attributes and plain containers.
 """
@@ -28,7 +28,8 @@ _PATHS = (ast.Name, ast.Attribute, ast.Subscript)
 _ADDING = frozenset(
     {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "write"}
 )
-_ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # They write nothing.
+# These leave their memory uninitialised.
+_ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 _MAGIC = re.compile(r"^(\s*)(?:%timei?t? +(?!-)|(?:\w+ *= *)?[%!].*)")
 
 
@@ -51,7 +52,7 @@ _trees: dict[str, tuple[list[str], ast.Module]] = {}
 
 
 def tree_of(file: str) -> ast.Module:
-    """The cache of lines makes a new list when a file has changed, so the list's identity tells."""
+    """Parse a file, or reuse its tree. linecache makes a new list of lines whenever the file changes."""
     lines = linecache.getlines(file)
     if file not in _trees or _trees[file][0] is not lines:
         _trees[file] = lines, _parse("".join(lines))
@@ -77,7 +78,7 @@ def _without_magic(match: re.Match[str]) -> str:
 
 
 def nodes_of_function(scope: ast.AST, line: int) -> list[ast.AST]:
-    """Those of the innermost function around the line, without the functions inside it."""
+    """The nodes of the innermost function around the line, without those of the functions inside it."""
     nodes, pending = [], list(ast.iter_child_nodes(scope))
     while pending:
         node = pending.pop()
@@ -90,7 +91,7 @@ def nodes_of_function(scope: ast.AST, line: int) -> list[ast.AST]:
 
 
 def evaluate(node: ast.expr, frame: types.FrameType) -> Any:
-    """None for whatever could not be found without running code."""
+    """Return an expression's value, or None if finding it would run code."""
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
@@ -149,7 +150,7 @@ def _paths_of(statement: ast.stmt | None) -> dict[str, ast.expr]:
 def paths_in(parts: Iterable[ast.AST]) -> dict[str, ast.expr]:
     found = [node for part in parts for node in ast.walk(part) if isinstance(node, _PATHS)]
     paths: dict[str, ast.expr] = {}
-    # One that is also read counts as read.
+    # A path that is both read and written counts as read.
     for node in sorted(found, key=lambda node: isinstance(node.ctx, ast.Store)):
         paths.setdefault(ast.unparse(node), node)
     return paths
@@ -161,7 +162,7 @@ def values_of(paths: dict[str, ast.expr], frame: types.FrameType) -> dict[str, A
 
 
 def operands(frame: types.FrameType) -> dict[str, Any]:
-    """The values that the frame's statement reads. One of which it takes only a known part is left out."""
+    """The values that the frame's statement reads. If it reads only a known part of a value, that part is given."""
     paths = paths_at(frame.f_code.co_filename, frame.f_lineno or 0)
     values = values_of({text: node for text, node in paths.items() if _is_read(node, frame)}, frame)
     parts = (paths[text] for text, value in values.items() if not _is_method(value))
@@ -176,12 +177,12 @@ def _is_read(node: ast.expr, frame: types.FrameType) -> bool:
 
 
 def _is_method(value: Any) -> bool:
-    """Or any other descriptor, through which the statement uses the whole object."""
+    """Whether it is a method or another descriptor, through which the statement uses the whole object."""
     return hasattr(type(value), "__get__")
 
 
 def loop_variables(frame: types.FrameType) -> list[str]:
-    """Those of the `for` loops around the frame's line, the outermost first."""
+    """The variables of the `for` loops around the frame's line, the outermost first."""
     line = frame.f_lineno or 0
     loops = (n for n in nodes_of_function(tree_of(frame.f_code.co_filename), line) if isinstance(n, ast.For))
     around = sorted((loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)), key=_depth)
@@ -191,7 +192,7 @@ def loop_variables(frame: types.FrameType) -> list[str]:
 def only_binding(name: str, frame: types.FrameType, is_array: bool = False) -> FrameStatement | None:
     """The statement that gave a variable its value, if the source leaves just one possibility.
 
-    An array stays the same object under `+=` and its kin.
+    With `is_array`, an augmented assignment such as `+=` does not count, since it keeps the same array.
     """
     file, line = frame.f_code.co_filename, frame.f_lineno or 0
     scope = [node for node in nodes_of_function(tree_of(file), line) if isinstance(node, ast.stmt)]
@@ -203,7 +204,7 @@ def only_binding(name: str, frame: types.FrameType, is_array: bool = False) -> F
     if not found and (frame.f_locals is frame.f_globals or name not in frame.f_locals):
         cells = (other for other in user_files([]) if other != file or frame.f_locals is not frame.f_globals)
         found = [FrameStatement(cell, n) for cell in cells for n in tree_of(cell).body if name in targets(n)]
-        # A cell that has been run twice binds it twice in the same words.
+        # A cell that has been run twice appears twice, so identical statements count once.
         found = list({ast.dump(one.node): one for one in reversed(found)}.values())
     return found[0] if len(found) == 1 and isinstance(found[0].node, (ast.Assign, ast.AnnAssign)) else None
 
@@ -234,7 +235,7 @@ def _allocates(node: ast.stmt) -> bool:
 
 
 def _names_since(binding: FrameStatement | None, frame: types.FrameType) -> Iterator[ast.Name]:
-    """Those in the code that can have reached a variable of the frame, between its binding and the frame's line."""
+    """Yield the names in all code that may have used a variable between its binding and the frame's line."""
     file, line = frame.f_code.co_filename, frame.f_lineno or 0
     start = binding.node.lineno if binding and binding.file == file else 0
     scope = nodes_of_function(tree_of(file), line)
@@ -246,7 +247,7 @@ def _names_since(binding: FrameStatement | None, frame: types.FrameType) -> Iter
 
 
 def names_in(node: ast.stmt) -> Iterator[ast.Name]:
-    """A block's body is left out."""
+    """Yield the names in a statement, leaving out the body of a block."""
     parts = (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt))
     return (found for part in parts for found in ast.walk(part) if isinstance(found, ast.Name))
 
@@ -256,9 +257,9 @@ def targets(node: ast.stmt) -> set[str]:
 
 
 def filler(path: str, frames: Sequence[types.FrameType]) -> FrameStatement | None:
-    """The statement that adds to a variable or an attribute, or failing that binds it.
+    """Find the statement that adds to a variable or an attribute, or failing that, the one that binds it.
 
-    Code that is running comes before other cells, and an attribute is known by its own name, or else by its owner's.
+    Running code is preferred to other cells. An attribute is sought by its own name, and then by its owner's.
     """
     running = [frame.f_code.co_filename for frame in frames]
     names = re.findall(r"[^\W\d]\w*", path)[::-1]
@@ -274,7 +275,7 @@ def filler(path: str, frames: Sequence[types.FrameType]) -> FrameStatement | Non
 
 
 def unkept_calls(file: str) -> Iterator[ast.Call]:
-    """Calls whose result is only passed on to another call, or held in a function's local variable."""
+    """Yield the calls whose result is only passed to another call, or held in a function's local variable."""
     for node in ast.walk(tree_of(file)):
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) not in _ADDING:
             yield from (one for one in node.args if isinstance(one, ast.Call))
@@ -315,5 +316,5 @@ def statements(file: str, parent: ast.AST, in_loop: bool = False) -> Iterator[Fr
 
 
 def user_files(first: Iterable[str]) -> list[str]:
-    """These, and then the cells from the latest back."""
+    """List these files, and then the user's cells from the latest to the earliest."""
     return list(dict.fromkeys([*first, *filter(is_user_file, reversed(list(linecache.cache)))]))

@@ -1,4 +1,4 @@
-"""Short descriptions of a frame's variables. No user code runs, and no tensor's data is touched."""
+"""Describes a frame's variables briefly. No user code runs, and no tensor's data is touched."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_PATH = 200
 _MOST_ITEMS, _MOST_KEYS = 4, 8
 _SCALARS = (bool, float, complex, type(None), range)
 _CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque, bytearray, bytes, str)
-# The `len` of these libraries' classes reads a stored number. Anybody else's may compute, block or crash.
+# In these libraries `len` reads a stored number. Any other class's `len` may compute, block or crash.
 _MEASURED = ("array", "collections", "datasets", "pandas", "polars", "pyarrow")
 _PATH = re.compile(r"(?:~|\.{0,2})/\S.*|[\w.-]+(?:/[\w .-]+)+")
 _SHAPED = (
@@ -33,7 +33,7 @@ _SECRET = re.compile(r"passw|secret|credential|api_?key|access_?key|(^|_)token$"
 
 
 def summarize_locals(frame: types.FrameType) -> dict[str, str]:
-    """A function's locals. For a cell or a module, the variables that its code names."""
+    """Summarize a function's locals or, for a cell or a module, the variables that its code names."""
     variables = frame.f_locals
     names = _names_used(frame) if variables is frame.f_globals else list(variables)
     shown = (
@@ -53,7 +53,7 @@ def summarize(value: Any, nested: bool = False, name: str = "") -> str:
         return "(hidden)"
     try:
         return _summarize(value, nested)
-    except Exception as error:  # A half-built or exotic object must not cost the other variables.
+    except Exception as error:  # A half-built or unusual object must not hide the other variables.
         log_exception(error)
         return type(value).__name__
 
@@ -96,7 +96,7 @@ def _summarize(value: Any, nested: bool) -> str:
 
 
 def length_of(value: Any) -> int | None:
-    """None if it has none, or only the user's own code could tell."""
+    """Return the length, or None if the value has none or finding it would run the user's code."""
     for base in type(value).__mro__:
         if base in _CONTAINERS:
             return int(base.__len__(value))
@@ -108,7 +108,7 @@ def length_of(value: Any) -> int | None:
 
 
 def _path(text: str) -> str:
-    """The end of a path says most."""
+    """Shorten a long path from the left, since its end says most."""
     return ("…" if len(text) > _LONGEST_PATH else "") + repr(text[-_LONGEST_PATH:])
 
 
@@ -128,18 +128,18 @@ def _tensor(tensor: Any) -> str:
 
 
 def is_library_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the library."""
+    """Like `isinstance` for a library's class, but it never imports the library."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and _is(value, kind)
 
 
 def _is(value: Any, kinds: type | tuple[type, ...]) -> bool:
-    # isinstance would ask a proxy for its __class__, which runs its code.
+    # `isinstance` would read a wrapper object's `__class__`, which can run the user's code.
     return issubclass(type(value), kinds)
 
 
 def _names_used(frame: types.FrameType) -> list[str]:
-    """Those of the current line first."""
+    """The global names that the frame's code uses, starting with those on its current line."""
     line = frame.f_lineno or 0
     cached = getattr(sys.modules.get("linecache"), "cache", {}).get(frame.f_code.co_filename, ())
     lines = cached[2] if len(cached) == 4 else []

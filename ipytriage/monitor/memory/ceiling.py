@@ -1,4 +1,4 @@
-"""The memory limit that the system enforces: the tightest cgroup's, else the machine's."""
+"""Finds the memory limit that the system enforces, which is the tightest cgroup's or else the machine's."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ...common.logs import suppress
 from ...common.processes.procfs import number_after, read_text
 
 _MIB = 2**20
-FASTEST_GROWTH = 8 * 2**30  # Bytes a second, when several threads touch new pages.
+FASTEST_GROWTH = 8 * 2**30  # Several threads that touch new pages can add this many bytes a second.
 
 
 @dataclass(frozen=True)
-class _Files:
-    """One cgroup version's names."""
+class _CgroupFiles:
+    """The names of the files in one version of cgroups."""
 
     limit: str
     usage: str
@@ -25,21 +25,21 @@ class _Files:
     cache: tuple[str, ...]  # The lines of memory.stat that count what can be reclaimed.
 
 
-_V1 = _Files(
+_V1 = _CgroupFiles(
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     "memory.oom_control",
     ("total_inactive_file", "total_active_file"),
 )
-_V2 = _Files(
+_V2 = _CgroupFiles(
     "memory.max", "memory.current", "memory.events", ("inactive_file", "active_file", "slab_reclaimable")
 )
 
 
 @dataclass(frozen=True)
-class _Group:
+class _Cgroup:
     folder: Path
-    files: _Files
+    files: _CgroupFiles
 
     def text(self, name: str) -> str:
         return read_text(f"{self.folder}/{name}")
@@ -65,7 +65,7 @@ class _Group:
 
 
 class Ceiling:
-    def __init__(self, proc: str, groups: list[_Group]) -> None:
+    def __init__(self, proc: str, groups: list[_Cgroup]) -> None:
         self._proc = proc
         self._own = groups[0] if groups else None
         machine = _machine_memory(proc)
@@ -73,12 +73,12 @@ class Ceiling:
         self._limited = [(group, limit) for group, limit in limits if limit and limit < (machine or 2**62)]
         self.limit = min((limit for _, limit in self._limited), default=machine)
         self.source: Literal["cgroup", "machine"] = "cgroup" if self._limited else "machine"
-        # Enough for what a fast allocation adds between two samples, and for taking the stacks.
+        # The margin leaves room for a fast allocation between two samples, and for reading the stacks.
         self.margin = min(max((self.limit or 0) // 25, 64 * _MIB), 512 * _MIB)
 
     @classmethod
     def find(cls, proc: str = "/proc") -> Ceiling:
-        """This process's, which its children inherit."""
+        """Find this process's limit, which its children inherit."""
         return cls(proc, list(_groups(proc)))
 
     def room(self) -> int | None:
@@ -92,7 +92,7 @@ class Ceiling:
         return min([available * 1024 + swap, *rooms])
 
     def oom_kills(self) -> int | None:
-        """How many processes the system has killed for memory: in our cgroup, else on the machine."""
+        """How many processes the OOM killer has killed in this cgroup or, if that is unknown, on the machine."""
         count = number_after("oom_kill", self._own.text(self._own.files.events)) if self._own else None
         return number_after("oom_kill", read_text(f"{self._proc}/vmstat")) if count is None else count
 
@@ -105,8 +105,8 @@ def _machine_memory(proc: str) -> int | None:
     return None
 
 
-def _groups(proc: str) -> Iterator[_Group]:
-    """This process's memory cgroup, then its ancestors as far as they are mounted."""
+def _groups(proc: str) -> Iterator[_Cgroup]:
+    """Yield this process's memory cgroup, and then its ancestors as far as they are mounted."""
     paths = {}
     for line in read_text(f"{proc}/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -119,9 +119,9 @@ def _groups(proc: str) -> Iterator[_Group]:
         else:
             found = filesystem[0] == "cgroup2"
         if found:
-            # A container mounts its own group as the top, under whatever name the host knows it by.
+            # A container mounts its own cgroup as the root, so the host's path for it may not exist there.
             inside = Path(os.path.relpath(path, mount[3]))
             if ".." in inside.parts or not os.path.isdir(Path(mount[4], inside)):
                 inside = Path()
-            yield from (_Group(mount[4] / folder, files) for folder in (inside, *inside.parents))
+            yield from (_Cgroup(mount[4] / folder, files) for folder in (inside, *inside.parents))
             return

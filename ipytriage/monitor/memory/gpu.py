@@ -1,4 +1,4 @@
-"""GPU memory from two sources, NVML and the child's own allocator, joined by device."""
+"""Measures GPU memory from two sources, NVML and the child's own allocator, and joins them by device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..agent.allocator import AllocatorReading
 from .nvml import Gpu, Nvml, NvmlError
 
 _INTERVAL = 0.05
-_BUSY_SHARE = 0.2  # Of the time, at most, is spent in the driver, whose locks the cell needs too.
+_BUSY_SHARE = 0.2  # At most this share of the time is spent in the driver, whose locks the cell needs too.
 _DETAIL_GAP = 0.25
 
 
@@ -28,7 +28,7 @@ class _Reading:
 
 @functools.cache
 def open_nvml() -> Nvml | NvmlError | None:
-    """The library, why it does not work, or None where there is no NVIDIA driver."""
+    """Return the library, or the error that keeps it from working, or None where there is no NVIDIA driver."""
     try:
         return Nvml()
     except NvmlError as error:
@@ -39,12 +39,12 @@ def open_nvml() -> Nvml | NvmlError | None:
 
 
 def has_driver() -> bool:
-    """True too while that is unknown. Once NVML is known to be missing, a cell needs no thread to ask it."""
+    """Whether there may be a driver. Once NVML is known to be missing, a cell needs no thread to poll it."""
     return not open_nvml.cache_info().currsize or open_nvml() is not None
 
 
 class GpuMeter:
-    """Asks NVML from its own thread: the first call can take seconds, and a sick driver never answers."""
+    """Polls NVML from its own thread, because the first call can take seconds and a hung driver never answers."""
 
     def __init__(self, kernel: int, use_nvml: bool, visible: str | None = None) -> None:
         """`visible` is the value of CUDA_VISIBLE_DEVICES."""
@@ -122,7 +122,7 @@ class GpuMeter:
             return _Reading(last.total)
         reading = replace(last, total=memory.total, used=memory.used)
         if detailed or memory.used != last.used:
-            # Many containers and MIG slices refuse these two, and the device's totals still hold.
+            # Many containers and MIG slices refuse these two queries, but the device's totals are still right.
             with suppress(NvmlError):
                 reading = replace(reading, processes=nvml.processes(gpu))
             with suppress(NvmlError):
@@ -131,14 +131,14 @@ class GpuMeter:
 
 
 def _is_same(gpu: Gpu, reading: AllocatorReading, count: int) -> bool:
-    """CUDA numbers devices in its own way, so only a UUID, or being the only one, is proof."""
+    """Whether both name one device. CUDA and NVML number devices differently, so several are matched by UUID."""
     if count == 1:
         return reading.device.startswith("cuda")
     return bool(gpu.uuid and reading.uuid and gpu.uuid.endswith(reading.uuid))
 
 
 def _is_visible(gpu: Gpu, allowed: str | None) -> bool:
-    """Whether CUDA_VISIBLE_DEVICES seems to allow it. One that the cell does use is shown in any case."""
+    """Whether CUDA_VISIBLE_DEVICES seems to allow this device. One that the cell uses is shown in any case."""
     if allowed is None:
         return True
     names = [name.strip() for name in allowed.split(",") if name.strip()]

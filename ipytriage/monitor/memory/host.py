@@ -1,4 +1,4 @@
-"""The host memory that a process tree adds to the machine's use."""
+"""Measures the host memory that a process tree adds to the machine's use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...common.processes.tree import ProcessTree
 
 _FIRST_AUDIT = 0.2
 _AUDIT_GAP = 0.5
-_AUDIT_SHARE = 0.002  # Of the time; an audit walks every page table.
+_AUDIT_SHARE = 0.002  # Audits take at most this share of the time, since each walks every page table.
 
 
 class HostMeter:
@@ -27,7 +27,7 @@ class HostMeter:
         self._shared: dict[int, int] = {}
         self._peaks: dict[int, int] = {}
         self._next_audit = time.monotonic() + _FIRST_AUDIT
-        self.requested: int | None = None  # By the child, at the last reading.
+        self.requested: int | None = None  # The memory that the child had requested at the last reading.
 
     def read(self, pids: Sequence[int]) -> dict[int, int]:
         """The most that each live process has held since the last reading."""
@@ -52,7 +52,7 @@ class HostMeter:
         return sizes
 
     def audit_if_due(self, pids: Sequence[int]) -> None:
-        """In a thread, since it takes about 10 ms for each GiB."""
+        """Start an audit in a thread, since it takes about 10 ms for each GiB."""
         if self._table.quick and time.monotonic() >= self._next_audit:
             self._next_audit = float("inf")
             threading.Thread(target=self.audit, args=(pids,), daemon=True).start()
@@ -63,7 +63,7 @@ class HostMeter:
         own_pids = (pid for pid in pids if pid == self._child or pid not in earlier)
         shares = {pid: found for pid in own_pids if (found := self._table.shares(pid))}
         parent = self._table.shares(origin) if origin else None
-        # A worker that left meanwhile has handed its part of the shared pages to the others.
+        # If a worker exited meanwhile, its share of the pages has moved to the others, and the figures do not add up.
         if self._child in shares and all(self._table.resident(pid) for pid in shares):
             total = sum(found.proportional for found in shares.values())
             if parent:

@@ -1,4 +1,4 @@
-"""NVIDIA's management library, through ctypes. It reads the driver's books and never initialises CUDA."""
+"""Binds NVIDIA's management library through ctypes. It reads the driver's counters and never initialises CUDA."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _ERRORS = {
     18: "the driver and its library are different versions",
     25: "the driver expects another version of a structure",
 }
-_MEMORY_V2 = 0x02000028  # `nvmlMemory_v2`, which is the version and the size of `nvmlMemory_v2_t`.
-_ABSURD = 2**50  # Also covers 2**64 - 1, which stands for "unknown".
+_MEMORY_V2 = 0x02000028  # This is `nvmlMemory_v2`: a version and a structure's size.
+_ABSURD = 2**50  # No real size is this large. NVML gives 2**64 - 1 for one that is unknown.
 _WIDEST_PROCESS_ENTRY = 32
 
 
@@ -60,7 +60,7 @@ class Nvml:
         return self._text("nvmlSystemGetDriverVersion")
 
     def gpus(self) -> list[Gpu]:
-        """Those that answer. A device in MIG mode is replaced by its slices."""
+        """List the devices that answer. A device in MIG mode is replaced by its slices."""
         found = []
         for index in range(self._number("nvmlDeviceGetCount_v2")):
             if handle := self._handle("nvmlDeviceGetHandleByIndex_v2", index):
@@ -83,13 +83,13 @@ class Nvml:
     def processes(self, gpu: Gpu) -> dict[int, int | None]:
         """The bytes that each pid holds. In a container these may be the host's pids."""
         try:
-            # Not _v3, whose entries have two different sizes in the wild.
+            # The _v3 function is avoided, because the size of its entries differs between driver releases.
             return self._processes("nvmlDeviceGetComputeRunningProcesses_v2", gpu, 24)
         except NvmlError:
             return self._processes("nvmlDeviceGetComputeRunningProcesses", gpu, 16)
 
     def utilisation(self, gpu: Gpu) -> int:
-        """The percentage of the last moments in which some kernel ran."""
+        """The percentage of the last sampling period in which the device ran some kernel."""
         rates = (ctypes.c_uint * 2)()
         self._call("nvmlDeviceGetUtilizationRates", ctypes.c_void_p(gpu.handle), rates)
         return int(rates[0])

@@ -13,8 +13,8 @@ from .gpu import GpuMeter
 from .host import HostMeter
 from .timeline import Timeline
 
-_EARLY, _EARLY_INTERVAL = 2.0, 0.05  # A short cell still gets a curve.
-_INTERVAL = 0.15  # Short enough that a spike of 200 ms cannot fall between two samples.
+_EARLY, _EARLY_INTERVAL = 2.0, 0.05  # Samples are closer at first, so that a short cell still gets a curve.
+_INTERVAL = 0.15  # This is short enough that a spike of 200 ms cannot fall between two samples.
 _SHORTEST_INTERVAL = 0.005
 _BLAMELESS_GROWTH = 16 * 2**20  # A cell that has added less did not fill the machine.
 
@@ -24,13 +24,13 @@ class Recorder:
         self.gpu = gpu
         self.timeline = Timeline()
         self.began = time.monotonic()
-        self.interval = _EARLY_INTERVAL  # Until the next sample; shorter close to a limit.
+        self.interval = _EARLY_INTERVAL  # The time until the next sample, which is shorter near a limit.
         self._tree = tree
         self._ceiling = ceiling
         self._option = limit
         self.enforces_option = True
         self._out_of_room = False
-        self.is_at_ceiling = False  # Whether or not the cell is to blame.
+        self.is_at_ceiling = False  # This is set whether or not the cell is to blame.
         self._host = HostMeter(tree)
         self._oom_kills = ceiling.oom_kills()
         self._shm_limit: int | None = None
@@ -46,7 +46,7 @@ class Recorder:
         sizes = self._host.read(pids)
         if not sizes:
             return
-        # The line is read after the sizes, so that an allocation is never put down to a line before its own.
+        # The line is read after the sizes, so that an allocation is never attributed to an earlier line.
         where = user_line()
         self.timeline.add(
             Sample(
@@ -82,7 +82,7 @@ class Recorder:
         return self._out_of_room
 
     def memory(self, killed: bool) -> Memory:
-        """`killed`: whether a process may have got a SIGKILL that was not ours."""
+        """`killed` says whether a process may have received a SIGKILL that ipytriage did not send."""
         kills = self._ceiling.oom_kills() if killed else None
         return Memory(
             samples=self.timeline.samples(),
@@ -116,7 +116,7 @@ class Recorder:
         return (mount.f_blocks - mount.f_bfree) * mount.f_frsize
 
     def _descriptors(self, pids: list[int]) -> int | None:
-        """Those of the process that has most, since the limit is each process's own."""
+        """Count the descriptors of the process that has most, since the limit applies to each process."""
         count, pid = max((self._tree.table.descriptors(pid) or 0, pid) for pid in pids)
         if count > self._most_descriptors:
             self._most_descriptors = count

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...report import Sample
 
-_Peaks = dict[str, tuple[int, Sample]]  # By series.
+_Peaks = dict[str, tuple[int, Sample]]  # Each series' highest value, with the sample that had it.
 
 
 class Timeline:

@@ -1,7 +1,7 @@
 """Finds glibc's malloc arenas in this process, with no debugging symbols.
 
-The names and offsets are those of `struct malloc_state` and `heap_info` in 64-bit glibc 2.27 and later. What is
-found is checked against them, so that with another allocator or layout nothing is found.
+The names and offsets are those of `struct malloc_state` and `heap_info` in 64-bit glibc 2.27 and later. Each
+candidate is checked against them, so nothing is found under another allocator or layout.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class ArenaLayout:
 
 
 def glibc_version() -> tuple[int, ...]:
-    """Empty unless `malloc` is that of a 64-bit glibc."""
+    """The version of glibc, or an empty tuple unless `malloc` is that of a 64-bit glibc."""
     try:
         own, used = ctypes.CDLL("libc.so.6")["malloc"], libc()["malloc"]
         version = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1]
@@ -62,12 +62,12 @@ def layout() -> ArenaLayout | None:
 
 
 def arenas(memory: RemoteMemory) -> list[int]:
-    """The main one first."""
+    """List the arenas, starting with the main one."""
     return _ring(memory, found.main_arena) if (found := layout()) else []
 
 
 def _ring(memory: RemoteMemory, first: int) -> list[int]:
-    """Empty unless `first` is an arena. Each leads to the next, and the last one back to the first."""
+    """Follow the circular list of arenas from `first`. The result is empty if `first` is not an arena."""
     ring = [first]
     while len(ring) < _MOST_ARENAS:
         offsets = (_NEXT, _ATTACHED_THREADS, _SYSTEM_MEM, _MAX_SYSTEM_MEM)
@@ -81,17 +81,17 @@ def _ring(memory: RemoteMemory, first: int) -> list[int]:
 
 
 def heaps(memory: RemoteMemory, arena: int) -> Iterator[tuple[int, int]]:
-    """The first chunk and the end of each heap of an arena other than the main one, the newest first."""
+    """Yield the first chunk and the end of each heap of a secondary arena, the newest first."""
     top = memory.word(arena + TOP) or 0
     heap, header, fenceposts = top - top % HEAP_MAX_SIZE, arena % HEAP_MAX_SIZE, 0
     while heap and memory.word(heap) == arena:
         start = arena + ARENA_SIZE if heap + header == arena else heap + header
         yield start + -start % 16, heap + (memory.word(heap + 16) or 0) - fenceposts
-        heap, fenceposts = memory.word(heap + 8) or 0, 32  # An older heap ends with two bare headers.
+        heap, fenceposts = memory.word(heap + 8) or 0, 32  # An older heap ends with two fencepost headers.
 
 
 def start_afresh() -> None:
-    """For a process that is about to end: free every arena's lock, and leave this thread's arena and cache.
+    """Unlock every arena, and drop this thread's arena and cache. This is only for a process that is about to die.
 
     The crash may have left that arena locked or damaged. glibc gives the thread another at its next `malloc`.
     """

@@ -1,4 +1,4 @@
-"""The parts of a 64-bit, little-endian ELF image that a stack trace needs."""
+"""Reads the parts of a 64-bit, little-endian ELF image that a stack trace needs, under the names of <elf.h>."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ NT_GNU_BUILD_ID = 3
 _MAGIC = b"\x7fELF\x02\x01"  # ELFMAG, ELFCLASS64 and ELFDATA2LSB.
 _E_PHOFF, _E_SHOFF, _E_PHNUM, _E_SHNUM, _E_SHSTRNDX = 32, 40, 56, 60, 62  # Offsets in Elf64_Ehdr.
 _SYMBOL = struct.Struct("<IBBHQQ")  # Elf64_Sym: st_name, st_info, st_other, st_shndx, st_value, st_size.
-_SECTION = struct.Struct("<II16xQQI20x")  # Of Elf64_Shdr: sh_name, sh_type, sh_offset, sh_size, sh_link.
-_SEGMENT = struct.Struct("<I4xQQ8xQ16x")  # Of Elf64_Phdr: p_type, p_offset, p_vaddr, p_filesz.
+_SECTION = struct.Struct("<II16xQQI20x")  # Elf64_Shdr's sh_name, sh_type, sh_offset, sh_size and sh_link.
+_SEGMENT = struct.Struct("<I4xQQ8xQ16x")  # Elf64_Phdr's p_type, p_offset, p_vaddr and p_filesz.
 _PIECE = _SYMBOL.size * 2**16
 _LONGEST_NAME = 2**14
 _EMBEDDED, _LARGEST = b".gnu_debugdata\0", 2**25
@@ -26,9 +26,9 @@ _QUICK_TO_SCAN = 50_000 * _SYMBOL.size
 
 @dataclass(frozen=True)
 class Header:
-    """Places count from the load address, which is where the file's first byte is mapped."""
+    """Offsets count from the load address, which is where the file's first byte is mapped."""
 
-    first_address: int = 0  # What the file's own addresses count from.
+    first_address: int = 0  # The virtual address that the file gives its own first byte.
     unwind_table: int | None = None
     build_id: str | None = None
 
@@ -64,7 +64,7 @@ def _build_id(notes: bytes) -> str | None:
 def function_names(read: Read, wanted: set[tuple[int, int | None]]) -> dict[int, str]:
     """Name each address, given with the start of its function if that is known. `read` reads the file.
 
-    A known start is found by a search of the table's bytes, far quicker than sorting half a million symbols.
+    A known start is found by searching the table's bytes, which is far quicker than sorting half a million symbols.
     """
     sections = _table(read, _SECTION, _E_SHOFF, _E_SHNUM)
     tables = [row for kind in (SHT_SYMTAB, SHT_DYNSYM) for row in sections if row[1] == kind]
@@ -92,7 +92,7 @@ def embedded_symbols(read: Read) -> bytes:
     )
     for name_at, _, place, size, _ in sections if index < len(sections) else ():
         if read(sections[index][2] + name_at, len(_EMBEDDED)) == _EMBEDDED:
-            with suppress(ImportError):  # Python can be built without it.
+            with suppress(ImportError):  # Python can be built without lzma.
                 import lzma
 
                 with suppress(lzma.LZMAError):
@@ -117,7 +117,7 @@ def _pieces(read: Read, place: int, size: int) -> Iterator[bytes]:
 
 
 def _matches(piece: bytes, wanted: set[tuple[int, int | None]], scan_all: bool) -> Iterator[tuple[int, int]]:
-    """Each address that a function in this piece of the table covers, and the place of its name."""
+    """Yield each wanted address that a function in this piece of the table covers, and its `st_name`."""
     unfound = []
     values = memoryview(piece).cast("Q")[1::3].tobytes()
     for address, start in wanted:

@@ -1,4 +1,4 @@
-"""Checks that glibc's heaps and free lists still add up, in this process.
+"""Checks that glibc's heaps and free lists in this process are still consistent.
 
 Each chunk starts with two words: the size of the chunk before it, which is kept only while that one is free,
 and its own size, whose low bits are flags. So the sizes lead from the start of a heap to its end, unless
@@ -27,11 +27,12 @@ _PREV_INUSE, _NON_MAIN_ARENA, _FLAGS = 1, 4, 15
 _HEADER, _MINSIZE = 16, 32
 _LOCK_SIZE = 4
 _WINDOW = 2**14
-_START_BRK = 44  # Its place in /proc/self/stat, counted from the field after the program's name.
+# The index of `start_brk` in /proc/self/stat, counted from the field after the program's name.
+_START_BRK = 44
 _WALKS = 4
-_SECONDS = 0.5  # For each walk. What lies further on in a large heap goes unchecked.
+_SECONDS = 0.5  # Each walk takes at most this long, so the far end of a large heap goes unchecked.
 _FASTBIN_COUNT, _BIN_COUNT, _TCACHE_BINS = 10, 127, 64
-_CHUNK = struct.Struct("8xQQQ")  # Its size, and its links forward and back.
+_CHUNK = struct.Struct("8xQQQ")  # A chunk's `size`, `fd` and `bk`.
 _HEADER_BROKEN = "the size in a block's header was overwritten, as by a write outside an array"
 _LIST_BROKEN = "a list of free blocks was broken, as by a write to freed memory or a second free"
 
@@ -43,7 +44,7 @@ class Damage:
 
 
 def is_heap_damaged() -> bool:
-    """False also means that it cannot be told, as with another allocator."""
+    """The result is also False if the heap cannot be checked, as under another allocator."""
     return heap_damage() is not None
 
 
@@ -52,7 +53,7 @@ def can_check_heap() -> bool:
 
 
 def heap_damage(seconds: float = _SECONDS) -> Damage | None:
-    """Other threads may allocate during a walk and so lead it astray. Only real damage stops every walk alike."""
+    """Find the first damage. Other threads may allocate during a walk, so it counts only if every walk finds it."""
     if not can_check_heap():
         return None
     with (
@@ -71,7 +72,7 @@ def heap_damage(seconds: float = _SECONDS) -> Damage | None:
 
 
 class _Walk:
-    """Memory is read through a file, so that a wild address cannot fault, and into `words`, which is in no heap."""
+    """Walks the heaps. It reads through /proc, so a wild address cannot fault, and its buffer is in no heap."""
 
     def __init__(self, memory: RemoteMemory, words: memoryview, seconds: float) -> None:
         self._memory, self._words, self._seconds = memory, words, seconds
@@ -102,9 +103,10 @@ class _Walk:
         return Damage(found, _HEADER_BROKEN if kind in ("main", "heaps") else _LIST_BROKEN) if found else None
 
     def _await_allocations(self) -> None:
-        """A thread that is paused inside malloc leaves a list half linked, and every walk would stop there alike.
+        """Wait for threads that are inside malloc, since a half-linked list would stop every walk at the same place.
 
-        It holds the lock with which its arena starts. The wait is bounded, because the holder may have died.
+        Such a thread holds the mutex at the start of its arena. The wait is bounded, because the holder may have
+        died.
         """
         deadline = time.monotonic() + _SECONDS
         for arena in arenas.arenas(self._memory):
@@ -112,7 +114,7 @@ class _Walk:
                 time.sleep(0.001)
 
     def _main_heap(self) -> int | None:
-        """If other code has called `sbrk`, glibc's part ends at a page, at times with two bare headers before it."""
+        """Check the main heap. If other code has called `sbrk`, glibc's part ends early, at a page boundary."""
         fields, end = stat_fields("self"), ctypes.c_size_t.in_dll(libc(), "__curbrk").value
         start = int(fields[_START_BRK]) if len(fields) > _START_BRK else 0
         found = self._bad_chunk(start, end, 0) if start else None
@@ -133,7 +135,7 @@ class _Walk:
                     return chunk + 8 * index
                 step = field >> 3
                 index += step
-            # The last chunk of an arena's older heap may take in the first of the two bare headers.
+            # The last chunk of an arena's older heap may include the first of its two fenceposts.
             if index > room + (2 if allowed else 0):
                 return chunk + 8 * (index - step)
             chunk += 8 * index
@@ -154,14 +156,14 @@ class _Walk:
                 yield self._bad_in_stack(first, _MINSIZE + 16 * index, _HEADER)
 
     def _bad_in_stack(self, link: int, size: int, offset: int) -> int | None:
-        """A list of chunks of one size with a forward link each, which points `offset` bytes into the next."""
+        """Check a singly linked list of chunks of one size, whose links point `offset` bytes into the next chunk."""
         previous, mark, count = link, 0, 0
         while link and time.monotonic() < self._deadline:
             data = self._memory.read(link - offset, _CHUNK.size)
             if link % 16 or link == mark or len(data) < _CHUNK.size or _CHUNK.unpack(data)[0] & ~7 != size:
                 return previous
             count += 1
-            mark = link if count & (count - 1) == 0 else mark  # A loop comes back to it in the end.
+            mark = link if count & (count - 1) == 0 else mark  # This is Brent's way to detect a cycle.
             mask = (link - offset + _HEADER) >> 12 if self._mangles else 0
             previous, link = link, _CHUNK.unpack(data)[1] ^ mask
         return None

@@ -1,4 +1,4 @@
-"""The libraries of one process: their unwind rules, and the names of their functions."""
+"""Finds the unwind rules and the function names in the libraries that one process has loaded."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from .memory import RemoteMemory
 
 _VDSO = "[vdso]"
 _MOST_KEPT = 20_000
-# By build id and offset, so that they serve for the next process too.
+# Names are cached by build id and offset, so that they serve for the next process too.
 _names: dict[tuple[str, int], str | None] = {}
 
 
 @dataclass(eq=False)
 class Image:
-    mapping: Mapping  # Of the file's first byte.
+    mapping: Mapping  # The mapping that holds the file's first byte.
     header: Header
 
     @property
@@ -63,7 +63,7 @@ class Images:
         return tuple(Library(path, image.header.build_id if image else None) for path, image in images)
 
     def frames(self, places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], Frame]:
-        """For each program counter, given with the address at which to look it up."""
+        """Make a frame for each pair of a program counter and the address at which to look it up."""
         located = {place: self.locate(place[1]) for place in set(places)}
         wanted: dict[Image, set[tuple[int, int | None]]] = defaultdict(set)
         if len(_names) > _MOST_KEPT:

@@ -1,4 +1,4 @@
-"""Another process's memory. What cannot be read comes back short, never as an error."""
+"""Reads a process's memory. A read of what is not mapped returns fewer bytes, and never raises."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class RemoteMemory:
         return int.from_bytes(data, "little") if len(data) == size else None
 
     def stack_word(self, address: int) -> int | None:
-        """Like `word`, through a cache. Only for a process that is stopped."""
+        """Read a word through a cache, which is valid only while the process is stopped."""
         start = address - address % _BLOCK
         block = self._blocks.get(start)
         if block is None:

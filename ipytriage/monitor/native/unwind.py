@@ -1,4 +1,4 @@
-"""From a thread's registers to the addresses of its frames."""
+"""Unwinds a thread's native stack, from its registers to the addresses of its frames."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ Registers = dict[int, int]
 
 _MOST_FRAMES = 300_000
 _MOST_SIGNAL_FRAMES = 16
-_ARM_SIGRETURN = bytes.fromhex("681180d2010000d4")  # `mov x8, #__NR_rt_sigreturn` and `svc #0`.
+_ARM_SIGRETURN = bytes.fromhex(
+    "681180d2010000d4"
+)  # These bytes are `mov x8, #__NR_rt_sigreturn` and `svc #0`.
 # In aarch64's `struct rt_sigframe`, the registers follow siginfo, the head of ucontext and the fault's address.
 _ARM_SAVED_REGISTERS = 312
 
@@ -21,11 +23,11 @@ _ARM_SAVED_REGISTERS = 312
 class Step(NamedTuple):
     pc: int
     sp: int
-    inside: int  # A return address may be the first byte of the next function, so this is one less.
+    inside: int  # An address within the function. A return address may already be in the next one.
 
 
 def unwind(registers: Registers, machine: Machine, images: Images, memory: RemoteMemory) -> list[Step]:
-    """Innermost first. Damage ends the list early."""
+    """List the frames, innermost first. A damaged stack ends the list early."""
     steps: list[Step] = []
     interrupted, signals = True, 0
     while len(steps) < _MOST_FRAMES and signals < _MOST_SIGNAL_FRAMES:
@@ -62,7 +64,7 @@ def _by_rule(rule: Rule, registers: Registers, machine: Machine, memory: RemoteM
 def _by_guess(
     registers: Registers, machine: Machine, images: Images, memory: RemoteMemory, interrupted: bool
 ) -> Registers:
-    """Without a table: a call that has only just been made, as through a null pointer, or a frame pointer."""
+    """With no table, assume a call that has just been made, as through a null pointer, or else a frame pointer."""
     sp = registers[machine.sp]
     if interrupted:
         address = registers[machine.link] if machine.link else memory.stack_word(sp)
@@ -76,6 +78,6 @@ def _by_guess(
 
 
 def _arm_signal_frame(sp: int, memory: RemoteMemory) -> Registers:
-    """On this processor the kernel's return from a handler has no table."""
+    """Read the registers that Linux saved for a signal handler, since its aarch64 trampoline has no unwind table."""
     values = (memory.stack_word(sp + _ARM_SAVED_REGISTERS + 8 * index) or 0 for index in range(33))
     return dict(zip([*range(32), PC], values, strict=True))

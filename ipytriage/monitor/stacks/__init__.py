@@ -1,1 +1,1 @@
-"""From raw frames to the threads of a report."""
+"""Reads Python frames, and turns raw frames into the threads of a report."""

@@ -18,7 +18,7 @@ _HEADER = re.compile(r"(?:(?:[ \t\r]*\n|[ \t]*%%.*\n)*?[ \t]*%%isolate(?=\s).*\n
 
 
 def header_of(text: str) -> str:
-    """It includes any other cell magic that stands above `%%isolate`."""
+    """Return a cell's header, which includes any other cell magic above `%%isolate`."""
     found = _HEADER.match(text)
     return found[0] if found else ""
 
@@ -29,7 +29,7 @@ def as_comments(header: str) -> str:
 
 
 def source_below(header: str, transform: Callable[[str], str], body: str) -> str:
-    """The Python for a cell's body, on the lines that it has in the editor. `transform` is IPython's."""
+    """Turn a cell's body into Python, with the line numbers that the editor shows. `transform` is IPython's."""
     try:
         return as_comments(header) + transform(body)
     except SyntaxError as error:
@@ -38,7 +38,7 @@ def source_below(header: str, transform: Callable[[str], str], body: str) -> str
 
 
 def counted_in_body(report: Report, header: str, file: str | None = None) -> Report:
-    """For the report of a cell that was compiled below this header. `file` is one that holds the body alone."""
+    """Renumber the report of a cell that was compiled below this header. `file` names a file with the body alone."""
     above, file = header.count("\n"), file or report.cell_file
 
     def renumber(value: Any) -> Any:

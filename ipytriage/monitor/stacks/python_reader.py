@@ -35,7 +35,7 @@ class PythonFrame(NamedTuple):
     instruction: int
 
 
-# Frames that one call of the interpreter runs, and an address within that call's own C frame.
+# A run is the frames that one call of the interpreter executes, and an address within that call's C frame.
 Run = tuple[list[PythonFrame], int | None]
 
 
@@ -48,7 +48,7 @@ class PythonThread:
 
 
 class Interpreter:
-    """One look at a process. Make another for the next, since code objects come and go."""
+    """Reads a process at one moment. Use `again` for a later one, since cached code objects may have been freed."""
 
     def __init__(self, layout: Layout, runtime: int, memory: RemoteMemory) -> None:
         self._layout, self._runtime, self._memory = layout, runtime, memory
@@ -168,7 +168,7 @@ class Interpreter:
         return RemoteCode(file, name, max(first_line, 0), word_at(data, layout.line_table))
 
     def _text(self, address: int) -> str | None:
-        """None if it is no string. A running process may have freed it, and put something else there."""
+        """Return None if there is no string here. A running process may have freed it and reused its memory."""
         head = self._memory.read(address, cpython.ASCII_HEAD)
         flags = self._memory.word(word_at(head, cpython.OB_TYPE) + cpython.TP_FLAGS) or 0
         if len(head) < cpython.ASCII_HEAD or not flags & cpython.Py_TPFLAGS_UNICODE_SUBCLASS:
@@ -180,14 +180,14 @@ class Interpreter:
 
 @functools.cache
 def checked_layout() -> Layout | None:
-    """The layout, if it reads this process's own stack as Python itself does."""
+    """Return the layout, if it reads this process's own stack just as Python itself does."""
     try:
         layout = cpython.discover()
     except UnsupportedVersionError:  # It has been logged, and reports fall back on faulthandler's frames.
         return None
     caller, tid, seen = sys._getframe(1), threading.get_native_id(), list[object]()
 
-    def read() -> None:  # From another thread, since reading moves a thread's own stack.
+    def read() -> None:  # This runs in another thread, since a thread's own stack changes as it reads.
         started.acquire()
         with RemoteMemory(os.getpid()) as memory:
             interpreter = Interpreter(layout, address_in(read_maps(os.getpid()), layout.runtime) or 0, memory)

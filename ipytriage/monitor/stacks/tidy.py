@@ -1,4 +1,4 @@
-"""Makes raw stacks the user's: cuts the machinery around the cell, and adds the source."""
+"""Prepares raw stacks for a report: removes the frames around the cell, adds the source, and picks the culprit."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from ...report import Frame, Sample, Thread
 
 _CONTEXT = 3
 _RUNNERS = re.compile(r"[/\\](IPython|ipykernel|asyncio)[/\\]|runpy")
-# A thread in one of these waits for the work of another, which is the one to look at.
+# A thread in one of these waits depends on another thread's work, so the other is the one to show.
 _DELEGATING = ("join", "future", "worker", "process", "queue", "event", "pipe", "lock", "futex", "poll")
-# How much a wait says about a hang, most first. None is a thread that runs.
+# These waits are the likeliest causes of a hang, in that order. None stands for a thread that is running.
 _SUSPICIOUS = ("collective", "openmp", "gpu", "barrier", "lock", None)
 
 
 def tidy(threads: Iterable[Thread], child: int | None) -> tuple[Thread, ...]:
-    """Threads that only serve ipytriage are dropped."""
+    """Add the source and cut ipytriage's own frames. Threads that serve only ipytriage are dropped."""
     tidied = []
     for thread in threads:
         is_main = thread.tid == thread.pid
@@ -33,7 +33,7 @@ def tidy(threads: Iterable[Thread], child: int | None) -> tuple[Thread, ...]:
 
 
 def with_waits(threads: Iterable[Thread]) -> tuple[Thread, ...]:
-    """For threads that were caught alive. Needs the source lines that `tidy` adds."""
+    """Work out what each live thread waits for. This needs the source lines that `tidy` adds."""
     return tuple(replace(thread, wait=wait_from_frames(thread)) for thread in threads)
 
 
@@ -53,7 +53,7 @@ def _is_own_thread(frames: Sequence[Frame]) -> bool:
 
 
 def _cut(frames: Sequence[Frame], is_main: bool, is_child: bool) -> Sequence[Frame]:
-    """A fork's main thread still has the frames of its parent, which say nothing about it."""
+    """Remove the outer frames that a fork's main thread has inherited from its parent."""
     if not is_main:
         return frames
     if not is_child:
@@ -99,7 +99,7 @@ def _with_source(frame: Frame) -> Frame:
 
 
 def blame(threads: Sequence[Thread]) -> tuple[Thread, ...]:
-    """The same threads, with one culprit in front. The child's main thread must come first."""
+    """Mark one thread as the culprit and move it to the front. The child's main thread must be given first."""
     if not threads:
         return ()
     chosen = _choose(threads)
@@ -125,7 +125,7 @@ def _choose(threads: Sequence[Thread]) -> Thread:
         return last
     others = [thread for thread in threads[1:] if _has_user_frame(thread)]
     if main.wait.kind in ("lock", "futex", "poll", "pipe", "event", "queue"):
-        # These may as well be waits for the outside world, so a thread that merely sleeps is no suspect.
+        # These could equally be waits for something outside the tree, so a thread that only sleeps is not a suspect.
         others = [thread for thread in others if _rank(thread) < len(_SUSPICIOUS)]
     return min(others, key=_rank, default=main)
 

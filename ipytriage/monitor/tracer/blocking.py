@@ -1,4 +1,4 @@
-"""What a stopped thread was waiting for, from the system call that it is in."""
+"""Finds what a stopped thread was waiting for, from the system call that it is in."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def wait_of(
 ) -> Wait | None:
     """`names` are those of the thread's innermost native functions."""
     call, arguments = system_call(pid, tid)
-    if call == "restart":  # An earlier look interrupted a wait with a deadline.
+    # An earlier stop interrupted a wait with a timeout, and Linux no longer says which call it was.
+    if call == "restart":
         call = next((kind for kind in ("sleep", "poll") if any(kind in name for name in names)), "futex")
     if call == "futex":
         if any("pthread_mutex_" in name for name in names):
@@ -38,7 +39,7 @@ def wait_of(
             return Wait("lock", "a native mutex", owner if owner in tids else None)
         if any("PyThread_acquire_lock" in name or "_PyMutex_Lock" in name for name in names):
             return Wait("lock")
-        # A join waits on the word in which the other thread's id stands until it ends.
+        # pthread_join waits on a word that holds the other thread's id until that thread ends.
         joined = arguments[2] in tids and memory.word(arguments[0], 4) == arguments[2]
         return Wait("join", tid=arguments[2]) if joined else Wait("futex")
     if call == "io":
@@ -51,13 +52,13 @@ def wait_of(
 
 
 def untraced_writer(pid: int) -> list[Thread]:
-    """A program other than Python is not traced, and is worth showing only if it is blocked on its output."""
+    """Describe a program that is not Python, and so is not traced, but only if it is blocked on its output."""
     name = read_text(f"/proc/{pid}/comm").strip()
     return [Thread(name, pid, pid, wait=Wait("pipe", FULL_PIPE))] if _writes_to_pipe(pid, pid) else []
 
 
 def _writes_to_pipe(pid: int, tid: int) -> bool:
-    """A thread that we have stopped shows its system call, and any other the function of Linux that it sleeps in."""
+    """Whether a thread is blocked writing to a pipe. /proc gives a tracee's system call, and another's `wchan`."""
     number, arguments = _read_call(pid, tid)
     if THIS and THIS.call_name(number) in ("write", "writev"):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Makes a stopped x86-64 thread run system calls of our choosing."""
+"""Injects system calls into a stopped x86-64 thread."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ _MOST_SEARCHED = 2**18
 _ACTION_SIZE, _MASK_SIZE = (
     32,
     8,
-)  # Linux's `struct sigaction`, which starts with the handler, and its `sigset_t`.
+)  # The sizes of Linux's `struct sigaction`, which starts with the handler, and of its `sigset_t`.
 _RED_ZONE = 128
 _STACK_REACH = 2**20
 
 
 class Tracee:
-    """A thread whose stop has been taken. It is `borrowed` for its calls, unless it is a copy's."""
+    """A stopped thread that can make system calls. Unless it belongs to a copy, make them inside `borrowed`."""
 
     def __init__(self, tid: int, stops: Stops, saved: UserRegisters, instruction: int, mailbox: int) -> None:
         """`instruction` is the address of any `syscall` in the process."""
@@ -60,7 +60,7 @@ class Tracee:
     def clone(
         self, saved: UserRegisters, flags: int, *arguments: int, meanwhile: Callable[[], object] | None = None
     ) -> Tracee:
-        """A new thread or process, not yet started. We do `meanwhile` while Linux copies."""
+        """Make a new thread or process, and leave it stopped. `meanwhile` is called while Linux makes the copy."""
         self._meanwhile = meanwhile
         tid = self("clone", flags, *arguments)
         if tid < 0:
@@ -70,20 +70,20 @@ class Tracee:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """For a thread that goes on afterwards. If we die meanwhile it cannot, so keep this short."""
+        """Restore the thread's state after the block. If the monitor dies in the block, the thread is lost."""
         mask = registers.read_signal_mask(self.pid)
         registers.write_signal_mask(self.pid, EVERY_SIGNAL)
         try:
             yield
         finally:
-            # Linux restarts the call that it was in only on the way out of another interrupt.
+            # Linux restarts the thread's interrupted call only on the way out of another stop.
             ptrace.request(ptrace.PTRACE_INTERRUPT, self.pid)
             with suppress(OSError):
                 registers.write(self.pid, self._saved)
                 registers.write_signal_mask(self.pid, mask)
 
     def park(self) -> None:
-        """If we die now, it sleeps until another tracer comes. While it is in use, it would die with us."""
+        """Let the tracee outlive the monitor. It would then sleep in `pause` until another tracer seized it."""
         self.prepare("pause", [])
         ptrace.request(ptrace.PTRACE_SETOPTIONS, self.pid, 0)
 
@@ -133,7 +133,10 @@ class Tracee:
 
 
 def has_handler(pid: int, stop: PtraceStop, stops: Stops, number: int) -> bool | None:
-    """The thread calls rt_sigaction, and is then stopped just as it was. None means that it could not be asked."""
+    """Ask a stopped thread whether its process handles a signal, where /proc does not say, as under gVisor.
+
+    The thread calls rt_sigaction, and is then stopped just as it was. None means that it could not be asked.
+    """
     if not registers.SUPPORTED or not (stop.signal or stop.is_interrupt):
         return None
     try:
@@ -153,7 +156,7 @@ def has_handler(pid: int, stop: PtraceStop, stops: Stops, number: int) -> bool |
 
 
 def syscall_instruction(pid: int, maps: Maps) -> int | None:
-    """The address of any `syscall`. The vDSO and the loader have some, and they are mapped last."""
+    """Find any `syscall` instruction. The search starts from the end, where the vDSO and the loader are mapped."""
     with RemoteMemory(pid) as memory:
         for mapping in reversed(maps.all()):
             if mapping.permissions.startswith("r-x") and mapping.path not in ("", "[vsyscall]"):
@@ -164,7 +167,7 @@ def syscall_instruction(pid: int, maps: Maps) -> int | None:
 
 
 def _room(stack_pointer: int, maps: Maps) -> int | None:
-    """A place for the answer that no other thread uses: past the thread's frames, or at the end of a full stack."""
+    """Find scratch space that no other thread uses: beyond the thread's frames, or at the end of a full stack."""
     wanted = stack_pointer - _RED_ZONE - _ACTION_SIZE
     stacks = (one for one in maps.all() if one.permissions.startswith("rw") and one.end >= stack_pointer)
     stack = next(stacks, None)
@@ -173,7 +176,7 @@ def _room(stack_pointer: int, maps: Maps) -> int | None:
 
 @contextlib.contextmanager
 def _stopped_again(pid: int, stop: PtraceStop, stops: Stops) -> Iterator[None]:
-    """Running the thread discards the signal that it stopped for, so that is sent again with its first details."""
+    """Running the thread discards the signal that it stopped for, so send that again with its original siginfo."""
     wanted = 1 << stop.signal - 1 if stop.signal else 0
     details = ptrace.raw_signal_info(stop.tid)
     try:

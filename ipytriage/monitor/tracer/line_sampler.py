@@ -1,4 +1,4 @@
-"""Where a running child is, read from its memory without stopping it."""
+"""Samples the lines that a running child is on, from its memory and without stopping it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..stacks.python_reader import Interpreter, PythonFrame
 
 _DEEPEST = 200
 _LINE_SAMPLES = 15
-# These modules only pass work around, except in the functions that call it.
+# These modules only wait for work and pass it on, except in the functions that run or transfer it.
 _WAITING = re.compile(
     r"/python3[.\dt]*/(?:selectors|threading|queue|contextlib|(?:multiprocessing|concurrent/futures)/\w+)"
     r"\.py:(?!run$|worker$|\w*mapstar$|_feed$|recv$|dumps$|get$)"
@@ -57,7 +57,7 @@ class LineSampler(Observer):
                     yield thread.tid, *(frame for frame in frames if is_user_file(frame.code.file))
 
     def pollers(self, pid: int) -> set[int]:
-        """A helper thread that is mostly seen in the standard library's own waiting code, and never in the user's."""
+        """Find the threads that are mostly seen in the standard library's waiting code, and never in the user's."""
         if stat_fields(f"{pid}/task/{pid}")[:1] == ["R"]:
             return set()
         votes: Counter[int] = Counter()
@@ -74,7 +74,7 @@ class LineSampler(Observer):
 
 
 def _vote(frames: Iterable[PythonFrame]) -> int:
-    """1 for waiting, -1 for working, and 0 where a running thread's frames changed as they were read."""
+    """Return 1 for waiting, -1 for working, and 0 if a running thread's frames changed as they were read."""
     codes = [frame.code for frame in itertools.islice(frames, _DEEPEST)]
     if not codes or codes[-1].name != "_bootstrap":
         return 0

@@ -1,4 +1,4 @@
-"""The stacks of a stopped process, with native and Python frames in the order of their calls."""
+"""Reads the stacks of a stopped process, and merges native and Python frames in the order of their calls."""
 
 from __future__ import annotations
 
@@ -38,17 +38,17 @@ class FaultSignal:
 
 @dataclass(frozen=True)
 class ProcessStacks:
-    threads: tuple[Thread, ...]  # The main one first.
-    idents: dict[int, int]  # Thread ids, by Python's own numbers for them.
+    threads: tuple[Thread, ...]  # The main thread comes first.
+    idents: dict[int, int]  # The thread ids, by the values of `threading.get_ident`.
     libraries: tuple[Library, ...]
     has_python: bool
-    signal: int | None  # The fault signal that faulted the culprit.
+    signal: int | None  # The fault signal that the culprit received.
     fault: Fault | None
     message: str | None
 
     @property
     def has_gil_waiters(self) -> bool:
-        """A thread that is caught between two of its waits shows only by its frames."""
+        """Whether any thread wants the GIL. One that is between two timed waits shows it only by its frames."""
         names = (frame.function or "" for thread in self.threads for frame in thread.frames[:8])
         waits = (thread.wait.kind for thread in self.threads if thread.wait)
         return "gil" in waits or any(name.startswith(_GIL_WAITS) for name in names)
@@ -57,7 +57,7 @@ class ProcessStacks:
 def read_stacks(
     pid: int, tids: Sequence[int], faults: Mapping[int, Sequence[FaultSignal]], culprit: int | None
 ) -> ProcessStacks:
-    """Of the threads that have not got over a fault, the first to be faulted takes the place of `culprit`."""
+    """Read these threads. If any has a fault that it has not recovered from, the earliest replaces `culprit`."""
     assert THIS
     with RemoteMemory(pid) as memory:
         images = Images(pid, read_maps(pid), memory)
@@ -72,7 +72,7 @@ def read_stacks(
         culprit = min(faulted, key=lambda tid: faulted[tid].when, default=culprit)
         native = images.frames((step.pc, step.inside) for steps in stacks.values() for step in steps)
         interpreter = Interpreter.of(images.maps, memory)
-        # The oldest wins: a thread that is being started still bears its starter's id.
+        # A thread that is being started still has its starter's id, so the oldest state with an id must win.
         states = {state.tid: state for state in interpreter.threads()} if interpreter else {}
         holder = next((tid for tid, state in states.items() if state.holds_gil), None)
         python = functools.cache(functools.partial(_python_frame, interpreter))
@@ -109,20 +109,20 @@ def _python_frame(interpreter: Interpreter | None, frame: PythonFrame) -> Frame:
 def _from_first_fault(
     steps: list[Step], faults: Sequence[FaultSignal], images: Images, memory: RemoteMemory
 ) -> tuple[list[Step], FaultSignal | None]:
-    """Handlers such as faulthandler's raise the signal again. Their own frames say nothing of the cause."""
+    """Cut the stack back to the first fault, since handlers such as faulthandler's only raise the signal again."""
     assert THIS
     places = [(step.pc, step.sp) for step in steps[:100]]
     for received in faults:
         if (place := (received.registers[PC], received.registers[THIS.sp])) in places:
             if received is faults[-1] and received.info.code <= 0 and len(faults) > 1 and len(steps) < 8:
-                earlier = faults[-2]  # Its handler has no unwind table.
+                earlier = faults[-2]  # The earlier fault's handler has no unwind table.
                 return unwind(earlier.registers, THIS, images, memory), earlier
             return steps[places.index(place) :], received
     return steps, None
 
 
 def _merge(steps: list[Step], frames: list[Frame], runs: list[Run]) -> list[Frame | PythonFrame]:
-    """Each run of Python frames goes just inside the C frame that holds its address."""
+    """Put each run of Python frames just inside the C frame that holds the run's address."""
     merged: list[Frame | PythonFrame] = []
     done = 0
     for step, outer, frame in zip(steps, [*steps[1:], None], frames, strict=False):
@@ -137,7 +137,8 @@ def _merge(steps: list[Step], frames: list[Frame], runs: list[Run]) -> list[Fram
 
 
 def _is_other_stack(step: Step, outer: Step) -> bool:
-    return outer.pc == outer.inside  # A signal interrupted it.
+    # The outer frame was interrupted by a signal, whose handler may have its own stack.
+    return outer.pc == outer.inside
 
 
 def _fault(received: FaultSignal, images: Images) -> Fault | None:
@@ -165,12 +166,12 @@ def _fault(received: FaultSignal, images: Images) -> Fault | None:
 def _abort_message_place() -> tuple[str, int] | None:
     try:
         return own_place(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), "__abort_msg")))
-    except ValueError:  # Not glibc.
+    except ValueError:  # The C library is not glibc.
         return None
 
 
 def _abort_message(images: Images, memory: RemoteMemory) -> str | None:
-    """glibc keeps its last words, wherever the program's stderr goes."""
+    """Read the message that glibc stores in `__abort_msg` before it aborts, wherever stderr may lead."""
     address = address_in(images.maps, _abort_message_place())
     record = memory.word(address) if address else None
     text = memory.read(record + 4, 1024).partition(b"\0")[0] if record else b""

@@ -20,7 +20,7 @@ PTRACE_EVENT_EXIT, PTRACE_EVENT_STOP = 6, 128
 PTRACE_O_TRACESYSGOOD, PTRACE_O_TRACEFORK, PTRACE_O_TRACEVFORK, PTRACE_O_TRACECLONE = 0x1, 0x2, 0x4, 0x8
 PTRACE_O_TRACEEXEC, PTRACE_O_TRACEEXIT, PTRACE_O_EXITKILL = 0x10, 0x40, 0x100000
 NT_PRSTATUS, NT_X86_XSTATE = 0x1, 0x202
-WALL = 0x40000000  # waitpid's __WALL, which reports threads as well as processes.
+WALL = 0x40000000  # This is waitpid's __WALL, which reports threads as well as processes.
 
 # The first two sets of options lack PTRACE_O_EXITKILL, so that the cell goes on if the monitor dies.
 # A traced process cannot gain rights, so a set-uid program keeps them only where forks are not followed.
@@ -36,8 +36,8 @@ _libc.ptrace.restype = ctypes.c_long
 @dataclass(frozen=True)
 class SignalInfo:
     number: int
-    code: int  # Above 0 if the processor raised it.
-    address: int  # Then the fault's address; otherwise its low half is the sender's pid.
+    code: int  # `si_code` is above 0 if the processor raised the signal.
+    address: int  # This is `si_addr` for such a signal. For any other, its low half is `si_pid`.
 
     @property
     def sender(self) -> int | None:
@@ -45,7 +45,7 @@ class SignalInfo:
 
 
 def request(kind: int, tid: int, data: object = 0, address: int = 0) -> bool:
-    """False if it failed, as any request may: a thread can be killed at any moment."""
+    """Returns False if the request failed. Any request may fail, since a thread can be killed at any moment."""
     return bool(_libc.ptrace(kind, tid, address, data) == 0)
 
 

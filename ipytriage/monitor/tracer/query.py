@@ -1,4 +1,4 @@
-"""Asks a process what only it can tell, such as its threads' names and locals, once its stacks are safe."""
+"""Asks a process for what only it knows, such as its threads' names and locals, after its stacks have been read."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from .process_stacks import ProcessStacks
 from .threads import FAULTS, PtraceStop, Stops
 
 _DEADLINE = 0.6
-_FINAL_EXTRA = 4.0  # Seconds more, for a process that has begun to give a final answer.
-_SAVING = 120.0  # Seconds for copying a GPU's memory to the host.
+_FINAL_EXTRA = 4.0  # A process that has begun its answer to a final query gets this many seconds more.
+_SAVING = 120.0  # A process gets this many seconds to copy its GPU's memory to the host.
 _POLL = 0.002
 _STUCK_POLLS = 10
 
@@ -32,7 +32,7 @@ _STUCK_POLLS = 10
 def run_query(
     pid: int, stop: PtraceStop, stops: Stops, channels: Channels, question: Query
 ) -> tuple[QueryAnswer | None, PtraceStop | None]:
-    """Run the child's handler in one thread. Returns that thread's new stop too."""
+    """Run the child's query handler in one thread. Returns the answer and that thread's new stop."""
     tid = stop.tid
     channels.ask(pid, question)
     if question.is_final:
@@ -73,7 +73,7 @@ def run_query(
 def save_devices(pid: int, stops: Stops, channels: Channels) -> None:
     """Let every thread go on, until Python's own handler for SIGURG has copied the GPU's memory to the host.
 
-    It gives up if the main thread does not come to a bytecode in time.
+    This gives up if the main thread does not reach a bytecode in time.
     """
     channels.ask(pid, Query(save_devices=True))
     channels.stop_answered = False
@@ -132,7 +132,7 @@ def repair_interpreter(pid: int, has_gil_waiters: bool) -> None:
         # A process that has died of deallocating None would die again at its next bytecode.
         for address in filter(None, (address_in(maps, place) for place in mortal_singletons())):
             os.pwrite(file.fileno(), IMMORTAL_COUNT, address)
-        # Asked to drop the GIL, its holder would wait for ever for a thread that is held to take it.
+        # If the GIL's holder saw a request to drop it, it would wait for ever for a held thread to take it.
         interpreter = Interpreter.of(maps, memory) if has_gil_waiters else None
         for address in interpreter.drop_requests() if interpreter else ():
             os.pwrite(file.fileno(), bytes([(memory.word(address, 1) or 0) & ~1]), address)

@@ -1,4 +1,4 @@
-"""An x86-64 thread's state as ptrace gives it, and the system call in which it was stopped."""
+"""Reads and writes an x86-64 thread's state through ptrace, and tracks the system call in which it was stopped."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _NAMES = (
     "ds es fs gs"
 )
 _vector_buffer = ctypes.create_string_buffer(2**14)
-# By thread: the call that it was last stopped in, and when. Linux forgets which call it is restarting.
+# This holds the call that each thread was last stopped in, and when. Linux does not say which one it restarts.
 _last_calls: dict[int, tuple[int, float]] = {}
 
 
 class UserRegisters(ctypes.Structure):
-    """`struct user_regs_struct`."""
+    """The general registers, as in `struct user_regs_struct`."""
 
     _fields_ = tuple((name, ctypes.c_long) for name in _NAMES.split())
 
@@ -54,7 +54,7 @@ def write(tid: int, registers: UserRegisters) -> None:
 
 
 def read_unnoticed(tid: int) -> UserRegisters:
-    """The registers, after making the stop look to the thread as if it had not happened."""
+    """Read the registers, and make an interrupted call restart, so that the thread does not notice the stop."""
     registers = read(tid)
     number, now = registers.orig_rax, time.monotonic()
     name = X86_64.call_name(number) if registers.rax == -errno.EINTR else ""
@@ -62,7 +62,7 @@ def read_unnoticed(tid: int) -> UserRegisters:
         # With ERESTARTNOHAND, Linux starts the call again unless a signal handler runs first.
         registers.rax, timeout = -ERESTARTNOHAND, ctypes.c_int(registers.r10).value
         if name in _EPOLL_WAITS and timeout > 0:
-            # Each restart would otherwise wait for the whole timeout again, and frequent ones for ever.
+            # Each restart would otherwise wait for the whole timeout again, so frequent stops would make it endless.
             if registers.r10 - timeout == _OUR_RESTART and tid in _last_calls:
                 timeout = max(timeout - int(1000 * (now - _last_calls[tid][1])), 0)
             registers.r10 = _OUR_RESTART + timeout
@@ -82,7 +82,7 @@ def call_of(tid: int, registers: UserRegisters) -> int | None:
 
 
 def for_new_thread(registers: UserRegisters, call: int | None) -> UserRegisters:
-    """Linux restarts only a call that the thread itself was in, so a new one has to make the call anew."""
+    """Set a new thread up to make the interrupted call again, since Linux restarts only a thread's own call."""
     new = registers.copy()
     if call is not None:
         new.rip, new.rax = new.rip - SYSCALL_SIZE, call
@@ -107,7 +107,7 @@ def write_vector_state(tid: int, state: bytes) -> None:
     buffer = ctypes.create_string_buffer(state, len(state))
     span = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(state))
     if not ptrace.request(ptrace.PTRACE_SETREGSET, tid, span, ptrace.NT_X86_XSTATE):
-        # A new thread has no room for AMX tiles until it uses them. No call has to preserve them.
+        # A new thread has no room for AMX tiles until it uses them. The ABI lets any call clobber them.
         ctypes.c_uint64.from_buffer(buffer, _XSTATE_BV).value &= ~_XFEATURE_MASK_XTILE
         ptrace.require(ptrace.PTRACE_SETREGSET, tid, span, ptrace.NT_X86_XSTATE)
 

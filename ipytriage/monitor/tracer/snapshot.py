@@ -1,4 +1,4 @@
-"""Copies a process with all of its threads: a stopped clone now, and the threads when it is revived."""
+"""Copies a process with all its threads. It makes a stopped clone at once, and recreates the threads at revival."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class SavedThread:
 
     @property
     def ident(self) -> int:
-        """As `threading.get_ident` gives it."""
+        """The value of `threading.get_ident()` in this thread."""
         return int(self.registers.fs_base)
 
     @property
@@ -72,7 +72,7 @@ class Snapshot:
     threads: tuple[SavedThread, ...]  # The main thread is the first.
 
     def seize(self, pid: int, stops: Stops) -> Tracee:
-        """Take hold of a parked copy whose tracer has died."""
+        """Attach to a parked copy whose tracer has died."""
         ptrace.seize(pid)
         ptrace.request(ptrace.PTRACE_INTERRUPT, pid)
         stops.wait_for(pid)
@@ -105,7 +105,7 @@ class Snapshot:
         return found
 
     def clone(self, process: Tracee, flags: int, meanwhile: Callable[[], object] | None = None) -> Tracee:
-        """A stopped copy with only the main thread. It dies with its parent, and with us until it is parked."""
+        """Make a stopped copy of the main thread. It dies with its parent and, until parked, with the monitor."""
         main = self.threads[0]
         address = main.settings.tid_address
         flags |= signal.SIGCHLD | (CLONE_CHILD_CLEARTID if address else 0)
@@ -115,7 +115,7 @@ class Snapshot:
         return copy
 
     def revive(self, process: Tracee, revival: Revival, left_out: Collection[int]) -> None:
-        """Give a copy its threads, and let it go. It sees the wait for this snapshot return REVIVED.
+        """Recreate a copy's threads and detach. Its `poll` for this snapshot then returns REVIVED.
 
         A thread that waits for the GIL cannot be left out, since the others would wait for it to take its
         turn. It is revived, and gets an exception before it runs any Python code.
@@ -132,7 +132,7 @@ class Snapshot:
                 arguments = thread.registers.rsp, 0, address, thread.registers.fs_base
                 made.append((process.clone(thread.registers, flags, *arguments), thread))
             elif address:
-                process.write(address, bytes(4))  # Whoever joins it finds that it has ended.
+                process.write(address, bytes(4))  # A thread that joins this one will find that it has ended.
         process("prctl", PR_SET_PTRACER, os.getpid())
         for tracee, thread in made:
             _apply(tracee, thread.settings)
@@ -163,7 +163,7 @@ def _apply(tracee: Tracee, settings: ThreadSettings) -> None:
     if not flags & SS_DISABLE:
         tracee("sigaltstack", _STACK_T.pack(start, flags & ~SS_ONSTACK, size), 0)
     address, size, signature = settings.rseq
-    if address:  # The main thread has inherited this, and is refused.
+    if address:  # The call fails harmlessly in the main thread, which has inherited its registration.
         tracee("rseq", address, size, 0, signature)
     with suppress(OSError):
         os.sched_setaffinity(tracee.pid, settings.processors)
@@ -174,17 +174,17 @@ class Freezer:
 
     def __init__(self, stops: Stops, handle_stops: Callable[[], None]) -> None:
         self._stops, self._handle_stops = stops, handle_stops
-        self.options = ptrace.WHOLE_TREE  # Those with which the threads go on.
-        # They are read again only when the thread is found somewhere else.
+        self.options = ptrace.WHOLE_TREE  # The ptrace options with which the threads resume.
+        # A thread's settings are cached, and are read again only when it is stopped at another place.
         self._settings: dict[int, tuple[tuple[int, ...], ThreadSettings]] = {}
 
     @contextlib.contextmanager
     def frozen(
         self, request: SnapshotRequest, idle: Callable[[int], bool] = lambda _: False
     ) -> Iterator[tuple[Snapshot, dict[int, Tracee]]]:
-        """Gives the threads, of which only the main one can make calls. They go on afterwards, still traced.
+        """Stop the threads for the block. Only the main one can make calls, and all stay traced after they resume.
 
-        It waits a little for the threads that should be `idle`, since one that runs may hold a lock.
+        This waits a little for the threads that should be `idle`, since one that runs may hold a lock.
         """
         if not registers.SUPPORTED:
             raise OSError(errno.ENOSYS, "this processor is not supported")
@@ -203,7 +203,8 @@ class Freezer:
                 yield snapshot, tracees
         finally:
             for tid in stopped:
-                if not self._stops.is_queued(tid):  # If it was killed meanwhile, its stop is for the tracer.
+                # If the thread was killed meanwhile, the tracer handles its stop.
+                if not self._stops.is_queued(tid):
                     ptrace.request(ptrace.PTRACE_SETOPTIONS, tid, self.options)
                     ptrace.request(ptrace.PTRACE_CONT, tid)
             self._settings = {tid: known for tid, known in self._settings.items() if tid in stopped}
@@ -251,7 +252,7 @@ class Freezer:
         return stopped
 
     def _hold(self, tids: list[int], patience: float) -> dict[int, UserRegisters]:
-        """Leaves out a thread that has stopped for a reason of its own, which the tracer must see to first."""
+        """Stop these threads, leaving out any that has another kind of stop for the tracer to handle first."""
         held = self._stops.hold(tids, patience)
         if untraced := [tid for tid in tids if tid not in held and not self._stops.is_queued(tid)]:
             for tid in untraced:

@@ -1,4 +1,4 @@
-"""The standbys: the one from before the cell, and the one from an isolated cell's last checkpoint."""
+"""Keeps the standbys, which are the one from before the cell and the one from an isolated cell's last checkpoint."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class StandbyStore:
         self._proxy, self._send_to_proxy, self._pause = proxy, send_to_proxy, pause
 
     def take(self, freezer: Freezer, request: SnapshotRequest, first: bool) -> None:
-        """The older standby is dropped only once the new one is whole."""
+        """Take a standby. The older one is dropped only once the new one is complete."""
         most_saved = shared_memory.MOST_SAVED if request.most_saved is None else request.most_saved
         with freezer.frozen(request) as (snapshot, tracees):
             main, earlier, table = tracees[request.pid], processes.existing(), Table()
@@ -66,7 +66,7 @@ class StandbyStore:
         self.keep([standby] if first else [*self.all[:1], standby], saved)
 
     def adopt(self, saved: bytes, stops: Stops) -> None:
-        """For the proxy: take charge of a standby whose monitor has died."""
+        """Take charge of a standby whose monitor has died. The proxy calls this."""
         standby: Standby = pickle.loads(saved)
         assert standby.snapshot
         with suppress(OSError):
@@ -78,7 +78,7 @@ class StandbyStore:
             self._send_to_proxy(Heirs(tuple(standby.pid for standby in kept), os.getpid(), newest))
         for standby in dropped:
             if standby.process:  # The child kernel ends those that it has forked.
-                with suppress(OSError):  # Freeing its memory must not push the cell off its core.
+                with suppress(OSError):  # Freeing the standby's memory must not take the cell's core from it.
                     os.sched_setscheduler(standby.pid, os.SCHED_BATCH, os.sched_param(0))
                 send_signal(standby.pid, signal.SIGKILL)
 
@@ -88,11 +88,11 @@ class StandbyStore:
         self.keep([])
 
     def forget(self, pid: int) -> None:
-        """This process has ended."""
+        """Remove a standby whose process has ended."""
         self.all = [standby for standby in self.all if standby.pid != pid]
 
     def private_size(self) -> int:
-        """The memory that dropping them would free: the old contents of what the cell has written or freed."""
+        """The memory that only the standbys hold, which is the old contents of what the cell wrote or freed."""
         return sum(shares.private for standby in self.all if (shares := ProcTable().shares(standby.pid)))
 
     def take_over(self, culprit: int | None, may_rewind: bool) -> int | None:
@@ -104,7 +104,7 @@ class StandbyStore:
                     return self._revive(standby, culprit, may_rewind)
             if standby.revivals > _MOST_REPEATS or not ProcTable().resident(standby.pid):
                 self.keep(self.all[:-1])
-        return self.all.pop().pid if self.all else None  # The proxy wakes a forked one.
+        return self.all.pop().pid if self.all else None  # The proxy itself wakes a forked standby.
 
     def _revive(self, standby: Standby, culprit: int | None, may_rewind: bool) -> int:
         process, snapshot, record = standby.process, standby.snapshot, standby.record
@@ -114,7 +114,7 @@ class StandbyStore:
         request, repeats = snapshot.request, standby.revivals
         standby.revivals += 1
         process.unpark()
-        # A death during a takeover is not traced, so after two of them any thread is a suspect.
+        # A death during a takeover is not traced, so after two such deaths every thread is a suspect.
         unproven = {t.tid for t in snapshot.threads} - request.own_threads if repeats > 1 else set()
         suspects = [t for t in snapshot.threads[1:] if t.tid in {culprit, *unproven} - {request.tid}]
         crashed = _had_own_work(suspects, standby.pid, snapshot, record)
@@ -136,7 +136,7 @@ class StandbyStore:
 def _had_own_work(
     threads: Collection[SavedThread], pid: int, snapshot: Snapshot, record: fence.FenceRecord
 ) -> list[SavedThread]:
-    """Those that had work of their own. A pool's idle thread ran the dead cell's work, and the pool needs it."""
+    """Select the threads that were busy at the snapshot. An idle pool thread only ran the dead cell's work."""
     if not threads:
         return []
     with RemoteMemory(pid) as memory:
@@ -156,7 +156,7 @@ def _had_own_work(
 
 
 def make_throwaway_copy(freezer: Freezer, request: SnapshotRequest) -> int:
-    """A child of the child kernel, with a descriptor table of its own and all its threads."""
+    """Copy the child kernel, with all its threads, into a child process that has its own descriptor table."""
     others = fence.Others.find(processes.descendants(request.pid), ())
     with freezer.frozen(request, idle=request.left_out.__contains__) as (snapshot, tracees):
         copy = snapshot.clone(tracees[request.pid], 0)
@@ -169,7 +169,7 @@ def make_throwaway_copy(freezer: Freezer, request: SnapshotRequest) -> int:
 
 
 def hand_over(freezer: Freezer, request: SnapshotRequest) -> int:
-    """Move every thread but those `left_out` to a new child, and end it in the process that asked."""
+    """Move every thread but those `left_out` to a new child process, and end them in the process that asked."""
     with freezer.frozen(request, idle=lambda _: True) as (snapshot, tracees):
         copy = snapshot.clone(tracees[request.pid], 0)
         with _killed_on_error(copy):

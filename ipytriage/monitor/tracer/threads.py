@@ -1,4 +1,4 @@
-"""Traced threads: waiting for their stops, holding them still, and letting them go on."""
+"""Waits for the ptrace stops of traced threads, holds the threads still, and resumes them."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ class PtraceStop(NamedTuple):
 
     @property
     def is_interrupt(self) -> bool:
-        """Whether it stopped only because we asked."""
+        """Whether the thread stopped only because of PTRACE_INTERRUPT."""
         return self.event == ptrace.PTRACE_EVENT_STOP and os.WSTOPSIG(self.status) not in _JOB_CONTROL
 
     def resume(self, request: int = ptrace.PTRACE_CONT) -> None:
-        """Go on as if untraced."""
+        """Let the thread go on as if it were not traced."""
         if registers.SUPPORTED and (self.is_interrupt or self.signal):
             with suppress(OSError):
                 registers.read_unnoticed(self.tid)
@@ -58,7 +58,7 @@ class PtraceStop(NamedTuple):
 
 
 class Stops:
-    """Every stop is handled once, in order. Looking at a thread only puts its stop off until later."""
+    """A queue in which every stop is handled once and in order. Holding a thread only delays its stop's handling."""
 
     def __init__(self) -> None:
         self._queue: deque[PtraceStop] = deque()
@@ -71,7 +71,7 @@ class Stops:
         return bool(self._queue) or self._collect()
 
     def hold(self, tids: Collection[int], patience: float = 0.5) -> dict[int, PtraceStop]:
-        """Stop these threads. One that is stuck in the system's kernel may not answer."""
+        """Stop these threads. One that is in an uninterruptible sleep may not stop, and is then left out."""
         self._collect()
         left = set(tids) - {stop.tid for stop in self._queue}
         left = {tid for tid in left if ptrace.request(ptrace.PTRACE_INTERRUPT, tid)}
@@ -88,7 +88,7 @@ class Stops:
         return {tid: stop for tid, stop in latest.items() if not stop.is_end}
 
     def take(self, tid: int) -> PtraceStop | None:
-        """A thread's next stop, for the caller to deal with."""
+        """Remove a thread's next stop from the queue, for the caller to handle."""
         self._collect()
         stop = next((stop for stop in self._queue if stop.tid == tid), None)
         if stop and not stop.is_end:
@@ -96,7 +96,7 @@ class Stops:
         return stop
 
     def take_all(self, tids: Collection[int]) -> None:
-        """The caller will let these held threads go on."""
+        """Remove the stops of these held threads from the queue, since the caller will resume them."""
         self._queue = deque(stop for stop in self._queue if stop.tid not in tids or not stop.is_interrupt)
 
     @contextlib.contextmanager
@@ -120,7 +120,7 @@ class Stops:
             if not any(other.is_ending for other in self._queue):
                 self._queue.extend(filter(None, [self._wait(0)]))
             elif not self._collect():
-                # A main thread's end is told only after all the others have been let go, so it is looked for.
+                # waitpid reports a main thread's end only after the other threads are reaped, so check /proc instead.
                 if not os.path.exists(f"/proc/{tid}/exe"):
                     raise ProcessLookupError(f"thread {tid} has been killed")
                 os.sched_yield() if time.monotonic() - began < _EAGER else time.sleep(_POLL)
@@ -130,7 +130,7 @@ class Stops:
         return stop
 
     def await_exit(self, tid: int, patience: float = 0.5) -> None:
-        """See a fatal signal through, so that no other thread of the process runs again first."""
+        """Resume a thread until its fatal signal has taken effect, so that no other thread runs first."""
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             stop = self.take(tid)

@@ -32,7 +32,7 @@ from .query import observation_of, repair_interpreter, run_query, save_devices
 from .threads import FAULTS, PtraceStop, Stops
 
 _MOST_DEATHS = 4  # A pool that replaces its workers can lose them without end.
-_QUERY_TIME = 0.7  # For all the workers of a tree.
+_QUERY_TIME = 0.7  # The workers of a tree share this many seconds for their answers.
 _UNKNOWN_PYTHON = (
     "This Python's frames could not be read from its memory, so those shown are faulthandler's, "
     "which has none for workers. A standard build of Python 3.10 to 3.15 gives them all."
@@ -43,17 +43,17 @@ class Tracer(LineSampler):
     def __init__(self, tree: ProcessTree, channels: Channels, stops: Stops, options: int) -> None:
         """Raises OSError if the system does not allow it."""
         if not stops.is_queued(tree.root) and not ptrace.request(ptrace.PTRACE_INTERRUPT, tree.root):
-            ptrace.seize(tree.root, options)  # A child kernel may be is_expected already.
+            ptrace.seize(tree.root, options)  # A child kernel may be traced already.
         super().__init__(tree, channels, None)
-        self.saves_devices = False  # A child kernel can be asked to, since it answers between two bytecodes.
+        self.saves_devices = False  # Only a child kernel can be asked to copy its GPU's memory to the host.
         self.before_exit: Callable[[], None] = lambda: None
         self.keeps_root = False  # Whether the root is still traced once it runs a program other than Python.
         self._stops = stops
         self._faults: dict[int, deque[FaultSignal]] = defaultdict(lambda: deque(maxlen=4))
-        self._recorded: set[int] = set()  # Processes whose end has been recorded, or is of no interest.
+        self._recorded: set[int] = set()  # The processes whose death has been recorded.
         # These are the signals by which each worker may end unreported.
         self._harmless: dict[int, set[int]] = defaultdict(set)
-        self._vforked: set[int] = set()  # Made by vfork, and still their parent's image.
+        self._vforked: set[int] = set()  # The children of vfork that still share their parent's memory.
         self._options = options
         self.seize(tree.root)
 
@@ -71,7 +71,7 @@ class Tracer(LineSampler):
         elif stop.event in (ptrace.PTRACE_EVENT_FORK, ptrace.PTRACE_EVENT_VFORK):
             child = ptrace.event_message(stop.tid)
             self.tree.add(child)
-            if stop.event == ptrace.PTRACE_EVENT_VFORK and _is_copy(child, pid):
+            if stop.event == ptrace.PTRACE_EVENT_VFORK and _is_before_exec(child, pid):
                 self._vforked.add(child)
         elif stop.event == ptrace.PTRACE_EVENT_EXEC:
             self._vforked.discard(pid)
@@ -129,7 +129,7 @@ class Tracer(LineSampler):
     def _ask_finally(
         self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], question: Query
     ) -> QueryAnswer | None:
-        """For a process that is being stopped. Only the values of a thread that runs can be why it does not end."""
+        """Query a process that is about to be killed. Only a running thread's values can explain a hang."""
         running = (
             t.tid for t in stacks.threads if not t.wait and any(is_user_file(f.file) for f in t.frames)
         )
@@ -154,7 +154,7 @@ class Tracer(LineSampler):
     def _ask_while_waiting(
         self, pid: int, held: dict[int, PtraceStop], question: Query
     ) -> QueryAnswer | None:
-        """The main thread waits for a lock with the GIL released, so Python can run in it and do no harm."""
+        """Query a process that will go on. Its main thread waits for a lock, so it can safely run Python."""
         if not (pid in held and held[pid].is_interrupt and self._catches(pid, held[pid], QUERY_SIGNAL)):
             return None
         for tid, stop in held.items():
@@ -165,7 +165,7 @@ class Tracer(LineSampler):
         )
         if after and after.signal == ANSWERED_SIGNAL:
             ptrace.request(ptrace.PTRACE_CONT, pid)
-            # A Stop that came before it waits again would not wake it.
+            # Wait until the thread blocks again, because a SIGINT that came before then would not wake it.
             deadline = time.monotonic() + _QUERY_TIME
             while system_call(pid, pid)[0] != "futex" and time.monotonic() < deadline:
                 os.sched_yield()
@@ -174,13 +174,14 @@ class Tracer(LineSampler):
         return answer
 
     def _on_fault(self, stop: PtraceStop, pid: int) -> bool:
-        """A fault is only noted while a handler may still recover from it. Returns whether it was fatal."""
+        """Handle a fault signal, and return whether it was fatal. While a handler may recover, it is only noted."""
         if registers := ptrace.registers(stop.tid):
             faults, info = self._faults[stop.tid], ptrace.signal_info(stop.tid)
             if faults and faults[-1].info.number != info.number and info.code <= 0:
                 faults.clear()  # A runtime that gives up on a fault aborts.
             faults.append(FaultSignal(info, registers))
-        # Where nobody can tell, the signal is let through, and `_on_exit` records it if it proves fatal.
+        # If it is unknown whether there is a handler, the signal is delivered, and `_on_exit` records it if it is
+        # fatal.
         if not self._should_record(pid) or self._catches(pid, stop, stop.signal) is not False:
             return False
         held = self._hold_others(stop, pid)
@@ -213,7 +214,7 @@ class Tracer(LineSampler):
     def _on_exit(self, stop: PtraceStop, pid: int) -> None:
         status, is_root = ptrace.event_message(stop.tid), pid == self.tree.root
         if not status and (not is_root or self.exit_expected or system_call(pid, stop.tid)[0] != "exit"):
-            return  # A thread's own end, or a good one.
+            return  # Only one thread is ending, or the process is exiting as expected.
         returncode = os.waitstatus_to_exitcode(status)
         if not self._should_record(pid) or -returncode in self._harmless.get(pid, ()):
             return
@@ -239,7 +240,7 @@ class Tracer(LineSampler):
     def _answering_thread(
         self, pid: int, stacks: ProcessStacks, held: dict[int, PtraceStop], otherwise: int
     ) -> int | None:
-        """The thread in which Python can run while the others are held."""
+        """Choose the thread in which Python can run while the others are held."""
         tid = next((thread.tid for thread in stacks.threads if thread.holds_gil), otherwise)
         if tid not in held or held[tid].event == ptrace.PTRACE_EVENT_EXIT or not stacks.has_python:
             return None
@@ -296,7 +297,7 @@ def _runs_python(pid: int) -> bool:
 def observe(
     tree: ProcessTree, channels: Channels, limits: Limits, stops: Stops, options: int = ptrace.WHOLE_TREE
 ) -> LineSampler:
-    """A Tracer, or where there can be none, an observer that says why."""
+    """Return a Tracer or, where tracing is impossible, an observer that says why."""
     if not limits.trace:
         if options == ptrace.THREADS_ONLY:
             return LineSampler(tree, channels, "`TriageMagics.trace` is False. Set it to True to get them.")
@@ -318,8 +319,8 @@ def _why_refused(pid: int) -> str:
     return "the system forbids ptrace. In a container, start it with `--cap-add SYS_PTRACE`."
 
 
-def _is_copy(pid: int, parent: int) -> bool:
-    """Its own events may come before its parent's, so it may have started its program already."""
+def _is_before_exec(pid: int, parent: int) -> bool:
+    """Whether a vfork child has yet to call exec. Its exec event may arrive before its parent's vfork event."""
     with (
         suppress(OSError),
         open(f"/proc/{pid}/auxv", "rb") as own,
