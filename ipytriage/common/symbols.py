@@ -1,18 +1,24 @@
-"""Native function names, as short as a person would say them."""
+"""Shortens the symbols and signatures of native functions to their names."""
 
 from __future__ import annotations
 
+import functools
 import re
 
+from ..report import Frame
 from . import rust
 
 _UNKNOWN = re.compile(r"\?+|<?\(?unknown.*|n/a|0x[0-9a-f]+|___lldb_unnamed_symbol.*|")
-_TOKEN = re.compile(r"operator ?(?:\(\)|[<>=!+*/-]{1,3}|new|delete)|\(anonymous namespace\)|->|[<>(){} ]")
+_TOKEN = re.compile(
+    r"\boperator(?: ?(?:\(\)|[<>=!+*/-]{1,3} ?)| (?=\w)(?:[\w:]+ )*)|\(anonymous namespace\)|->|[<>(){} ]"
+)
 _NOISE = re.compile(r" \[clone [^\]]{1,60}\]|\[abi:\w+\]|@@?(?:GLIBC|CXXABI|plt)[\w.]*| \[(?:inlined|opt)\]")
-_LONG = 100
+_UNSPOKEN = re.compile(r"\(anonymous namespace\)::|__cxx11::|__1::| const\b")
+_LONG = 100  # A report keeps the template arguments of a name up to this length.
 _MAX_NAME = 300
+_MAX_SHOWN = 140
 
-_MANGLED = re.compile(r"__?Z|ZNK?\d")  # Markdown takes the underscore for emphasis.
+_MANGLED = re.compile(r"__?Z|ZNK?\d")  # Markdown may have taken the underscore for emphasis.
 _LENGTH = re.compile(r"[1-9][0-9]{0,2}")
 _SKIPPED = re.compile(r"S[0-9A-Z]{0,3}_|T[0-9]{0,3}_|L[a-z]n?[0-9]{1,20}E")
 
@@ -25,10 +31,38 @@ def function_name(symbol: str | None) -> str | None:
     symbol = rust.demangle(symbol) or symbol
     if _MANGLED.match(symbol):
         return (_demangled(symbol.partition("Z")[2]) or symbol)[:_MAX_NAME]
-    return _name_in_signature(symbol)[:_MAX_NAME] or None
+    name, groups = _name_in_signature(symbol)
+    return (name if len(name) <= _LONG else _emptied(name, groups, "...")).strip()[:_MAX_NAME] or None
 
 
-def _name_in_signature(signature: str) -> str:
+def short_name(frame: Frame) -> str:
+    """The frame's function as reports and diagnoses show it, such as `at::native::axpy<…>`."""
+    if frame.function is None:
+        return "(unnamed)"
+    name = frame.function if frame.kind == "python" else _short_native_name(frame.function[:20_000])
+    name = " ".join(name[: 4 * _MAX_SHOWN].split())
+    return name if len(name) <= _MAX_SHOWN else name[: _MAX_SHOWN - 1] + "…"
+
+
+@functools.lru_cache(maxsize=1024)
+def _short_native_name(symbol: str) -> str:
+    name, groups = _name_in_signature(_UNSPOKEN.sub("", _NOISE.sub("", symbol)))
+    # A leading group names a Rust type, as in `<Cache as Load>::load`, and short braces name a closure.
+    lists = [(left, right) for left, right in groups if left and (name[left] != "{" or right - left > 24)]
+    return _emptied(name, lists, "…") or symbol
+
+
+def _emptied(name: str, groups: list[tuple[int, int]], mark: str) -> str:
+    """The name with `mark` in the place of what each pair of brackets holds."""
+    parts, start = [], 0
+    for left, right in groups:
+        parts.append(name[start : left + 1] + mark)
+        start = right - 1
+    return "".join(parts) + name[start:]
+
+
+def _name_in_signature(signature: str) -> tuple[str, list[tuple[int, int]]]:
+    """The name between the return type and the parameters, and the spans of the outermost brackets in it."""
     start, end, depth, opened = 0, len(signature), 0, 0
     groups: list[tuple[int, int]] = []
     for token in _TOKEN.finditer(signature):
@@ -51,13 +85,7 @@ def _name_in_signature(signature: str) -> str:
             start, groups = token.end(), []
     if depth:  # The line was cut short.
         end = opened
-    if end - start <= _LONG:
-        return signature[start:end].strip()
-    parts = []
-    for left, right in groups:
-        parts.append(signature[start : left + 1] + "...")
-        start = right - 1
-    return ("".join(parts) + signature[start:end]).strip()
+    return signature[start:end], [(left - start, right - start) for left, right in groups]
 
 
 def _demangled(mangled: str) -> str:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from ..common.signals import SIGNALS
+from ..common.symbols import short_name
 from ..report import Diagnosis
 from .facts import Facts
 
@@ -32,10 +33,7 @@ def _search_terms(facts: Facts) -> str:
     if told:
         return " ".join(_WORD.findall(told[:500])[:_MOST_WORDS])
     frames = (*facts.crash.foreign, *([facts.owner.frame] if facts.owner else ()))
-    names = (
-        re.split(r"[<(]", (frame.function or "").replace("(anonymous namespace)::", ""))[0]
-        for frame in frames
-    )
+    names = (re.sub(r"<…>|\(…\).*", "", short_name(frame)) for frame in frames)
     function = next((name for name in names if re.fullmatch(r"[\w:~.]{1,100}", name)), None)
     places = function or (facts.owner and facts.owner.package)
     signal = SIGNALS.get(facts.signal or "")

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import re
 
+from ..common.symbols import short_name
+from ..common.user_code import file_name
+from ..common.waits import wait_in
 from ..report import Frame, Thread
 from .text import Text
 
@@ -26,28 +29,6 @@ _RUNTIME = re.compile(
 _CALLS = re.compile(
     r"_?Py(?:Eval|Object|Function|CFunction|Vectorcall|Method)|\w*(?:call_function|fast_function|function_call"
     r"|vectorcall|function_code|do_call|slot_tp_call|method_call|cfunction_call)|\?\?"
-)
-_WAITS = (
-    ("gil", r"^(?:take_gil|PyEval_(?:RestoreThread|AcquireThread)|PyGILState_Ensure)\b|gil_scoped_acquire"),
-    ("openmp", r"^gomp_(?:team_|simple_)?barrier_wait|^__kmp_(?:join_|fork_)?barrier|^__kmp_suspend"),
-    ("collective", r"c10d::.*(?:[wW]ait|barrier)|^nccl[A-Z]|/distributed_c10d\.py"),
-    (
-        "join",
-        r"^_*pthread_(?:clock|timed)?join|^(?:join|_wait_for_tstate_lock) @ .*threading\.py|thread::join",
-    ),
-    ("process", r"^_*(?:GI_+)?wait(?:pid|4|id)\b|^(?:poll|wait|_try_wait) @ .*(?:popen_fork|subprocess)\.py"),
-    ("sleep", r"^(?:time_sleep|pysleep|_*(?:GI_+)?(?:clock_)?nanosleep)\b"),
-    (
-        "lock",
-        r"^PyThread_acquire_lock|^_*(?:GI_+)?(?:lll_lock_wait|pthread_(?:mutex_lock|cond_\w*wait|rwlock))"
-        r"|sem_(?:timed|clock)?wait|futex_\w*wait|^_*psynch_(?:cv|mutex)wait|^semlock_acquire"
-        r"|^(?:wait|acquire|__enter__) @ .*(?:threading|synchronize)\.py|^acquire @ .*logging",
-    ),
-    (
-        "pipe",
-        r"^_*(?:GI_+)?(?:libc_)?(?:read|write|recv\w*|p?poll|p?select|epoll_wait|accept4?)\b(?! @ .*\.py)"
-        r"|^(?:_recv|_send|select) @ .*(?:connection|selectors)\.py",
-    ),
 )
 _IDLE = r" @ .*(?:threading|queues?|connection|selectors|synchronize|futures/\w+)\.py$"
 # A stripped interpreter's frames get the nearest exported name, which can be a built-in module's PyInit_.
@@ -72,14 +53,12 @@ def label(frame: Frame) -> str:
 
 
 def describe(frame: Frame) -> str:
-    name = (frame.function or "an unnamed function").replace("(anonymous namespace)::", "")
-    name = name.split("(")[0] if "<" not in name.split("(")[0] else name.split("<")[0]
     if frame.user and frame.source:
         return f"`{frame.source}`"
-    place = re.split(r"[/\\]", frame.library or frame.file or "")[-1]
+    place = file_name(frame.library or frame.file or "")
     if place and frame.line and not frame.library:
         place += f":{frame.line}"
-    name = name if len(name) <= 100 else name[:99] + "…"
+    name = short_name(frame) if frame.function else "an unnamed function"
     return f"{name} ({place})" if place else name
 
 
@@ -158,12 +137,8 @@ class Stack:
     @functools.cached_property
     def wait(self) -> str | None:
         """What kind of thing the thread is blocked on; None if it runs or its frames do not tell."""
-        if self.thread.wait:
-            return self.thread.wait.kind
-        for kind, pattern in _WAITS:
-            if self.has(pattern, {"collective": 12, "pipe": 2}.get(kind, 7), python_depth=2):
-                return kind
-        return None
+        wait = self.thread.wait or wait_in([frame for _, frame in self._labelled])
+        return wait.kind if wait else None
 
     @property
     def where(self) -> str | None:

@@ -34,4 +34,4 @@ def read(text: str | bytes) -> Report:
         ]
         for reader in MESSAGE_READERS:
             reader(found.unclaimed(stated), found)
-    return conclude(found, lines, excerpted=part is not whole)
+    return conclude(found, lines, part, excerpted=part is not whole)

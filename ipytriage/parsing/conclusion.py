@@ -28,6 +28,13 @@ _EXCERPTED = Notice(
     text="The log is long, so only its start, its end and the parts around errors were read closely. "
     "To look at one failure among many, pass that part alone.",
 )
+_NOT_UTF_8 = Notice(
+    "not-utf-8",
+    text="Some bytes of this text are not valid UTF-8, and were left out. "
+    "If the report lacks something, save the text as UTF-8 and read it again.",
+)
+# U+FFFD stands for an invalid byte, unless it is the escape character of a colour code.
+_INVALID_BYTE = re.compile(r"\ufffd(?!\[\d)")
 _WORKER_DIED = re.compile(r"worker|ProcessExited|CalledProcessError|BrokenProcessPool", re.I)
 _MAX_LIBRARIES = 1000
 _NULL_PAGE = 4096
@@ -35,7 +42,8 @@ _CLEAN_UP_WITHIN = 60  # Lines.
 _ABORT = re.compile(r"(?:__GI_|__)?abort")
 
 
-def conclude(found: ParsedFindings, lines: Sequence[Line], *, excerpted: bool) -> Report:
+def conclude(found: ParsedFindings, lines: Sequence[Line], text: str, *, excerpted: bool) -> Report:
+    """`lines` were made from `text`, which is only a part of the paste if that was `excerpted`."""
     raised = first_cause(found.exceptions)
     endings = _credible(found, raised)
     death = _death(endings, raised)
@@ -48,6 +56,7 @@ def conclude(found: ParsedFindings, lines: Sequence[Line], *, excerpted: bool) -
     libraries = [path for path in dict.fromkeys(paths) if path][:_MAX_LIBRARIES]
     native_exceptions = found.native_exceptions
     notices = [_NOTHING_RECOGNISED] * (not found.formats) + [_EXCERPTED] * excerpted
+    notices += [_NOT_UTF_8] * bool(_INVALID_BYTE.search(text))
     return Report(
         origin="trace",
         outcome=outcome,

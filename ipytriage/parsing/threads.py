@@ -6,37 +6,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..report import Frame, Outcome, Thread, Wait
+from ..common.recursion import fold
+from ..common.waits import wait_in
+from ..report import Frame, Outcome, Thread
 from .findings import Ending, ParsedException, ParsedFindings, ParsedStack, Part
-from .frames import fold_recursion
 
 _MAX_THREADS = 256
-_MAX_FRAMES = 500
 _INTERPRETER = re.compile(r"_?PyEval_EvalFrame")
-
-# Tried in order on a thread's innermost frames, so the reason comes before the mechanism.
-_WAITS = {
-    "gil": r"take_gil|PyEval_(?:RestoreThread|AcquireThread)",
-    "collective": r"nccl\w+|.*(?:ProcessGroup|gloo::).*"
-    r"|all_reduce|all_gather\w*|barrier|broadcast|reduce_scatter\w*",
-    "gpu": r"cu(?:da)?(?:Stream|Device|Ctx|Event)Synchronize\w*|synchronize",
-    "openmp": r"gomp_\w*barrier_wait\w*|__kmp_\w*(?:barrier|wait|suspend)\w*",
-    "join": r"_*pthread_(?:clock|timed)?join\w*|_wait_for_tstate_lock|join",
-    "process": r"_*(?:GI_+)?wait(?:pid|4)|_try_wait",
-    "pipe": r"_*(?:GI_+|libc_)?(?:p?poll|select|epoll_wait|read|recv|accept4?)|_recv(?:_bytes)?",
-    "lock": r"\w*(?:futex|sem_wait|lll_lock_wait|cond_(?:timed)?wait"
-    r"|mutex_lock|acquire_lock|psynch_)[\w.]*|wait|acquire",
-    "sleep": r"\w*nanosleep|\w*sched_yield",
-}
-_WAIT_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _WAITS.items()}
-_WAIT_DEPTH = 6
 
 
 def seems_stuck(stacks: Sequence[ParsedStack]) -> bool:
     """Whether somebody took stacks from outside and found them waiting."""
     taken = [stack for stack in stacks if stack.part != Part.RAISED and stack.frames]
     shown = [stack for stack in taken if stack.part > Part.BYSTANDER] or taken
-    return bool(shown) and all(_wait(stack.frames) for stack in shown)
+    return bool(shown) and all(wait_in(stack.frames) for stack in shown)
 
 
 def build_threads(
@@ -122,29 +105,15 @@ def _woven(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def _thread(stack: ParsedStack, outcome: Outcome) -> Thread:
-    frames = fold_recursion(stack.frames)
-    if len(frames) > _MAX_FRAMES:
-        frames = frames[: _MAX_FRAMES // 2] + frames[-_MAX_FRAMES // 2 :]
+    frames = fold(stack.frames)
     running = stack.part >= Part.RAISED and outcome not in ("hung", "interrupted")
     writer = stack.line.writer
     return Thread(
         name=stack.name or (writer.title if writer.rank is None and not writer.pid else None) or None,
         pid=stack.pid or writer.pid,
         tid=stack.tid,
-        frames=tuple(frames),
+        frames=frames,
         rank=writer.rank,
         holds_gil=stack.holds_gil,
-        wait=None if running else _wait(frames),
-    )
-
-
-def _wait(frames: Sequence[Frame]) -> Wait | None:
-    names = [frame.function for frame in frames if frame.function][:_WAIT_DEPTH]
-    if not any(pattern.fullmatch(name) for name in names[:2] for pattern in _WAIT_PATTERNS.values()):
-        return None
-    return next(
-        Wait(kind, name)
-        for kind, pattern in _WAIT_PATTERNS.items()
-        for name in names
-        if pattern.fullmatch(name)
+        wait=None if running else wait_in(frames),
     )

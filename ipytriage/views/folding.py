@@ -1,22 +1,38 @@
 """Choose the frames and threads worth reading, and fold the rest."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
+from ..common.recursion import abridge, fold_recursion, frames_left_out
+from ..common.symbols import short_name
+from ..common.user_code import file_name
 from ..report import Frame, Report, Thread
-from .phrases import count, file_name, one_line
+from .phrases import count, one_line
 from .places import file_label, frame_place, source_lines
-from .symbols import in_interpreter, is_plumbing, short_name
 
 Level = Literal["key", "mine", "python", "all"]
 
 KEY_NATIVE_FRAMES = 5
 AROUND = 2  # The lines that are shown on each side of a line of the user's.
-LONGEST_CYCLE = 64
 END_FRAMES = 150  # Of a deeper stack that does not repeat, this many are kept at each end.
+
+_INTERPRETER = re.compile(r"(lib)?python[\d.]*[dmt]*(\.so.*|\.dylib|\.dll|\.exe)?$|libffi|_ctypes\.")
+_PLUMBING = re.compile(
+    r"""_?Py(Eval|Run|Vectorcall|Function_Vectorcall|CFunction|Object_(Call|Vectorcall|FastCall|MakeTp))
+    | _?Py_(RunMain|BytesMain|Main) | pymain_ | (method|cfunction)_(vectorcall|call) | slot_tp_(call|init)
+    | builtin_(exec|eval) | run_(mod|eval_code) | ffi_call | _ctypes_callproc | PyCFuncPtr_call
+    | _*(GI_+)?(libc_start|start$|start_thread|clone3?$|pthread_kill|restore_rt|g?signal$|raise$)
+    | (thread_run|pythread_wrapper|execute_native_thread_routine)$
+    | c10::(impl::|Dispatcher::|KernelFunction::|BoxedKernel::|function_ref|detail::_str)
+    | at::_ops:: | at::wrapper_ | torch::(autograd::VariableType|ADInplaceOrView)::
+    | pybind11::(cpp_function|detail):: | std::(_Function_handler|function|__invoke|thread::_)
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -107,9 +123,9 @@ def selected_rows(report: Report, group: ThreadGroup, selection: Selection) -> l
     if not selection.search:
         return listed
     wanted = _plain(selection.search)
-    frames = (item for item in _without_repeats(group.first.frames) if isinstance(item, Frame))
+    frames = fold_recursion(group.first.frames)
     if found := [frame for frame in frames if wanted in _plain(*_texts(report, frame))]:
-        return [*_ends(found)]
+        return [_frame_or_gap(frame) for frame in abridge(found, END_FRAMES)]
     heading = [group.title, "culprit" if group.first.culprit else None, group.doing(report), group.members]
     labels = (label(report, row) for row in listed if not isinstance(row, Frame))
     return listed if wanted in _plain(*heading, *labels) else None
@@ -117,7 +133,7 @@ def selected_rows(report: Report, group: ThreadGroup, selection: Selection) -> l
 
 def rows(thread: Thread, level: Level = "key") -> list[Row]:
     """The thread's stack, innermost first. What the level leaves out is in folds."""
-    items = _ends(_without_repeats(thread.frames))
+    items = list(_with_gaps(thread.frames))
     frames = {index: item for index, item in enumerate(items) if isinstance(item, Frame)}
     shown = _chosen(frames, level)
     result: list[Row] = []
@@ -141,7 +157,7 @@ def label(report: Report, fold: Fold | Gap) -> str:
 def _owner(report: Report, frame: Frame) -> str:
     if frame.kind == "python":
         return file_label(report, frame.file or "").split("/")[0]
-    return "the interpreter" if in_interpreter(frame) else file_name(frame.library or "").split(".so")[0]
+    return "the interpreter" if _in_interpreter(frame) else file_name(frame.library or "").split(".so")[0]
 
 
 def _chosen(frames: dict[int, Frame], level: Level) -> set[int]:
@@ -162,10 +178,10 @@ def _key_native(frames: dict[int, Frame]) -> set[int]:
     below_python = False
     for index, frame in frames.items():
         below_python |= frame.kind == "python"
-        if frame.kind == "python" or is_plumbing(frame):
+        if frame.kind == "python" or _is_plumbing(frame):
             continue
         # The interpreter's own frames matter only when the fault is inside it.
-        if in_interpreter(frame) and (below_python or len(chosen) >= 3):
+        if _in_interpreter(frame) and (below_python or len(chosen) >= 3):
             continue
         if chosen and frame.function is None and frames[chosen[-1]].library == frame.library:
             continue
@@ -199,50 +215,26 @@ def _identity(frame: Frame) -> object:
     return frame.function, frame.file, frame.line, frame.library, frame.offset, frame.repeats
 
 
-def _without_repeats(frames: Sequence[Frame]) -> list[Frame | Gap]:
-    """Each cycle of a recursion once, followed by how often it came again."""
-    numbers: dict[object, int] = {}
-    keys = [numbers.setdefault(_identity(frame), len(numbers)) for frame in frames]
-    items: list[Frame | Gap] = []
-    start = 0
-    while start < len(frames):
-        period, repeats = _cycle_at(keys, start)
-        for frame in frames[start : start + period]:
-            items += [frame, _repeat(frame.period, frame.repeats)] if frame.repeats else [frame]
-        if repeats:
-            items.append(_repeat(period, repeats))
-        start += period * (repeats + 1)
-    return items
+def _with_gaps(frames: Sequence[Frame]) -> Iterator[Frame | Gap]:
+    """The frames, with a row that counts each recursion's other turns and each part that is left out."""
+    for frame in abridge(fold_recursion(frames), END_FRAMES):
+        yield _frame_or_gap(frame)
+        if frame.repeats:
+            above = (
+                "the frame above repeats" if frame.period == 1 else f"the {frame.period} frames above repeat"
+            )
+            yield Gap(f"{above} {count(frame.repeats, 'more time')}")
 
 
-def _cycle_at(keys: list[int], start: int) -> tuple[int, int]:
-    """The period and further repeats of a cycle that begins here and comes at least three times."""
-    window = keys[start + 1 : start + 1 + LONGEST_CYCLE]
-    if keys[start] in window:
-        for period in (distance for distance, key in enumerate(window, 1) if key == keys[start]):
-            cycle, end = keys[start : start + period], start + period
-            while keys[end : end + period] == cycle:
-                end += period
-            if end - start >= 3 * period:
-                return period, (end - start) // period - 1
-    return 1, 0
+def _frame_or_gap(frame: Frame) -> Frame | Gap:
+    left_out = frames_left_out(frame)
+    return Gap(f"{count(left_out, 'frame')} left out") if left_out else frame
 
 
-def _repeat(period: int, repeats: int) -> Gap:
-    subject = "the frame above repeats" if period == 1 else f"the {period} frames above repeat"
-    return Gap(f"{subject} {count(repeats, 'more time')}")
+def _is_plumbing(frame: Frame) -> bool:
+    """Whether a native frame only passes a call along, as the interpreter and torch's dispatcher do."""
+    return bool(_PLUMBING.match(short_name(frame)))
 
 
-def _ends(items: Sequence[Frame | Gap]) -> list[Frame | Gap]:
-    """Both ends of a deep stack, and the user's innermost frame wherever it is."""
-    if len(items) <= 2 * END_FRAMES + 1:
-        return list(items)
-    inner, middle, outer = items[:END_FRAMES], items[END_FRAMES:-END_FRAMES], items[-END_FRAMES:]
-    mine = next((at for at, item in enumerate(middle) if isinstance(item, Frame) and item.user), None)
-    if mine is None:
-        return [*inner, *_left_out(len(middle)), *outer]
-    return [*inner, *_left_out(mine), middle[mine], *_left_out(len(middle) - mine - 1), *outer]
-
-
-def _left_out(number: int) -> list[Gap]:
-    return [Gap(f"{count(number, 'frame')} left out")] if number else []
+def _in_interpreter(frame: Frame) -> bool:
+    return bool(_INTERPRETER.match(file_name(frame.library or "")))

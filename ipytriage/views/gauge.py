@@ -10,21 +10,11 @@ from . import page
 from .display import Output, in_notebook
 from .folding import Selection
 from .page import stacks
-from .page.markup import Html, details, join, tag
+from .page.markup import Html, bar, details, progress_line, tag
 from .phrases import one_line, printable
 from .timeline import sparkline
 
 _APPEARS_AFTER = 3.0  # Seconds.
-
-
-def bar(fraction: float) -> Html:
-    return tag("span", "track", tag("span", "level", style=f"width:{min(max(fraction, 0), 1):.0%}"))
-
-
-def progress_line(done: int, total: int, text: str) -> tuple[str, Html]:
-    """As text and as HTML."""
-    counted, text = f"{done} of {total}" if total else str(done), one_line(text)
-    return f"{counted}: {text}", join(counted, bar(done / total if total else 0), text)
 
 
 def _place(threads: Sequence[Thread]) -> str:

@@ -24,11 +24,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def file_name(path: str) -> str:
-    """The last part of a path, from any system."""
-    return re.split(r"[/\\]", path)[-1]
-
-
 def is_web_address(text: str) -> bool:
     """Whether it is safe as a link. A saved report can hold any text in the place of an address."""
     return re.fullmatch(r"https://[\w./#?=&%+~:@-]{1,300}", text) is not None

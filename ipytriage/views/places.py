@@ -1,12 +1,8 @@
 """Name a file and line as the user knows them."""
 
-import re
-
+from ..common.user_code import file_name, is_cell_file, path_in_library
 from ..report import Frame, Report
-from .phrases import clip, file_name
-
-_CELL_FILE = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|ipython-input-|^<?(Cell )?In ?\[\d*\]")
-_LIBRARY_ROOT = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib[/\\]python[\d.]+t?|Lib)[/\\]")
+from .phrases import clip
 
 
 def in_this_cell(report: Report, file: str | None) -> bool:
@@ -23,10 +19,9 @@ def file_label(report: Report, file: str) -> str:
         return "this cell"
     if file.startswith("<timed "):
         return "the code under %%time"
-    if _CELL_FILE.search(file):
+    if is_cell_file(file):
         return "a cell" if report.origin == "trace" or report.activity else "another cell"
-    in_library, found = _LIBRARY_ROOT.subn("", file[-1000:])
-    return clip(in_library if found else file_name(file), 120)
+    return clip(path_in_library(file[-1000:]) or file_name(file), 120)
 
 
 def line_label(report: Report, file: str | None, line: int | None) -> str:

@@ -7,11 +7,11 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TextIO
 
+from ..common.symbols import short_name
 from ..report import Diagnosis, Frame, Notice, Report, Workaround
 from . import commands, folding, timeline, wording
 from .phrases import clip, count, one_line, printable
 from .places import frame_place, source_lines
-from .symbols import short_name
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36", "alarm": "1;31"}
 _MOST_GROUPS, _MOST_ROWS, _MOST_CODE_LINES, _OUTPUT_LINES = 8, 40, 40, 12

@@ -79,7 +79,7 @@ LOSSLESS = {
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
-    "invalid bytes": lambda text: b"\xff\xc3" + text.encode().replace(b"\n", b"\xfe\n\x80"),
+    "after a hole of zeros": lambda text: bytes(4096) + text.encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "typographic": typographic,
     "fenced": lambda text: f"```text\n{text}```",

@@ -73,23 +73,23 @@ def test_too_much_is_refused():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_fuzz(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     lines = [line for text in SAMPLES.values() for line in text.splitlines()]
 
     def damaged(line):
-        start, end = sorted(dice.randrange(len(line) + 1) for _ in range(2))
+        start, end = sorted(rng.randrange(len(line) + 1) for _ in range(2))
         piece = line[start:end]
-        return dice.choice(
+        return rng.choice(
             [
                 line,
                 line,
                 line[:start] + line[end:],
                 line[:start] + piece[:3] * 3000 + line[end:],
-                piece + dice.choice(lines),
+                piece + rng.choice(lines),
             ]
         )
 
     for _ in range(60):
-        start = dice.randrange(len(lines))
-        report = explain("\n".join(map(damaged, lines[start : start + dice.randrange(1, 25)])))
+        start = rng.randrange(len(lines))
+        report = explain("\n".join(map(damaged, lines[start : start + rng.randrange(1, 25)])))
         assert type(report).from_dict(report.to_dict()) == report

@@ -75,7 +75,7 @@ def test_ray_prints_a_stack_twice():
 
 
 @pytest.mark.parametrize(
-    ("function", "name"), [("std::call<void (*)()>", "std::call"), ("tile(int)", "tile")]
+    ("function", "name"), [("std::call<void (*)()>", "std::call<…>"), ("tile(int)", "tile")]
 )
 def test_evidence_names_a_function_without_its_arguments(function, name):
     report = explain(f"#0  0x00007f10aa101000 in {function} () from /env/libtiles.so")

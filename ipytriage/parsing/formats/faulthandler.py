@@ -5,21 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from ...common.faulthandler_dump import parse_frame, parse_header
 from ...common.signals import SIGNAL_WORDS, signal_named
 from ..findings import Ending, ParsedFindings, ParsedStack, Part, Weight
-from ..frames import native_frame, python_frame
+from ..frames import native_frame
 from ..text import Line
 from ..text.shorthand import ELISION
 
 _PARACHUTE = r"(?:\w+: )?(?:\(\w+ parachute\) )?"  # pygame's own handler.
 _FATAL = re.compile(rf"Fatal Python error: (?:{_PARACHUTE}(?P<signal>{SIGNAL_WORDS})|.+)")
 _TIMEOUT = re.compile(r"Timeout \(\d+:\d\d:\d\d[.\d]*\)!")
-_HEADER = re.compile(
-    r"(?:(?P<current>Current thread|Stack)|Thread)(?: (?P<id>0x[0-9a-fA-F]+))?(?: \[(?P<name>[^\]]*)\])?"
-    r" \(most recent call first\)"
-)
-# A traceback has a comma after the line number, and faulthandler has none.
-_FRAME = re.compile(r'File "(?P<file>[^"]*)", line (?:(?P<line>\d+)|\?+|-1) in (?P<function>\S+)')
 _C_FRAME = re.compile(
     r'Binary file "(?P<library>[^"]*)"(?:, at (?P<symbol>[^+ ]*)\+(?P<offset>0x[0-9a-f]+))?'
     r" \[(?P<address>0x[0-9a-f]+)\]"
@@ -39,13 +34,13 @@ def read(lines: Sequence[Line], found: ParsedFindings) -> None:
             stack = native = None
         elif _TIMEOUT.match(line.text):
             found.add_ending("faulthandler", Ending(line, Weight.STATUS, "hung", line.text))
-        elif header := _HEADER.match(line.text):
-            part = Part.FAULTED if header["current"] else Part.BYSTANDER
-            stack = found.add_stack("faulthandler", ParsedStack(line, part, header["name"] or header["id"]))
+        elif header := parse_header(line.text):
+            part = Part.FAULTED if header.is_current else Part.BYSTANDER
+            stack = found.add_stack("faulthandler", ParsedStack(line, part, header.name or header.ident))
             found.claim(line)
-        elif frame := _FRAME.match(line.text):
+        elif python := parse_frame(line.text):
             stack = stack or found.add_stack("faulthandler", ParsedStack(line, Part.SHOWN))
-            stack.frames.append(python_frame(frame["file"], frame["line"], frame["function"]))
+            stack.frames.append(python)
             found.claim(line)
             goes_on = True
         elif stack and follows and line.number in found.shortened and '", line ' not in line.text:

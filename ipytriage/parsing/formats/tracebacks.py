@@ -106,7 +106,11 @@ class _Reader:
             self.chained = True
             return True
         if self.stack and self.stack.frames and (repeated := _REPEATED.match(line.text)):
-            self.stack.frames[-1] = replace(self.stack.frames[-1], repeats=int(repeated[1]))
+            frames, repeats = self.stack.frames, int(repeated[1])
+            while frames[-2:-1] == frames[-1:]:  # Python prints the frame three times before it counts.
+                frames.pop()
+                repeats += 1
+            frames[-1] = replace(frames[-1], repeats=repeats)
             return True
         return bool(self.stack and (_FILLER.match(line.text) or ELISION.fullmatch(line.text)))
 

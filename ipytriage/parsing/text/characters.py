@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-from .decoding import repair_bytes
-
 # The escape character often arrives spelled out, replaced or not at all.
 _ESCAPE = r"(?:\x1b|␛|\ufffd|←|\^\[|\\x1[bB]|\\u001[bB]|\\033|\\e|#033|ESC)"
 _TERMINAL_CODE = re.compile(
@@ -19,7 +17,7 @@ _PAGER = re.compile(
 )
 _PLAIN = {
     **dict.fromkeys([*range(0x09), *range(0x0B, 0x20), 0x7F, 0xAD, *range(0x200B, 0x2010)], ""),
-    **dict.fromkeys([0x2060, 0xFEFF, 0xFFFD], ""),
+    **dict.fromkeys([0x2060, 0xFEFF, 0xFFFD, *range(0xD800, 0xE000)], ""),
     **dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x3000], " "),
     **dict.fromkeys(map(ord, "\r\x85\u2028\u2029"), "\n"),
     **dict.fromkeys(map(ord, "“”„"), '"'),
@@ -37,7 +35,7 @@ def plain_newlines(text: str) -> str:
 
 
 def plain_characters(text: str) -> str:
-    text = _TERMINAL_CODE.sub("", repair_bytes(text))
+    text = _TERMINAL_CODE.sub("", text)
     text = _PAGER.sub("", text.translate(_PLAIN))
     # Forums turn the ".." of a path into an ellipsis, and the "x" of "0x1f" into a times sign.
     return re.sub(r"(?<![\w.])\.\.\.(?=/)", "..", text).replace("0×", "0x")

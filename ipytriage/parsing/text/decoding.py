@@ -2,18 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 
 MAX_SIZE = 256 * 2**20
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_SAMPLE = 4096
-_WINDOWS_PUNCTUATION = {0x85: "...", 0x91: "'", 0x92: "'", 0x93: '"', 0x94: '"', 0xA0: " "}
 
 
 class TraceTooLarge(ValueError):
@@ -21,7 +12,7 @@ class TraceTooLarge(ValueError):
 
 
 def decode(data: str | bytes) -> str:
-    """Bytes that are not UTF-8 become lone surrogates, which `repair_bytes` resolves."""
+    """The text in UTF-8, UTF-16 or UTF-32 data, with U+FFFD in the place of each invalid byte."""
     if not isinstance(data, (str, bytes, bytearray)):
         raise TypeError(
             f"A trace must be str or bytes, not {type(data).__name__}. For a file, pass its contents."
@@ -33,25 +24,6 @@ def decode(data: str | bytes) -> str:
         )
     if isinstance(data, str):
         return data
-    if encoding := _wide_encoding(data[:_SAMPLE]):
-        return data.decode(encoding, "ignore")
-    return data.decode("utf-8", "surrogateescape")
-
-
-def repair_bytes(text: str) -> str:
-    """Read stray bytes as Windows punctuation where they can be that, and drop the rest."""
-    if text.isascii():
-        return text
-    text = text.translate({0xDC00 + byte: plain for byte, plain in _WINDOWS_PUNCTUATION.items()})
-    return text.encode("utf-8", "ignore").decode()
-
-
-def _wide_encoding(start: bytes | bytearray) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+    # A log that was truncated while it was open starts with a hole of zeros, which would pass for UTF-32.
+    data = data.lstrip(b"\0") if data.startswith(bytes(4)) else data
+    return data.decode(json.detect_encoding(data), "replace")

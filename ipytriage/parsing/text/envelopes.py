@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import html
 import json
+import quopri
 import re
 
 from ...common.logs import suppress
@@ -13,8 +14,7 @@ _BASE64_PART = re.compile(
     r"^Content-Transfer-Encoding: base64\n(?:.+\n){0,5}\n((?:[A-Za-z0-9+/]+=*(?:\n|\Z))+)", re.I | re.M
 )
 _QUOTED_PRINTABLE = re.compile(r"quoted-printable|=3D|=20$|=E2=80=|^(?=.{70,78}$).*[^=\n]=$", re.M)
-_SOFT_BREAK = re.compile(r"=\n(?:>+ )?")
-_ENCODED_BYTES = re.compile(r"(?:=[0-9A-F]{2})+")
+_QUOTED_SOFT_BREAK = re.compile(r"=\n>+ ")
 
 _JSON_MESSAGE = re.compile(r'"(?:msg|message|log|MESSAGE|text)": ?("(?:[^"\\]|\\.)*")')
 _JSON_ITEM = re.compile(r'\s*(?:"\w+": )?("(?:[^"\\]|\\.)*"),?\s*')
@@ -30,7 +30,8 @@ _ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|hellip|[lr][sd]quo|#\d{2,5}|
 def unpack(text: str) -> str:
     text = _BASE64_PART.sub(_from_base64, text.removeprefix("\ufeff"))
     if _is_quoted_printable(text):
-        text = _ENCODED_BYTES.sub(_from_hex, _SOFT_BREAK.sub("", text))
+        encoded = _QUOTED_SOFT_BREAK.sub("", text).encode(errors="ignore")
+        text = quopri.decodestring(encoded).decode(errors="ignore")
     text = "\n".join(_from_string_literal(line) for line in text.split("\n"))
     text = _INLINE_TAG.sub("", _LINE_TAG.sub("\n", text))
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
@@ -47,10 +48,6 @@ def _is_quoted_printable(text: str) -> bool:
     # The encoding leaves no bare "=", while a trace that only looks encoded has many.
     bare = len(re.findall(r"=(?![0-9A-F]{2}|\n)", text))
     return len(_QUOTED_PRINTABLE.findall(text)) > bare or "ncoding: quoted-printable" in text
-
-
-def _from_hex(encoded: re.Match[str]) -> str:
-    return bytes.fromhex(encoded[0].replace("=", "")).decode("utf-8", "ignore")
 
 
 def _from_string_literal(line: str) -> str:

@@ -8,8 +8,7 @@ import ipywidgets
 from ...report import Notice, Report
 from ..actions import Progress
 from ..files import ExportError, export_and_describe, unused_file_name
-from ..gauge import progress_line
-from ..page.markup import Content, join, prose, tag
+from ..page.markup import Content, join, progress_line, prose, tag
 from .parts import Parts
 
 

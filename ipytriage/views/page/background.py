@@ -1,15 +1,16 @@
 """The parts below the stacks: memory, the last output and the environment."""
 
 import base64
+import io
 import itertools
 import sys
 from typing import TYPE_CHECKING
 
+from ...common.logs import log_exception
 from ...common.units import size_text
 from ...report import Report
 from .. import timeline, wording
 from ..phrases import clip, count, one_line
-from ..sketch import sketch
 from .markup import Content, Html, details, join, pairs, tag, within
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 _MOST_PANELS = 5
 _BRIEF = 3.0  # Seconds.
 _LARGEST_PLOT = 110_000  # Bytes.
-_HEIGHT, _LINE = 120, 16  # Pixels, of a plot and of a label.
+_HEIGHT, _LINE = 120, 16  # The heights of a plot and of a label, in pixels.
+_SKETCH_WIDTH, _SKETCH_HEIGHT = 760, 72  # In pixels, at twice the size that is shown.
 
 
 def section(title: str, note: str, *contents: Content, opened: bool = False) -> Html:
@@ -52,15 +54,34 @@ def picture(
         charts = map(_chart, drawn, plots, itertools.chain([". ".join(readings)], itertools.repeat("")))
         return join(charts, (tag("div", "muted", reading) for reading in readings))
     return join(
-        join(_image("sketch", sketch(panel.curves[0].columns(760)), reading), tag("div", "muted", reading))
+        join(_sketch(panel.curves[0], reading), tag("div", "muted", reading))
         for panel, reading in zip(panels, readings, strict=False)
     )
+
+
+def _sketch(curve: timeline.Curve, reading: str) -> Html:
+    """A bare area chart from zero to the peak, for when importing matplotlib would take longer than the cell did."""
+    try:
+        from PIL import Image, ImageDraw
+    except ImportError as error:
+        log_exception(error)
+        return tag("div", "call", timeline.sparkline(curve.columns(48)))
+    values = curve.columns(_SKETCH_WIDTH)
+    scale = (_SKETCH_HEIGHT - 3) / (max(values) or 1)
+    points = [(x, _SKETCH_HEIGHT - 2 - round(value * scale)) for x, value in enumerate(values)]
+    image, png = Image.new("RGBA", (_SKETCH_WIDTH, _SKETCH_HEIGHT)), io.BytesIO()
+    pen = ImageDraw.Draw(image)
+    pen.polygon([(0, _SKETCH_HEIGHT), *points, image.size], fill="#3b82f624")
+    pen.line(points, fill="#3b82f6", width=3)
+    image.save(png, "PNG")
+    return _image("sketch", png.getvalue(), reading)
 
 
 def _plots(report: Report, panels: list[timeline.Panel], window: tuple[float, float] | None) -> "list[Plot]":
     try:
         from ..plot import draw
-    except ImportError:  # A broken native install is one of the things that a report is about.
+    except ImportError as error:  # The report may be about the very installation that broke matplotlib.
+        log_exception(error)
         return []
     return [draw(report, panel, window) for panel in panels]
 

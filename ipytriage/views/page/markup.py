@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from ..highlight import pieces
-from ..phrases import clip, printable
+from ..phrases import clip, one_line, printable
 from .style import ROLES
 
 _LONGEST_HIGHLIGHTED = 3000  # Colour makes code about ten times its size.
@@ -60,6 +60,16 @@ def highlighted(code: str) -> Html:
 
 def code_line(role: str, gutter: str, code: str) -> Html:
     return tag("div", role, tag("span", "gutter", gutter), tag("span", "source", highlighted(code) or " "))
+
+
+def bar(fraction: float) -> Html:
+    return tag("span", "track", tag("span", "level", style=f"width:{min(max(fraction, 0), 1):.0%}"))
+
+
+def progress_line(done: int, total: int, text: str) -> tuple[str, Html]:
+    """The progress of a series of runs, as text and as HTML."""
+    counted, text = f"{done} of {total}" if total else str(done), one_line(text)
+    return f"{counted}: {text}", join(counted, bar(done / total if total else 0), text)
 
 
 def pairs(rows: Iterable[tuple[str, str]]) -> Html:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from ...common.symbols import short_name
 from ...report import Frame, Report
 from .. import folding
 from ..folding import Fold, Row, Selection, ThreadGroup
 from ..phrases import clip, one_line
 from ..places import frame_place, source_lines
-from ..symbols import short_name
 from .markup import Html, code_line, details, join, pairs, tag, weight, within
 
 # In bytes. A live report holds the stacks twice, and all of it must stay under a megabyte.
