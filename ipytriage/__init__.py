@@ -81,15 +81,16 @@ def _with_checkpoints(iterable: Iterable[_Item], every: float | None) -> Iterato
 
 
 def _replay() -> Any:
-    """The checkpoints of a fresh child, which sends its variables to the kernel instead of taking a standby."""
+    """Return a fresh child's checkpoints, which go to the kernel as messages. Elsewhere, return None."""
     module = sys.modules.get(f"{__name__}.fresh.child.checkpoints")
     return module and module.Checkpoints.current
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from .kernel.loading import ready_monitor
+    from .kernel.loading import ready_monitor, show_log_problem
 
     unload_ipython_extension(shell)
+    show_log_problem()
     monitor = ready_monitor(shell)
     from .magics import TriageMagics
 

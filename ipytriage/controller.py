@@ -1,4 +1,4 @@
-"""What happens around a report in a notebook: showing it, failing the cell, and acting on it later."""
+"""Shows a cell's report in the notebook, fails the cell, and runs the commands that act on the report later."""
 
 import contextlib
 import functools
@@ -6,22 +6,24 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from . import experiments, fresh, views
 from .common.logs import suppress
-from .common.threads import in_main_thread
+from .common.signal_handlers import in_main_thread
 from .diagnosis import diagnose
 from .errors import CellCrashed
 from .experiments import Drift, ExperimentError, Progress, Rerunner
+from .fresh.isolator import with_notices
 from .kernel.intercept import Interceptor
 from .kernel.last_death import LastDeath, PostMortemError
 from .kernel.program import Program, StoppedEarly, replaced
 from .kernel.runner import Runner, running_cell
 from .monitor import Monitor, is_heap_damaged
+from .options import IsolatedCell, Options, parse_options
 from .report import Latest, Notice, Report
 
 _SHORTEST_BUDGET = 300.0
@@ -41,19 +43,32 @@ _SHARED_STANDBY = (
 )
 
 
+@dataclass
+class ControllerState:
+    """What the controller of a restarted kernel has to know. It travels with the variables."""
+
+    failed: dict[object, Drift]
+    unchanged: list[Any]  # For each Drift in `failed`, the variables that have not changed since.
+    shown: views.ShownReports
+    automatic: Sequence[str] | None
+    failure: Report | None
+    passed_over: Report | None
+    death: Report | None
+
+
 class Controller:
-    def __init__(self, shell: Any, defaults: Callable[[], fresh.Options], monitor: Monitor) -> None:
+    def __init__(self, shell: Any, defaults: Callable[[], Options], monitor: Monitor) -> None:
         self._shell, self._defaults = shell, defaults
         self.runner = Runner(shell, monitor)
         self.isolator = self.runner.isolator
         self.interceptor = Interceptor(shell, defaults, self.isolate)
         self.shown = views.ShownReports()
-        self._failed: dict[object, Drift] = {}  # For each run that failed in this kernel.
+        self._failed: dict[object, Drift] = {}  # Each run that has failed in this kernel has an entry.
         self._deferred: list[Callable[[], None]] = []
         self._failure: Report | None = None
-        self._passed_over: Report | None = None  # The last report, if it did not replace that failure.
+        self._passed_over: Report | None = None  # This is the last report, if it did not replace `_failure`.
         self.last_death = LastDeath(shell, lambda: self.runner.first_pid)
-        # By id, the exceptions after which `%debug` means the death.
+        # These are the ids of the exceptions after which `%debug` opens the dead cell's frames.
         self._errors_at_death: tuple[int, ...] = ()
         self._hooks = contextlib.ExitStack()
         self._hooks.enter_context(replaced(shell, "debugger", functools.partial(self._debug, shell.debugger)))
@@ -67,18 +82,19 @@ class Controller:
 
     @property
     def last_failure(self) -> Report | None:
-        """The last report, or the failure before it where `_replaces` has said so."""
+        """The report that `%triage verify` and its like act on. `_replaces` decides which that is."""
         is_passed_over = self._passed_over and views.is_same_run(Latest.report, self._passed_over)
         return self._failure if is_passed_over else Latest.report
 
     def _debug(self, own: Callable[..., None], force: bool = False) -> None:
-        """In the place of IPython's debugger, which `%debug` and `%pdb` call."""
+        """Replaces IPython's debugger, which `%debug` and `%pdb` call."""
         error = getattr(sys, "last_value", None)
         is_about_death = isinstance(error, (CellCrashed, UsageError)) or id(error) in self._errors_at_death
         if not (self.last_death.is_debuggable and is_about_death and (force or self._shell.call_pdb)):
             own(force)
             return
-        if hasattr(self._shell, "kernel") and inspect.isbuiltin(input):  # A standby has no request to ask in.
+        # After a takeover between requests, ipykernel has not redirected input(), so no prompt could be answered.
+        if hasattr(self._shell, "kernel") and inspect.isbuiltin(input):
             print("Run `%debug` to open the dead cell's frames.", file=sys.stderr)
             return
         try:
@@ -86,8 +102,8 @@ class Controller:
         except PostMortemError as refusal:
             print(refusal, file=sys.stderr)
 
-    async def isolate(self, cell: fresh.IsolatedCell, program: Callable[[], Program]) -> BaseException | None:
-        """Returns the exception of a cell that ran in place, which has been shown. Any other is raised."""
+    async def isolate(self, cell: IsolatedCell, program: Callable[[], Program]) -> BaseException | None:
+        """Run an isolated cell. Return its exception if it ran in place, and otherwise raise that."""
         if running := running_cell():
             if in_main_thread() and running.thread != threading.get_ident():
                 views.show_notices([Notice("shared-standby", (), _SHARED_STANDBY)])
@@ -100,19 +116,17 @@ class Controller:
                 action()
 
     def when_free(self, action: Callable[[], None]) -> None:
-        """For work that needs the monitor to itself. Within an isolated cell, it waits for the cell's end."""
+        """Run an action that needs the monitor to itself: now, or when the running isolated cell ends."""
         if running_cell():
             self._deferred.append(action)
         else:
             action()
 
-    async def _isolate(
-        self, cell: fresh.IsolatedCell, program: Callable[[], Program]
-    ) -> BaseException | None:
+    async def _isolate(self, cell: IsolatedCell, program: Callable[[], Program]) -> BaseException | None:
         gauge = views.Gauge()
         try:
             run = await self.runner.run(cell, program, gauge)
-        except KeyboardInterrupt:  # Before the child started.
+        except KeyboardInterrupt:  # Stop came before the child had started.
             raise StoppedEarly from None
         finally:
             gauge.close()
@@ -136,7 +150,7 @@ class Controller:
         return run.exception
 
     def show_death(self, report: Report, code: str | None, file: str | None) -> Report:
-        """For one outside an isolated cell. `code` is the text of the cell that was running, if any was."""
+        """Show a death outside an isolated cell. `code` is the text of the cell that was running, if one was."""
         cell = None if code is None else self._as_cell(code)
         report = self._record(self.runner.describe_death(report, cell, file))
         self.show(report)
@@ -146,20 +160,20 @@ class Controller:
         """Whether this cell is isolated in place, and so takes a standby of its own."""
         with suppress(UsageError):
             if code.lstrip().startswith("%%isolate"):
-                return self.runner.is_in_place(fresh.IsolatedCell.from_text(code, self._defaults()).options)
+                return self.runner.is_in_place(IsolatedCell.from_text(code, self._defaults()).options)
             if (words := self.interceptor.automatic) is not None and not fresh.is_for_the_kernel(code):
-                return self.runner.is_in_place(fresh.parse_options(words, self._defaults()))
+                return self.runner.is_in_place(parse_options(words, self._defaults()))
         return False
 
-    def _as_cell(self, code: str) -> fresh.IsolatedCell:
+    def _as_cell(self, code: str) -> IsolatedCell:
         with suppress(UsageError):
-            return fresh.IsolatedCell.from_text(code, self._defaults())
-        return fresh.IsolatedCell(code)
+            return IsolatedCell.from_text(code, self._defaults())
+        return IsolatedCell(code)
 
     def _record(self, run: fresh.Run) -> Report:
         report, earlier = diagnose(run.report), self.last_failure
         if run.died and report.backend == "fork" and (damage := _remaining_damage(report)):
-            report = replace(report, notices=(*report.notices, damage))
+            report = with_notices(report, damage)
         Latest.report = report = self.last_death.record(report, run.died, run.exception)
         if self.last_death.death is report:
             self._errors_at_death = id(getattr(sys, "last_value", None)), id(run.exception or report)
@@ -170,7 +184,7 @@ class Controller:
         return report
 
     def _replaces(self, report: Report, earlier: Report) -> bool:
-        """Whether `%triage verify` and its like now mean this cell. Under `%isolate on`, every typo has a report."""
+        """Whether later commands act on this report. Under `%isolate on`, a typo must not displace a crash."""
         if report.outcome == "finished":
             return bool(report.workarounds)
         return self.interceptor.automatic is None or _is_plain_error(earlier) or not _is_plain_error(report)
@@ -178,27 +192,20 @@ class Controller:
     def show(self, report: Report) -> None:
         self.shown.show(report, self._actions(report) if self.can_rerun(report) else None)
 
-    def keepsakes(self) -> list[Any]:
-        """What the desk of a restarted kernel has to know. It travels with the variables."""
-        return [
-            self._failed,
-            [drift.unchanged() for drift in self._failed.values()],
-            self.shown,
-            self.interceptor.automatic,
-            self._failure,
-            self._passed_over,
-            self.last_death.death,
-        ]
+    def state(self) -> ControllerState:
+        unchanged = [drift.unchanged() for drift in self._failed.values()]
+        reports = self._failure, self._passed_over, self.last_death.death
+        return ControllerState(self._failed, unchanged, self.shown, self.interceptor.automatic, *reports)
 
-    def take_keepsakes(self, keepsakes: list[Any]) -> None:
-        self._failed, unchanged, self.shown, self.interceptor.automatic, *reports = keepsakes
-        self._failure, self._passed_over, self.last_death.death = reports
-        self.last_death.is_debuggable = self.last_death.death is not None
-        for drift, names in zip(self._failed.values(), unchanged, strict=True):
+    def restore(self, state: ControllerState) -> None:
+        self._failed, self.shown, self.interceptor.automatic = state.failed, state.shown, state.automatic
+        self._failure, self._passed_over = state.failure, state.passed_over
+        self.last_death.death, self.last_death.is_debuggable = state.death, state.death is not None
+        for drift, names in zip(state.failed.values(), state.unchanged, strict=True):
             drift.accept(names)
 
     def can_rerun(self, report: Report) -> bool:
-        """Only a cell that failed in this kernel. The cell of a report that was read in is somebody else's code."""
+        """Whether the cell failed in this kernel. The cell of a loaded report is somebody else's code."""
         return views.run_of(report) in self._failed
 
     def warning(
@@ -263,13 +270,13 @@ class Controller:
 
 
 def _is_plain_error(report: Report) -> bool:
-    """Whether the cell at most raised or answered Stop, so that there was no report to show."""
+    """Whether the cell did no more than raise or answer Stop, so that no report was shown."""
     has_findings = report.diagnoses or report.signal or report.stopped_by
     return report.outcome in ("finished", "raised", "interrupted") and not has_findings
 
 
 def _remaining_damage(report: Report) -> Notice | None:
-    """The kernel that goes on after a death is a copy from before it, with whatever damage there was then."""
+    """Warn of a damaged heap. The standby is a copy from before the death, with whatever damage there was then."""
     if is_heap_damaged():
         return Notice("heap-damaged", (), _HEAP_DAMAGED)
     if any(diagnosis.family in _DAMAGE for diagnosis in report.diagnoses):

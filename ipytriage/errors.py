@@ -3,7 +3,18 @@
 from .report import Report
 
 
-class CellCrashed(RuntimeError):
+class BriefError(Exception):
+    """IPython shows such an error as one line, since a traceback through ipytriage would tell the user nothing."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{type(self).__name__}: {self}"]
+
+
+class IsolationError(BriefError, RuntimeError):
+    """The cell could not be run in a child, or its changes could not be brought back. Nothing was changed."""
+
+
+class CellCrashed(BriefError, RuntimeError):
     """A cell died. Its report has been shown, and is in `report`."""
 
     __module__ = "ipytriage"  # Tracebacks and pickles use the public name.
@@ -16,6 +27,3 @@ class CellCrashed(RuntimeError):
         from .views import headline
 
         return headline(self.report)
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"CellCrashed: {self}"]

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 
 
 def not_followed() -> AbstractContextManager[object]:
-    """debugpy would make a Python that is started here wait for a client, and Jupyter never sends one."""
+    """Hide a new Python from debugpy, which would make it wait for a client that Jupyter never starts."""
     skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
     return skip()
 
 
 def stop_tracing() -> None:
-    """debugpy replaces `sys.settrace` with one that prints a warning."""
+    """Remove the trace function. debugpy's replacement of `sys.settrace` would print a warning, so it goes first."""
     if tracing := sys.modules.get("pydevd_tracing"):
         tracing.restore_sys_set_trace_func()
     sys.settrace(None)

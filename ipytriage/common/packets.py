@@ -14,7 +14,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-_HEADER = struct.Struct("8sII")  # The message's random name, this packet's place in it, and their number.
+# A header holds the message's random id, the packet's index, and the number of packets.
+_HEADER = struct.Struct("8sII")
 _WHOLE = _HEADER.pack(b"", 0, 1)
 _PAYLOAD = 2**16
 _MOST_UNFINISHED = 64
@@ -41,7 +42,7 @@ class PacketLink:
         return self._socket.fileno()
 
     def send(self, message: object, descriptors: Sequence[int] = (), wait: bool = True) -> bool:
-        """False if nobody is there, or if without `wait` the link is full."""
+        """Return False if the other side has gone, or if the link is full and `wait` is False."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         flags = socket.MSG_NOSIGNAL | (0 if wait else socket.MSG_DONTWAIT)
         try:
@@ -58,7 +59,7 @@ class PacketLink:
         return True
 
     def receive(self, flags: int = 0) -> Any:
-        """Raises EOFError once the other side has gone."""
+        """Wait for the next message. This raises EOFError once the other side has gone."""
         while True:
             packet, rights, _, _ = self._socket.recvmsg(
                 _HEADER.size + _PAYLOAD, socket.CMSG_SPACE(16), flags | socket.MSG_CMSG_CLOEXEC
@@ -69,7 +70,7 @@ class PacketLink:
                 self.received_descriptors += array.array("i", numbers)
             name, place, count = _HEADER.unpack_from(packet)
             parts = self._unfinished.pop(name, [])
-            if len(parts) != place:  # An earlier child kernel took its start.
+            if len(parts) != place:  # An earlier child kernel read the start of this message.
                 continue
             parts.append(packet[_HEADER.size :])
             if len(parts) == count:
@@ -79,7 +80,7 @@ class PacketLink:
                 del self._unfinished[next(iter(self._unfinished))]
 
     def waiting(self, most: int = 2000) -> Iterator[Any]:
-        """The messages that have come. `most` is more than the link holds, and bounds a flood."""
+        """Yield the messages that have come. `most` is more than the link holds, so it only bounds a flood."""
         for _ in range(most):
             try:
                 message = self.receive(socket.MSG_DONTWAIT)

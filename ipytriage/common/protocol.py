@@ -1,4 +1,4 @@
-"""What the child kernel, the proxy and the monitor say to each other.
+"""The messages between the child kernel, the proxy and the monitor.
 
     child kernel ── calls of `monitor.service.KernelService`, by name ──> monitor
     child kernel <── the messages below, on one packet link ───────────> proxy
@@ -14,13 +14,14 @@ from typing import Any
 
 from ..report import Notice, Report
 
-# The mailbox is memory of the child kernel's that the monitor writes to. It starts with the idents of the
+# The mailbox is a region of the child kernel's memory that the monitor writes to. It starts with the idents of the
 # threads that are to get an exception. The rest holds the arguments of injected calls, and then a Revival.
 MAILBOX_SIZE, MAILBOX_SLOTS = 2**19, 1024
 MAILBOX_BODY = 8 * MAILBOX_SLOTS
-REVIVED = 2  # What poll() returns in a revived copy. It cannot return this for one descriptor.
+REVIVED = 2  # poll() returns this in a revived copy. A real poll() of one descriptor never does.
 
-# What the descriptors that come on the monitor's control socket are for: one child, or a child kernel's cells.
+# These bytes come with descriptors on the monitor's control socket. WATCH asks it to watch one child, and SERVE asks
+# it to serve a child kernel.
 WATCH, SERVE = b"w", b"k"
 
 
@@ -32,15 +33,17 @@ class SnapshotRequest:
     tid: int
     poll_address: int
     mailbox: int
-    runtime: range  # The addresses of CPython's own state, where the GIL is.
+    runtime: range  # The addresses of CPython's runtime state, which holds the GIL.
     python_threads: frozenset[int]
     kept: frozenset[int]  # The descriptors that are never fenced.
     left_out: frozenset[int] = frozenset()  # The threads that are not revived.
     workers: frozenset[int] = frozenset()  # The processes of pools, which end at a takeover.
     rewind: bool = False  # A retry follows a takeover, so what the dead attempt wrote is taken back.
-    most_saved: int | None = None  # The bytes of shared memory that can be rolled back, if fewer than usual.
-    own_threads: frozenset[int] = frozenset()  # The kernel's, which are not ended on mere suspicion.
-    repeats: int = 0  # The deaths in a row that led to this snapshot, and whose cause is still there.
+    # The most bytes of shared memory to roll back, if that is fewer than usual.
+    most_saved: int | None = None
+    # The kernel's own threads. They are not ended on suspicion alone.
+    own_threads: frozenset[int] = frozenset()
+    repeats: int = 0  # How many deaths in a row led to this snapshot without their cause being removed.
 
 
 @dataclass
@@ -55,41 +58,41 @@ class Losses:
 
 @dataclass(frozen=True)
 class Revival:
-    """What a copy is told as it comes to life. Threads are given by `threading.get_ident`."""
+    """The monitor gives this to a copy as it starts to run. It names threads by `threading.get_ident`."""
 
     losses: Losses = field(default_factory=Losses)
-    absent: frozenset[int] = frozenset()  # The threads that do not exist in it.
-    crashed: frozenset[int] = frozenset()  # Those that were ended because they may crash again.
+    absent: frozenset[int] = frozenset()  # The threads that do not exist in the copy.
+    crashed: frozenset[int] = frozenset()  # The threads that were ended because they may crash again.
     forked_away: frozenset[int] = frozenset()  # The user's threads that a plain fork left behind.
     repeats: int = 0  # How often a copy of this standby has died while taking over.
 
 
 @dataclass(frozen=True)
 class Heirs:
-    """To the proxy: the standbys, of which the last takes over. A forked one waits for the proxy's signal."""
+    """Tells the proxy which standbys exist. The last takes over, and if it is a fork, at the proxy's signal."""
 
     pids: tuple[int, ...]
-    monitor: int | None = None  # The one that took them, unless they are forked.
-    newest: bytes | None = None  # What it takes to revive a new one, for if that monitor dies.
+    monitor: int | None = None  # The monitor that took them, or None if they are plain forks.
+    newest: bytes | None = None  # The data with which the proxy can revive the newest, if that monitor dies.
 
 
 @dataclass(frozen=True)
 class DropOrphans:
-    """To the proxy: the standbys that these monitors have left at their death are no longer needed."""
+    """Tells the proxy to end the standbys that these monitors left behind when they died."""
 
     monitors: frozenset[int]
 
 
 @dataclass(frozen=True)
 class Succeeded:
-    """To the proxy: this process is the child kernel now."""
+    """Tells the proxy that this process is the child kernel now."""
 
     pid: int
 
 
 @dataclass(frozen=True)
 class Reaped:
-    """To the monitor: the child kernel has ended."""
+    """Tells the monitor that the child kernel has ended."""
 
     pid: int
     returncode: int
@@ -97,26 +100,26 @@ class Reaped:
 
 @dataclass(frozen=True)
 class Stop:
-    """To the monitor: the user has interrupted. From a terminal, the child kernel has the signal already."""
+    """Tells the monitor that the user has pressed Stop."""
 
-    delivered: bool
+    delivered: bool  # Whether the child kernel has had SIGINT already, as it has from a terminal.
 
 
 @dataclass(frozen=True)
 class Touch:
-    """To the monitor: the cell has shown some output."""
+    """Tells the monitor that the cell has shown some output, and so has not hung."""
 
 
 @dataclass(frozen=True)
 class Status:
-    """To the proxy: a line for the gauge."""
+    """Asks the proxy to show this line in the gauge."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Begin:
-    """To the proxy: an attempt at an isolated cell starts."""
+    """Tells the proxy that an attempt at an isolated cell starts."""
 
     output_limit: int
     monitor: int | None
@@ -133,7 +136,7 @@ class Request:
     count: int | None = None  # A cell's number, if it has one.
     aborts: bool = False  # Whether its failure cancels the cells that wait behind it.
     file: str | None = None  # The name under which the cell was compiled.
-    number: int = 0  # It rises from one to the next.
+    number: int = 0  # The child kernel numbers its requests in order.
 
     @property
     def id(self) -> str:
@@ -142,7 +145,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Protecting:
-    """To the proxy: this request starts under protection, or with None, the time until the next one does."""
+    """Tells the proxy that a protected request starts. If `request` is None, protected idle time starts."""
 
     monitor: int | None
     request: Request | None
@@ -150,38 +153,38 @@ class Protecting:
 
 @dataclass(frozen=True)
 class Alongside:
-    """To the proxy: this request starts under protection on a subshell, or while a cell awaits something."""
+    """Tells the proxy that a protected request starts on a subshell, or while a cell awaits something."""
 
     request: Request
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """To the proxy: the protected cell's statements are about to run, and have this file name."""
+    """Tells the proxy under which file name the protected cell's statements are about to run."""
 
     file: str
 
 
 @dataclass(frozen=True)
 class Renewed:
-    """To the proxy: there is a new standby, which has all that has happened so far."""
+    """Tells the proxy that a new standby has been taken, so that nothing earlier can be lost."""
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """To the proxy: the child kernel is about to end on purpose, so no standby may take over."""
+    """Tells the proxy that the child kernel is about to end on purpose, so that no standby takes over."""
 
 
 @dataclass(frozen=True)
 class Sources:
-    """To the proxy: the text of compiled code, by file name. A death would otherwise lose it."""
+    """Gives the proxy the text of compiled code, by file name. A death would otherwise lose it."""
 
     texts: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Testament:
-    """To the proxy, for the next child kernel: the report of a death that the monitor does not hold."""
+class DeathReport:
+    """The report of a death that the monitor did not see. The proxy keeps it for the next child kernel."""
 
     report: Report
     final: bool = False  # No retry may follow.
@@ -194,20 +197,22 @@ class End:
 
 @dataclass(frozen=True)
 class Summary:
+    """What the proxy saw of an attempt, or of the time since the last standby was taken."""
+
     errors: tuple[str, ...] = ()  # The last lines of stderr.
     notices: tuple[Notice, ...] = ()
     interrupts: int = 0
-    comms: frozenset[str] = frozenset()  # Those on which the attempt sent something.
+    comms: frozenset[str] = frozenset()  # The comms on which the attempt sent something.
     sources: dict[str, str] = field(default_factory=dict)
-    returncode: int | None = None  # If it died.
-    testament: Testament | None = None
-    requests: tuple[Request, ...] = ()  # The protected ones since the standby was taken.
+    returncode: int | None = None  # The child kernel's return code, if it died.
+    death_report: DeathReport | None = None
+    requests: tuple[Request, ...] = ()  # The protected requests since the standby was taken.
     finished: frozenset[str] = frozenset()  # After a death, the ids of the latest requests that have ended.
 
 
 @dataclass(frozen=True)
 class Hello:
-    """To the proxy, from a new child kernel: it has had the deliveries up to this one."""
+    """Tells the proxy that a standby has taken over, and which Delivery was the last that it received."""
 
     pid: int
     delivered: int
@@ -215,9 +220,9 @@ class Hello:
 
 @dataclass(frozen=True)
 class Restarted:
-    """Asks the proxy, for a child kernel that is a new interpreter, for the requests that have not started.
+    """Asks the proxy to send a restarted child kernel the requests that have not started.
 
-    With `replay` an unfinished cell is sent again before them, and its id is the answer.
+    With `replay`, an unfinished cell is sent again before them, and its id is the answer.
     """
 
     pid: int
@@ -226,14 +231,14 @@ class Restarted:
 
 @dataclass(frozen=True)
 class StartMonitor:
-    """Asks the proxy to start the monitor on the attached socket, and for its pid."""
+    """Asks the proxy to start the monitor on the attached socket. The answer is the monitor's pid."""
 
     environment: dict[str, str]
 
 
 @dataclass(frozen=True)
 class HistoryRows:
-    """To the proxy: rows for IPython's history file. As a question, it is answered once they are written."""
+    """Gives the proxy rows for IPython's history file. In a Question, it is answered once they are written."""
 
     session: int
     inputs: list[Any]
@@ -254,7 +259,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Delivery:
-    """To the child kernel: something from the front end. `pid` is the kernel that it is meant for."""
+    """Gives the child kernel a message from the front end. Only the process `pid` may act on it."""
 
     pid: int
     number: int
@@ -265,7 +270,7 @@ class Delivery:
 
 @dataclass(frozen=True)
 class Frames:
-    """To the proxy: a whole Jupyter message, signed and ready for this channel's socket."""
+    """Gives the proxy a whole Jupyter message, signed and ready for this channel's socket."""
 
     channel: str
     frames: list[bytes]
@@ -273,11 +278,10 @@ class Frames:
 
 @dataclass(frozen=True)
 class MarkQueue:
-    """To the proxy: a cell has failed, and the requests that are waiting now are to be aborted."""
+    """Asks the proxy to mark the end of the waiting requests, which are aborted because a cell has failed."""
 
     subshell: str | None
 
 
-# Text for stdout or stderr is a plain tuple, since there is one for each write: the stream's name, the text
-# or None for a flush, and the pickled header of the request that it belongs to.
-Text = tuple[str, str | None, bytes]
+# Text for stdout or stderr travels as a plain tuple, which is quicker to pickle, since each write sends one. It
+# holds the stream's name, the text or None for a flush, and the pickled header of the request that wrote it.

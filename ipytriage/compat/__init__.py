@@ -1,1 +1,4 @@
-"""What the child kernel needs of the private parts of CPython, IPython, ipykernel and other libraries."""
+"""Every use of a private part of CPython, IPython, ipykernel, torch or another library.
+
+Each module checks the parts that it needs with `checks`, and has a `self_test` that exercises them.
+"""

@@ -1,4 +1,4 @@
-"""Starts, in a new interpreter, an ipykernel or a terminal IPython like the one that another process has."""
+"""Starts an ipykernel or a terminal IPython in a new interpreter, configured like that of another process."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.logs import suppress
+from .checks import UnsupportedVersionError, require
+from .ipython_shell import current_shell
 
 # The connection, the banner and the start-up code belong to the first process. The caller loads the extensions.
 _SKIPPED = (
@@ -25,7 +27,7 @@ _SESSION = ("key", "signature_scheme", "session", "username")
 
 
 def application_of(shell: Any) -> Any:
-    """None for a shell that is embedded in another program."""
+    """Return the application that owns the shell, or None if the shell is embedded in another program."""
     from IPython.core.shellapp import InteractiveShellApp
 
     app = getattr(shell, "kernel", shell).parent
@@ -35,9 +37,8 @@ def application_of(shell: Any) -> Any:
 @dataclass(frozen=True)
 class Application:
     kind: Any
-    config: dict[
-        str, dict[str, bytes]
-    ]  # Each value is pickled, so that one that cannot be costs only itself.
+    # Each value is pickled by itself, so that one which cannot be pickled does not lose the rest.
+    config: dict[str, dict[str, bytes]]
     kernel_kind: Any = None
     ident: str = ""
     connection: dict[str, Any] = field(default_factory=dict)
@@ -47,12 +48,16 @@ class Application:
     @classmethod
     def of(cls, shell: Any) -> Application:
         app = application_of(shell)
+        require("IPython", app, "load_config_file", "init_extensions", "init_code")
         config = {
             name: _pickled(section) for name, section in app.config.items() if isinstance(section, dict)
         }
         config.setdefault("HistoryManager", {})["hist_file"] = pickle.dumps(shell.history_manager.hist_file)
         if (kernel := getattr(shell, "kernel", None)) is None:
             return cls(_importable(type(app)), config)
+        require(
+            "ipykernel", app, "init_connection_file", "init_heartbeat", "write_connection_file", *_CONNECTION
+        )
         compiler = sys.modules.get("ipykernel.compiler")
         return cls(
             _importable(type(app)),
@@ -65,9 +70,9 @@ class Application:
         )
 
     def run(self, started: Callable[[Any], None]) -> None:
-        """Returns when the user leaves. `started` is given the shell before any request or prompt.
+        """Run the application until the user leaves. `started` is given the shell before any request or prompt.
 
-        A kernel listens on sockets that nobody knows, until `started` has put the link to the proxy in their place.
+        A kernel listens on private sockets until `started` has replaced them with the link to the proxy.
         """
         app = self._initialise()
         if self.kernel_kind is None:
@@ -80,7 +85,7 @@ class Application:
         app.start()
 
     def take_identity(self, shell: Any) -> None:
-        """From here on the kernel signs its messages, and names its cells' files, as the first one did."""
+        """Make the kernel sign its messages, and name its cells' files, as the first process did."""
         if self.kernel_kind is None:
             return
         kernel = shell.kernel
@@ -139,3 +144,10 @@ def _unpickled(section: dict[str, bytes]) -> dict[str, Any]:
         with suppress(Exception):
             found[name] = pickle.loads(value)
     return found
+
+
+def self_test() -> None:
+    shell = current_shell()
+    described = pickle.loads(pickle.dumps(Application.of(shell)))
+    if described.session["key"] != shell.kernel.session.key:
+        raise UnsupportedVersionError.of("ipykernel", "its session's key cannot be passed on")

@@ -1,31 +1,57 @@
-"""What CPython keeps by process id or by thread, and a copy of the process has to put right."""
+"""CPython's private state: threads, event loops and frames. A copy of a process has to correct much of it."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import functools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
+from ..common.signals import FAULT_SIGNALS
+from .checks import UnsupportedVersionError, private, require
 from .cpython_layout import tid_offset
 
-_RUNTIME_SPAN = 2**19  # More than `_PyRuntime` takes in any version. It holds the GIL.
+_RUNTIME_SPAN = 2**19  # This is more than `_PyRuntime`, which holds the GIL, takes in any version.
 _LOOP_KEY = "__asyncio_running_event_loop__"
 _tid_offset = functools.cache(tid_offset)
 
 
 class Parked(BaseException):
-    """Raised in a thread that must not go on in this process. Making it never ends, so no handler runs."""
+    """This is raised in a thread that must not go on in this process. It blocks as it is made, so no handler runs."""
 
     def __init__(self) -> None:
         threading.Event().wait()
+
+
+def check_for_takeover() -> None:
+    """Check the parts that a standby needs as it takes over, since it would then be too late to refuse."""
+    import asyncio
+
+    require("Python", asyncio, "_get_running_loop", "_set_running_loop", "_enter_task", "_leave_task")
+    require("Python", threading, "_active", "_DummyThread")
+    require("Python", _thread, "_count")
+    require("Python", ctypes.pythonapi, "_PyRuntime", "PyThreadState_SetAsyncExc")
+    names = (
+        "_os_thread_handle",
+        "_handle",
+        "_tstate_lock",
+    )  # They belong to 3.14, to 3.13 and to earlier versions.
+    if not any(hasattr(threading.main_thread(), name) for name in names):
+        raise UnsupportedVersionError.of("Python", "a thread has no `_os_thread_handle` to mark it as ended")
+
+
+def interpreter_flags() -> list[str]:
+    """Return the command-line options that give a new interpreter the settings of this one."""
+    return list(private("Python", subprocess, "_args_from_interpreter_flags")())
 
 
 def runtime_addresses() -> range:
@@ -34,18 +60,18 @@ def runtime_addresses() -> range:
 
 
 def raise_in_thread(ident: ctypes.c_ulong, error: type[BaseException]) -> functools.partial[Any]:
-    """A call that reads `ident` only when it is made, and that runs no bytecode."""
+    """Return a call that raises `error` in a thread. It reads `ident` only when it is made, and runs no bytecode."""
     return functools.partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, ident, ctypes.py_object(error))
 
 
 def start_hidden_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """It takes no signals, and debugpy does not stop it at a breakpoint."""
+    """Start a daemon thread that takes no signal but a fault, and that debugpy does not stop at a breakpoint."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
     if not hasattr(signal, "pthread_sigmask"):
         thread.start()
         return thread
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+    faults = {signal.Signals[name] for name in FAULT_SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, set(range(1, signal.SIGSYS)) - faults)
     try:
         thread.start()
@@ -55,17 +81,32 @@ def start_hidden_thread(name: str, target: Callable[[], object]) -> threading.Th
 
 
 def all_threads() -> tuple[threading.Thread, ...]:
-    """As `threading.enumerate`, from which debugpy hides its own threads, ipykernel's and ipytriage's."""
+    """Return what `threading.enumerate` would if debugpy did not hide its own threads, ipykernel's and ours."""
     return tuple(vars(threading)["_active"].copy().values())
 
 
+def thread_count() -> int:
+    """Return how many threads Python has started that are still running, the main thread included."""
+    return _thread._count() + 1
+
+
+def target_of(worker: object) -> object:
+    """Return the function that a Thread or a Process runs, or its class if it overrides `run`."""
+    return getattr(worker, "_target", None) or type(worker)
+
+
+def package_of(thread: threading.Thread) -> str:
+    """Return the top-level package whose code the thread was started to run."""
+    return (getattr(target_of(thread), "__module__", None) or type(thread).__module__).partition(".")[0]
+
+
 def is_foreign(thread: threading.Thread) -> bool:
-    """Whether native code started it, and it has only called into Python."""
+    """Whether native code started the thread, which has only called into Python."""
     return isinstance(thread, vars(threading)["_DummyThread"])
 
 
 def fork_as_is() -> int:
-    """`os.fork`, less what Python does to make the child a new program: it goes on as this one."""
+    """Fork, and undo the at-fork handlers of asyncio and `random`, so that the child goes on as this program."""
     asyncio, random = sys.modules.get("asyncio"), sys.modules.get("random")
     loop = asyncio and asyncio._get_running_loop()
     task = asyncio and loop and asyncio.current_task()
@@ -160,7 +201,7 @@ def read_timers() -> dict[int, tuple[float, float]]:
 
 
 def scheduled_work() -> Iterator[tuple[CodeType, Any]]:
-    """The tasks and timers of this thread's event loop, each with the code that it would run. All have `cancel`."""
+    """Yield the tasks and timers of this thread's event loop, each with its code. All of them have `cancel`."""
     asyncio = sys.modules.get("asyncio")
     if not asyncio or not (loop := asyncio._get_running_loop()):
         return
@@ -172,7 +213,51 @@ def scheduled_work() -> Iterator[tuple[CodeType, Any]]:
             yield code, handle
 
 
+def store_locals(frame: FrameType) -> None:
+    """Make changes to `frame.f_locals` reach the frame's variables. From Python 3.13 they do so by themselves."""
+    if sys.version_info < (3, 13):
+        private("Python", ctypes.pythonapi, "PyFrame_LocalsToFast")(ctypes.py_object(frame), 0)
+
+
+def advance_count(counter: enumerate[Any], amount: int) -> bool:
+    """Add to the count of an `enumerate`, and return whether that was possible.
+
+    It has no `__setstate__`. The count is its first field, which is compared with its pickle before it is written.
+    """
+    if sys.implementation.name != "cpython":
+        return False
+    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    if field.value != counter.__reduce__()[1][1]:
+        return False
+    field.value += amount
+    return True
+
+
 def discard_native_stdout() -> None:
-    """Forget what waits in the C library's buffer."""
+    """Drop the text that waits in the C library's buffer for stdout."""
     libc = ctypes.CDLL(None)
     libc["__fpurge"](ctypes.c_void_p.in_dll(libc, "stdout"))
+
+
+def self_test() -> None:
+    check_for_takeover()
+    interpreter_flags()
+    with outside_event_loop():
+        adopt_running_loops(os.getpid())
+    list(scheduled_work())
+    finish = threading.Event()
+    thread = start_hidden_thread("ipytriage self-test", finish.wait)
+    native_id = thread.native_id
+    adopt_threads(absent=())
+    is_known = thread in all_threads() and thread_count() > 1 and target_of(thread) == finish.wait
+    finish.set()
+    if not is_known or is_foreign(thread) or thread.native_id != native_id:
+        raise UnsupportedVersionError.of("Python", "its threads are not kept where they used to be")
+    counter = enumerate("a")
+    if not advance_count(counter, 2) or next(counter) != (2, "a"):
+        raise UnsupportedVersionError.of("Python", "the count of an `enumerate` cannot be set")
+    frame = sys._getframe()
+    frame.f_locals["is_known"] = False
+    store_locals(frame)
+    if is_known:
+        raise UnsupportedVersionError.of("Python", "a frame's variables cannot be set")

@@ -1,8 +1,8 @@
 """Restarts a DataLoader's workers in the middle of an epoch.
 
-torch's iterator forgets which items it has asked for, so they are noted as it asks. New workers get the old
-seed and all those items again. They then draw the random numbers that the old ones drew, and the batches
-that were already handed out are skipped.
+torch's iterator forgets which indices it has asked its workers for, so they are recorded as it asks. New workers
+get the old seed and all those indices again. They then draw the random numbers that the old ones drew, and the
+batches that were already handed out are skipped.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
+from .checks import UnsupportedVersionError, require
 
 _MODULE = "torch.utils.data.dataloader"
 _ITERATORS: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -24,15 +25,19 @@ _SETTINGS = (
     *("pin_memory", "pin_memory_device", "timeout", "collate_fn", "drop_last", "persistent_workers"),
     *("_dataset_kind", "_IterableDataset_len_called", "_auto_collation"),
 )
+_ITERATOR_PARTS = (
+    *("_sampler_iter", "_index_sampler", "_base_seed", "_num_yielded", "_next_data", "_persistent_workers"),
+    *("_shutdown", "_workers", "_worker_pids_set", "_index_queues", "_worker_result_queue"),
+)
 
 
 class _Order:
-    """Stands in for the sampler's iterator, and remembers what that gave."""
+    """Wraps the sampler's iterator, and records the indices that it gives."""
 
     def __init__(self, indices: Iterator[Any], loader: Any) -> None:
         self.rest = indices
         self.given: list[Any] = []
-        # The loader itself holds a persistent iterator, which would then keep both alive.
+        # Only the settings are kept. The loader holds its persistent iterator, so holding it would make a cycle.
         self.settings = {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
 
     def __iter__(self) -> _Order:
@@ -44,7 +49,8 @@ class _Order:
             with suppress(TypeError, OverflowError):
                 kept = array.array("q", index)
         elif type(index) is list and self.settings["_dataset_kind"] and self.given:
-            kept = self.given[-1] if len(self.given[-1]) == len(index) else index  # It holds only None.
+            # For an iterable dataset each index is a list of None, so equal lists can be shared.
+            kept = self.given[-1] if len(self.given[-1]) == len(index) else index
         self.given.append(kept)
         return index
 
@@ -54,7 +60,7 @@ class _Order:
 
 
 class _Loader:
-    """What an iterator reads from its loader as it starts."""
+    """Stands in for the DataLoader from which an iterator reads its settings as it starts."""
 
     def __init__(self, iterator: Any, order: _Order, indices: Iterator[Any]) -> None:
         vars(self).update(order.settings, generator=sys.modules["torch"].Generator(), _index_sampler=indices)
@@ -62,34 +68,41 @@ class _Loader:
 
     @property
     def worker_init_fn(self) -> Any:
-        """This is read after the iterator has drawn a seed, and before it starts the workers."""
+        """Restore the old seed. torch reads this after it has drawn a seed and before it starts the workers."""
         self._iterator._base_seed = self._seed
         return vars(self)["worker_init_fn"]
 
 
 def watch() -> None:
-    """From now on, note the order of each epoch that has workers. It does nothing until torch is imported."""
+    """Record the order of each later epoch that has workers. This does nothing until torch is imported."""
     module = sys.modules.get(_MODULE)
     base, with_workers = (
         getattr(module, f"_{name}DataLoaderIter", None) for name in ("Base", "MultiProcessing")
     )
-    if base is None or with_workers is None or getattr(base._reset, "notes_order", False):
+    reset = getattr(base, "_reset", None)
+    if module and reset is None:
+        log("torch's DataLoader has no `_reset`, so its workers will not outlive a takeover")
+    if base is None or reset is None or getattr(reset, "notes_order", False):
         return
-    reset = base._reset
 
     @functools.wraps(reset)
     def reset_and_note(self: Any, loader: Any, *arguments: Any, **named: Any) -> None:
         reset(self, loader, *arguments, **named)
         if type(self) is with_workers:
-            self._sampler_iter = _Order(self._sampler_iter, loader)
-            _ITERATORS.add(self)
+            with suppress(
+                UnsupportedVersionError
+            ):  # The loader still works, but does not outlive a takeover.
+                require("torch", self, *_ITERATOR_PARTS)
+                require("torch", module, "_utils.signal_handling._remove_worker_pids")
+                self._sampler_iter = _Order(self._sampler_iter, loader)
+                _ITERATORS.add(self)
 
     vars(reset_and_note)["notes_order"] = True
     base._reset = reset_and_note
 
 
 def restart_when_used() -> list[Any]:
-    """For a copy of the process that owned the workers. Returns the iterators that will get new ones."""
+    """In a copy of the process, make each running iterator start new workers at its next use. Return them."""
     running = [iterator for iterator in _ITERATORS if not iterator._shutdown]
     for iterator in running:
         iterator._shutdown = True
@@ -105,8 +118,18 @@ def restart_when_used() -> list[Any]:
     return running
 
 
+def is_persistent(iterator: Any) -> bool:
+    """Whether one of those iterators has `persistent_workers`."""
+    return bool(iterator._persistent_workers)
+
+
+def has_persistent_workers(attributes: Mapping[str, Any]) -> bool:
+    """Whether the DataLoader with these instance attributes has started its persistent workers."""
+    return attributes.get("_iterator") is not None
+
+
 def forget_dead_workers() -> None:
-    """After a cell has failed of one. torch would raise again, in any later code, at each SIGCHLD."""
+    """Stop watching dead workers. torch would otherwise raise at each SIGCHLD, in whatever code then runs."""
     for iterator in list(_ITERATORS):
         if not iterator._shutdown and any(worker.exitcode for worker in iterator._workers):
             _stop_watching_workers(iterator)
@@ -138,3 +161,18 @@ def _start_epoch(own: weakref.ref[Any], *arguments: Any, **named: Any) -> None:
     iterator: Any = own()
     _restart(iterator, iter(()))
     iterator._reset(*arguments, **named)
+
+
+def self_test() -> None:
+    from torch.utils.data import DataLoader
+
+    watch()
+    loader = DataLoader(range(3), batch_size=None, num_workers=1)
+    require("torch", loader, "_iterator")
+    iterator = iter(loader)
+    first = next(iterator)
+    is_restarted = iterator in restart_when_used() and not is_persistent(iterator)
+    if not is_restarted or has_persistent_workers(vars(loader)) or [first, *iterator] != [0, 1, 2]:
+        raise UnsupportedVersionError.of(
+            "torch", "a DataLoader's workers cannot be restarted within an epoch"
+        )

@@ -1,4 +1,4 @@
-"""IPython's history file is written by the proxy, so that no standby is taken in the middle of a write."""
+"""Lets the proxy write IPython's history file, so that no standby is taken in the middle of a transaction."""
 
 from __future__ import annotations
 
@@ -11,7 +11,17 @@ from typing import Any
 
 from ..common.logs import suppress
 from ..common.protocol import HistoryRows
+from .checks import UnsupportedVersionError, require
 from .cpython import start_hidden_thread
+from .ipython_shell import current_shell
+
+_CACHE = (
+    "db_input_cache",
+    "db_output_cache",
+    "db_input_cache_lock",
+    "db_output_cache_lock",
+    "writeout_cache",
+)
 
 
 class HistoryFile:
@@ -21,13 +31,15 @@ class HistoryFile:
         self._is_used = getattr(manager, "using_thread", getattr(manager, "save_thread", None) is not None)
         self._thread = getattr(manager, "save_thread", None)
         self._rows: queue.SimpleQueue[tuple[HistoryRows, Callable[[], object]]] | None = None
+        if self._is_used:
+            require("IPython", manager, *_CACHE, "connection_options")
 
     def stop_saving(self) -> None:
         if self._is_used and self._manager.save_thread:
             self._manager.save_thread.stop()
 
     def resume_saving(self) -> None:
-        """For when there was no handover after all."""
+        """Undo `stop_saving`, after a handover that has failed."""
         if self._is_used:
             from IPython.core.history import HistorySavingThread
 
@@ -35,12 +47,13 @@ class HistoryFile:
             self._manager.save_thread.start()
 
     def send_to(self, tell: Callable[[HistoryRows], object], ask: Callable[[HistoryRows], object]) -> None:
-        """In the child kernel. Whatever reads the file first asks for the cache to be written out."""
+        """Make the child kernel send its rows to the proxy. IPython calls `writeout_cache` before any read."""
         if not self._is_used:
             return
         manager = self._manager
         self._is_used = manager.using_thread = False
-        manager.save_thread = self._thread  # It has stopped. IPython forgets it at a fork, to start another.
+        # IPython forgets its thread at a fork, and would start another. This one has stopped.
+        manager.save_thread = self._thread
 
         def take() -> HistoryRows:
             with manager.db_input_cache_lock, manager.db_output_cache_lock:
@@ -58,7 +71,7 @@ class HistoryFile:
             setattr(manager, name, functools.partial(store, getattr(manager, name)))
 
     def write(self, rows: HistoryRows, then: Callable[[], object]) -> None:
-        """In the proxy."""
+        """In the proxy, write the rows in the background, and then call `then`."""
         if self._rows is None:
             self._rows = queue.SimpleQueue()
             start_hidden_thread("ipytriage history", self._write_all)
@@ -80,3 +93,14 @@ class HistoryFile:
                                 f"INSERT OR IGNORE INTO {table} VALUES (?{marks})", (rows.session, *row)
                             )
             then()
+
+
+def self_test() -> None:
+    manager = current_shell().history_manager
+    require("IPython", manager, *_CACHE, "connection_options", "save_thread")
+    manager.writeout_cache()
+    for table, columns in (("history", 4), ("output_history", 3)):
+        if len(manager.db.execute(f"PRAGMA table_info({table})").fetchall()) != columns:
+            raise UnsupportedVersionError.of(
+                "IPython", f"the table `{table}` of its history has other columns"
+            )

@@ -1,7 +1,8 @@
 """The child kernel's side of ipykernel.
 
-ipykernel's own handlers, queue and event loop go on as before. Only what lay beneath them is replaced: each
-socket by the link to the proxy, and each of its other threads by one of ours, started when it is first needed.
+ipykernel's own handlers, queue and event loop go on as before. Each socket is replaced by the link to the proxy,
+and each of its other threads by one of ours, which starts when it is first needed. `KernelParts.of` has checked
+the private parts that this module uses.
 """
 
 from __future__ import annotations
@@ -24,15 +25,17 @@ import zmq
 
 from ..common.logs import suppress
 from ..common.protocol import Delivery, Frames, MarkQueue
+from ..common.signal_handlers import drain
+from .checks import UnsupportedVersionError
 from .cpython import start_hidden_thread
 from .ipykernel_parts import KernelParts, debugger_descriptors, loop_descriptors
-from .widgets import resend_widgets
+from .ipython_shell import current_shell, resend_widgets
 
 Send = Callable[[object], object]
 
 
 class _Socket:
-    """As much of a ZeroMQ socket as ipykernel, its GUI loops and Colab use."""
+    """Imitates as much of a ZeroMQ socket as ipykernel, its GUI loops and Colab use."""
 
     def __init__(self, channel: str, send: Send) -> None:
         self._channel, self._send = channel, send
@@ -41,33 +44,32 @@ class _Socket:
         self.descriptors = [*os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)] if is_read else []
 
     def fileno(self) -> int:
-        """Readable while something is waiting."""
+        """Return a descriptor that is readable while a message is waiting."""
         return self.descriptors[0]
 
     def send_multipart(self, frames: list[Any], *_: Any, **__: Any) -> None:
         self._send(Frames(self._channel, [bytes(frame) for frame in frames]))
 
     def recv_multipart(self, *_: Any, **__: Any) -> Any:
-        with suppress(BlockingIOError):
-            os.read(self.fileno(), 2**16)
+        drain(self.fileno())
         if not self._waiting:
             raise zmq.Again
         item = self._waiting.popleft()
-        self.nudge()
+        self.wake()
         return item
 
     def put(self, item: Any) -> None:
         self._waiting.append(item)
-        self.nudge()
+        self.wake()
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         if self._waiting:
             with suppress(BlockingIOError):
                 os.write(self.descriptors[1], b"!")
 
 
 class _StreamBuffer:
-    """Takes the place of an OutStream's buffers, so that nothing printed before a death is lost."""
+    """Replaces an OutStream's buffers. It sends each write at once, so that a death loses no printed text."""
 
     def __init__(self, stream: Any, send: Send) -> None:
         self._stream, self._send, self._name = stream, send, stream.name
@@ -93,7 +95,7 @@ class _StreamBuffer:
 
 
 class _LoopThread:
-    """A subshell, as ipykernel's manager knows one, or the control channel's thread."""
+    """A thread with an event loop. It serves the control channel, or stands for a subshell in ipykernel's manager."""
 
     def __init__(self, name: str, replies: _Socket) -> None:
         self.aborting, self.asyncio_lock = False, asyncio.Lock()
@@ -121,13 +123,14 @@ def _start(function: Callable[..., Any], *arguments: Any) -> None:
 
 
 class JupyterChild:
-    def __init__(self, parts: KernelParts, send: Send, proxys: Collection[int]) -> None:
-        """`proxys` are the descriptors that stay with the proxy."""
+    """Connects ipykernel, in the child kernel, to the proxy."""
+
+    def __init__(self, parts: KernelParts, send: Send, proxy_descriptors: Collection[int]) -> None:
         self._parts, self._kernel, self._send = parts, parts.kernel, send
         self._sockets = {name: _Socket(name, send) for name in ("shell", "stdin", "control", "iopub")}
         self._dispatch = parts.requests._recv_callback
         self._control: _LoopThread | None = None
-        self._leave_transport(proxys)
+        self._leave_transport(proxy_descriptors)
         self._replace_sockets()
         self._replace_streams()
         self._replace_queue()
@@ -144,17 +147,17 @@ class JupyterChild:
         return self._parts
 
     def adopt(self) -> None:
-        """In each new child kernel. Its predecessor may have taken the bytes that would wake it."""
+        """Wake the loop in a new child kernel. The one that died may have read the bytes that would have woken it."""
         self._kernel.session.pid = os.getpid()
         for name in ("shell", "stdin"):
-            self._sockets[name].nudge()
+            self._sockets[name].wake()
         self._parts.loop._write_to_self()
 
     def resend_widgets(self, comms: Collection[str]) -> None:
         resend_widgets(self._kernel, comms)
 
     def deliver(self, delivery: Delivery) -> None:
-        """In the thread that reads the link."""
+        """Pass a message to the thread that handles it. The thread that reads the link calls this."""
         channel, body, subshell = delivery.channel, delivery.body, delivery.subshell
         if channel == "stdin":
             self._sockets["stdin"].put(body)
@@ -179,7 +182,7 @@ class JupyterChild:
                 thread.call(dispatch, frames)
 
     def _take_requests(self, _flag: int = 0, limit: int | None = None) -> int:
-        """As `ZMQStream.flush`, which GUI loops call to learn whether to hand back."""
+        """Replaces `ZMQStream.flush`. A GUI loop calls it to learn whether it must return to the kernel's loop."""
         count = 0
         while count != limit:
             try:
@@ -197,7 +200,7 @@ class JupyterChild:
         self._kernel._aborting = False
 
     def _abort_queue(self, subshell: str | None = None) -> None:
-        """The proxy marks the end of the requests that are waiting."""
+        """Start aborting requests. The proxy sends a mark after those that are waiting, and that ends it."""
         if subshell is None:
             self._kernel._aborting = True
         else:
@@ -225,7 +228,7 @@ class JupyterChild:
         return known[name], known[name].dispatch
 
     def _subshell_for(self, frames: list[bytes], default: str | None) -> str | None:
-        """The answer to a widget's question goes to the subshell that asked."""
+        """Choose a message's subshell. The answer to a widget's question goes to the subshell that asked it."""
         with suppress(ValueError, LookupError, AttributeError, TypeError):
             _, (_, header, _, _, content, *_) = self._kernel.session.feed_identities(frames)
             if self._kernel.session.unpack(header)["msg_type"] in ("comm_msg", "comm_close"):
@@ -236,7 +239,7 @@ class JupyterChild:
         return default
 
     def _keep_blank_lines(self, keep: bool) -> None:
-        """While the debugger runs, a cell's leading blank lines count, so that its breakpoints are in place."""
+        """Keep a cell's leading blank lines while the debugger runs, so that its breakpoints stay in place."""
         from IPython.core.inputtransformer2 import leading_empty_lines
 
         transforms = self._kernel.shell.input_transformer_manager.cleanup_transforms
@@ -245,17 +248,17 @@ class JupyterChild:
         elif not keep and leading_empty_lines not in transforms:
             transforms.insert(0, leading_empty_lines)
 
-    def _leave_transport(self, proxys: Collection[int]) -> None:
-        """ZeroMQ's objects stay, unused. It does nothing to them in a fork, not even close them."""
+    def _leave_transport(self, proxy_descriptors: Collection[int]) -> None:
+        """Close the descriptors that stay with the proxy. pyzmq leaves its objects alone in a fork, so they stay."""
         parts, kernel = self._parts, self._kernel
         for number, (source, _) in list(kernel.io_loop.handlers.items()):
             if isinstance(source, zmq.Socket):
                 kernel.io_loop.remove_handler(number)
-        # The loop may already have a call of this stream's on its way.
+        # The loop may already have scheduled a call that reads this stream's socket.
         parts.requests.socket = types.SimpleNamespace(
             EVENTS=0, events=0, closed=False, real=parts.requests.socket
         )
-        rest = set(proxys)
+        rest = set(proxy_descriptors)
         for loop in parts.helper_loops:
             rest.difference_update(loop_descriptors(loop))
             for part in (loop._ssock, loop._csock, loop._selector):
@@ -305,8 +308,18 @@ class JupyterChild:
 
 
 def pin_cell_folder() -> None:
-    """The debugger in the proxy and the compiler in each child kernel must agree on it, and it holds the pid."""
+    """Fix the folder of the cells' files. Its name holds the pid, and the proxy's debugger must agree on it."""
     if compiler := sys.modules.get("ipykernel.compiler"):
         folder = compiler.get_tmp_directory()
         for module in filter(None, (compiler, sys.modules.get("ipykernel.debugger"))):
             vars(module)["get_tmp_directory"] = lambda: folder
+
+
+def self_test() -> None:
+    parts, sent = KernelParts.of(current_shell().kernel), list[Any]()
+    parts.loop._write_to_self()
+    if not all(stream._is_master_process() for stream in parts.streams.values()):
+        raise UnsupportedVersionError.of("ipykernel", "its streams belong to another process")
+    parts.kernel.session.send(_Socket("iopub", sent.append), "status", {})
+    if len(sent) != 1:
+        raise UnsupportedVersionError.of("ipykernel", "its session does not send by `send_multipart`")

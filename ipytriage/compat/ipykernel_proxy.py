@@ -2,6 +2,7 @@
 
 Its main thread never returns from the handover, and passes whole messages between the sockets and the child
 kernel. Its other threads go on as before: the heartbeat, iopub, and the control channel with the debugger.
+`KernelParts.of` has checked the parts.
 """
 
 from __future__ import annotations
@@ -20,9 +21,12 @@ import zmq
 
 from ..common.logs import suppress
 from ..common.protocol import Delivery, Frames, Hello, MarkQueue, Restarted
+from .checks import UnsupportedVersionError
 from .ipykernel_parts import KernelParts
+from .ipython_shell import current_shell
 
 _DELIMITER = b"<IDS|MSG>"
+_HEADER, _PARENT, _CONTENT = 2, 3, 5  # The places of a message's parts, counted from the delimiter.
 _ANSWERED_HERE = frozenset(
     {"interrupt_request", "kernel_info_request", "usage_request", "connect_request", "debug_request"}
     | {"create_subshell_request", "delete_subshell_request", "list_subshell_request"}
@@ -40,7 +44,7 @@ class _Request:
 
 
 class JupyterFrontEnd:
-    """It keeps each request until the child kernel has dealt with it, so that a successor gets the rest."""
+    """Relays Jupyter's messages. It keeps each request until that ends, so that a new child kernel gets the rest."""
 
     interrupts_all = False  # Jupyter's interrupt reaches only the proxy's process group.
 
@@ -80,7 +84,7 @@ class JupyterFrontEnd:
         type(stream).write(stream, text)  # IPython may have wrapped it, to keep a copy of all output.
 
     def echo(self, name: str, data: bytes) -> None:
-        """ipykernel repeats what C code prints in the server's log."""
+        """Repeat what C code prints in the server's log, as ipykernel does."""
         if name in self._parts.logs:
             with suppress(OSError):
                 os.write(self._parts.logs[name], data)
@@ -106,8 +110,8 @@ class JupyterFrontEnd:
         elif isinstance(message, Frames):
             self._forward(message)
 
-    def greet(self, hello: Hello, taken_care_of: Collection[str]) -> None:
-        """Send a new child kernel what is not dealt with. It ends the requests that are `taken_care_of` itself."""
+    def resend(self, hello: Hello, taken_care_of: Collection[str]) -> None:
+        """After a takeover, send again what has not started. The standby ends the `taken_care_of` requests itself."""
         with self._lock:
             self._pid = hello.pid
             for name, request in list(self._requests.items()):
@@ -118,7 +122,7 @@ class JupyterFrontEnd:
                     self._fail(request, "The kernel died meanwhile, and its standby took over.")
 
     def start_over(self, restarted: Restarted) -> str | None:
-        """Send a child kernel that has had no request what is not dealt with. Returns the id of a replayed cell."""
+        """After a restart, send again the requests that have not ended. Return the id of a replayed cell."""
         with self._lock:
             self._pid, self._replayed = restarted.pid, None
             for name, request in list(self._requests.items()):
@@ -136,7 +140,7 @@ class JupyterFrontEnd:
         return self._replayed
 
     def close(self) -> None:
-        """Closing the sockets waits until what is queued on them has gone."""
+        """Send all that is queued, and close the sockets."""
         self.flush()
         if self._parts.subshells:  # Replies pass through another thread, which has to send them first.
             self._wait_for(
@@ -163,7 +167,7 @@ class JupyterFrontEnd:
                 self.comms.add(frames[0].removeprefix(b"comm-").decode(errors="replace"))
             self._kernel.iopub_thread.send_multipart(frames)
         elif message.channel == "control":
-            self._requests.pop(self._part(frames, 3).get("msg_id", ""), None)
+            self._requests.pop(self._part(frames, _PARENT).get("msg_id", ""), None)
             stream = self._kernel.control_stream
             stream.io_loop.add_callback(stream.send_multipart, frames)
         else:
@@ -172,24 +176,28 @@ class JupyterFrontEnd:
             sockets[message.channel].send_multipart(frames)
 
     def _is_repeated(self, message: Frames) -> bool:
-        """A standby meets the requests that were waiting when it was taken, and those may have ended since."""
+        """Whether a status or a reply is for a request that has ended. A standby's queue may still hold one."""
         is_status = message.channel == "iopub" and message.frames[0].endswith(b".status")
         if not is_status and message.channel != "shell":
             return False
-        return self._part(message.frames, 3).get("msg_id") in self.finished
+        return self._part(message.frames, _PARENT).get("msg_id") in self.finished
 
     def _starts_replay(self, message: Frames) -> bool:
-        """The front end saw that cell start in the old process."""
+        """Whether the message announces the start of a replayed cell, which the front end has seen already."""
         topic = message.frames[0] if self._replayed and message.channel == "iopub" else b""
         is_busy = (
-            topic.endswith(b".status") and self._part(message.frames, 5).get("execution_state") == "busy"
+            topic.endswith(b".status")
+            and self._part(message.frames, _CONTENT).get("execution_state") == "busy"
         )
         is_start = is_busy or topic.endswith(b".execute_input")
-        return is_start and self._part(message.frames, 3).get("msg_id") == self._replayed
+        return is_start and self._part(message.frames, _PARENT).get("msg_id") == self._replayed
 
     def _note_status(self, frames: list[bytes]) -> None:
         self.flush()
-        header, busy = self._part(frames, 3), self._part(frames, 5).get("execution_state") == "busy"
+        header, busy = (
+            self._part(frames, _PARENT),
+            self._part(frames, _CONTENT).get("execution_state") == "busy",
+        )
         if busy:
             self._current = self._streams_parent = header
             self._kernel.shell.set_parent({"header": header})
@@ -200,7 +208,7 @@ class JupyterFrontEnd:
         with self._lock:
             if (request := self._requests.get(header.get("msg_id", ""))) and busy:
                 request.started = True
-                # What came earlier on its subshell has been dealt with, even where no status said so.
+                # Earlier requests on the same subshell have ended, even those that sent no status.
                 for name, other in list(
                     itertools.takewhile(lambda pair: pair[1] is not request, self._requests.items())
                 ):
@@ -214,12 +222,12 @@ class JupyterFrontEnd:
 
     def _is_error(self, frames: list[bytes]) -> bool:
         return (
-            self._part(frames, 2).get("msg_type") == "execute_reply"
-            and self._part(frames, 5).get("status") == "error"
+            self._part(frames, _HEADER).get("msg_type") == "execute_reply"
+            and self._part(frames, _CONTENT).get("status") == "error"
         )
 
     def _part(self, frames: list[bytes], place: int) -> dict[str, Any]:
-        """From 2: the header, the parent's header, the metadata and the content. The child kernel checks them."""
+        """Decode one part of a message, or return {} if it is malformed. The child kernel checks the signature."""
         with suppress(ValueError, IndexError):
             if isinstance(
                 part := self._kernel.session.unpack(frames[frames.index(_DELIMITER) + place]), dict
@@ -231,7 +239,7 @@ class JupyterFrontEnd:
         for channel, socket in self._sockets.items():
             while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
                 frames = socket.recv_multipart()
-                header = self._part(frames, 2) if channel == "shell" else {}
+                header = self._part(frames, _HEADER) if channel == "shell" else {}
                 self._deliver(channel, frames, header.get("subshell_id"), header)
 
     def _deliver(self, channel: str, body: Any, subshell: str | None = None, header: Any = None) -> None:
@@ -242,7 +250,7 @@ class JupyterFrontEnd:
             self._send(delivery)
 
     def _fail(self, request: _Request, why: str) -> None:
-        """Nobody is left to finish it."""
+        """End a request that no process is left to finish."""
         frames, parent = request.delivery.body, {"header": request.header}
         error = {"ename": "CellCrashed", "evalue": why, "traceback": []}
         kind = str(request.header.get("msg_type")).replace("_request", "_reply")
@@ -252,15 +260,19 @@ class JupyterFrontEnd:
         self._kernel._publish_status("idle", "shell", parent)
 
     def _note_earlier_requests(self) -> None:
-        """ipykernel had taken these before the handover. Only a restart has to send them again."""
-        held = {str(self._part(frames, 2).get("msg_id")): frames for frames in self._parts.held_requests()}
+        """Record the requests that ipykernel received before the handover. Only a restart has to send them again."""
+        held = {
+            str(self._part(frames, _HEADER).get("msg_id")): frames for frames in self._parts.held_requests()
+        }
         current = self._current.get("msg_id")
         for name in itertools.dropwhile(lambda name: current not in (None, name), held):
             delivery = Delivery(self._pid, 0, "shell", held[name])
-            self._requests[name] = _Request(delivery, self._part(held[name], 2), started=name == current)
+            self._requests[name] = _Request(
+                delivery, self._part(held[name], _HEADER), started=name == current
+            )
 
     def _take_subshell_requests(self) -> None:
-        """ipykernel still makes, lists and checks subshells. Their requests all come to the main thread."""
+        """Route every subshell's requests to the main thread. ipykernel still makes and lists the subshells."""
         if manager := self._parts.subshells:
             route, delete = manager.get_shell_channel_to_subshell_socket, manager._delete_subshell
 
@@ -272,10 +284,8 @@ class JupyterFrontEnd:
                 delete(subshell)
                 self._deliver("delete", None, subshell)
 
-            manager.get_shell_channel_to_subshell_socket, manager._delete_subshell = (
-                to_main_thread,
-                delete_both,
-            )
+            manager.get_shell_channel_to_subshell_socket = to_main_thread
+            manager._delete_subshell = delete_both
             self._kernel.comm_manager.get_comm = lambda _: None
 
     def _take_control_requests(self) -> None:
@@ -300,3 +310,14 @@ class JupyterFrontEnd:
         handlers.update(dict.fromkeys(handlers.keys() - _ANSWERED_HERE, pass_on))
         if debugger:
             handlers["debug_request"] = debug
+
+
+def self_test() -> None:
+    parts = KernelParts.of(current_shell().kernel)
+    frames = parts.kernel.session.serialize(parts.kernel.session.msg("status", {"key": "value"}))
+    if parts.kernel.session.unpack(frames[frames.index(_DELIMITER) + _CONTENT]) != {"key": "value"}:
+        raise UnsupportedVersionError.of("ipykernel", "the parts of its messages are in another order")
+    if "debug_request" not in parts.kernel.control_handlers:
+        raise UnsupportedVersionError.of("ipykernel", "it has no handler for `debug_request`")
+    if parts.subshells:
+        parts.subshells.get_shell_channel_to_subshell_socket(None)

@@ -1,4 +1,4 @@
-"""ipykernel's handlers for the shell channel: run code around each, and end a request whose handler has died."""
+"""Runs code around each of ipykernel's shell handlers, and ends a request whose handler has died."""
 
 from __future__ import annotations
 
@@ -11,17 +11,15 @@ from typing import Any
 
 from ..common.logs import suppress
 from ..common.protocol import Request
-from ..common.threads import in_main_thread
+from ..common.signal_handlers import ignore, in_main_thread
+from .checks import UnsupportedVersionError
 from .ipykernel_parts import KernelParts
+from .ipython_shell import current_shell
 
-# These run the user's code. The others, such as a request for history, need no standby.
+# These requests run the user's code. The others, such as a request for history, need no standby.
 KINDS = ("execute_request", "complete_request", "inspect_request", "comm_open", "comm_msg", "comm_close")
-# It is given a request's message and idents, and yields whether the request is still to be handled.
+# Such a function takes a request's message and idents, and yields whether the request is still to be handled.
 Around = Callable[[dict[str, Any], list[bytes]], contextlib.AbstractContextManager[bool]]
-
-
-def _drop_stop(number: int, frame: object) -> None:
-    """Unlike SIG_IGN, this handler is not passed on to a program that is started meanwhile."""
 
 
 class Requests:
@@ -30,19 +28,19 @@ class Requests:
 
     @contextlib.contextmanager
     def wrapped(self, around: Around) -> Iterator[None]:
-        """Stop raises only inside a request's own handler, and never in `around`.
+        """Run `around` around each request. Stop raises only inside the request's own handler, never in `around`.
 
         ipykernel lets Stop raise from its `pre_handler_hook` to its `post_handler_hook`, but catches it only
         in the handler between them, and exits if it lands outside. So the first hook is put off until then.
         """
         kernel, handlers = self._kernel, self._kernel.shell_handlers
         originals, allow_stop = dict(handlers), kernel.pre_handler_hook
-        put_off: list[Any] = []  # It holds SIGINT's handler for idle time, until the request takes it.
+        put_off: list[Any] = []  # This holds SIGINT's idle-time handler, until the request takes it.
 
         def put_off_stop() -> None:
             kind = self.current().kind
             if in_main_thread() and kind in ours and handlers.get(kind) is ours[kind]:
-                kernel.saved_sigint_handler = signal.signal(signal.SIGINT, _drop_stop)
+                kernel.saved_sigint_handler = signal.signal(signal.SIGINT, ignore)
                 put_off[:] = [kernel.saved_sigint_handler]
             else:
                 allow_stop()
@@ -62,10 +60,10 @@ class Requests:
                             await work
                     finally:
                         if is_put_off:
-                            signal.signal(signal.SIGINT, _drop_stop)
+                            signal.signal(signal.SIGINT, ignore)
                 finally:
                     if is_put_off:  # A Stop may have cut the first attempt short.
-                        signal.signal(signal.SIGINT, _drop_stop)
+                        signal.signal(signal.SIGINT, ignore)
                         kernel.saved_sigint_handler = idle_handler
 
         ours = {kind: functools.partial(handle, kind) for kind in originals}
@@ -93,18 +91,18 @@ class Requests:
         return bool(getattr(self._kernel, "_aborting", False))
 
     def keep_aborting(self) -> None:
-        """In a standby. The mark that would end it may have gone to the process that died."""
+        """In a standby, ask for a new mark at which aborting stops. The dead process may have had the old one."""
         if self.is_aborting:
             self._kernel._abort_queues()
 
     def call_later(self, delay: float, function: Callable[[], object]) -> None:
-        """From any thread. The function runs in the main one."""
+        """Run a function in the main thread after a delay. Any thread may call this."""
         loop = self._parts.loop
         with suppress(RuntimeError):  # The kernel is shutting down.
             loop.call_soon_threadsafe(loop.call_later, delay, function)
 
     def current(self) -> Request:
-        """The request under which output appears now."""
+        """Return the request under which output appears now."""
         header = self._kernel.get_parent("shell").get("header", {})
         return Request(header.get("msg_type", ""), header)
 
@@ -129,3 +127,10 @@ class Requests:
         if request.aborts:
             kernel._abort_queues(request.header.get("subshell_id"))
         kernel._publish_status("idle", "shell", parent)
+
+
+def self_test() -> None:
+    requests = Requests(KernelParts.of(current_shell().kernel))
+    with requests.wrapped(lambda *_: contextlib.nullcontext(True)):
+        if requests.current().kind != "execute_request" or requests.is_aborting:
+            raise UnsupportedVersionError.of("ipykernel", "the request that it is handling cannot be found")

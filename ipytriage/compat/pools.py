@@ -1,4 +1,4 @@
-"""Process pools and programs, in a copy of the process that started them. They are not the copy's children."""
+"""Process pools and subprocesses, as a copy of their parent process finds them. They are not the copy's children."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..common.logs import suppress
 from ..common.processes.procfs import ProcTable
+from .checks import UnsupportedVersionError, private, require
 
 _LOKY = ("loky", "joblib.externals.loky")
 _EXECUTORS = ("concurrent.futures.process", *(f"{package}.process_executor" for package in _LOKY))
@@ -22,7 +23,10 @@ _TRACKERS = (
     "multiprocessing.resource_tracker",
     *(f"{package}.backend.resource_tracker" for package in _LOKY),
 )
-_REPLACED: list[object] = []  # They are kept alive, since their finalisers would stop the old workers.
+# Replaced executors are kept alive here, since their finalisers would stop the old workers.
+_REPLACED: list[object] = []
+_POOL_PARTS = ("_worker_handler", "_task_handler", "_result_handler", "_state", "_cache", "_check_running")
+_MANAGER_PARTS = ("processes", "executor_reference", "pending_work_items", "thread_wakeup")
 
 
 class LostError(RuntimeError):
@@ -31,7 +35,7 @@ class LostError(RuntimeError):
 
 @dataclass(frozen=True)
 class Pools:
-    """Those that are running, as found just before a snapshot."""
+    """The worker processes, pools and executors that are running just before a snapshot."""
 
     children: tuple[Any, ...] = ()
     pools: tuple[Any, ...] = ()
@@ -39,6 +43,7 @@ class Pools:
 
     @classmethod
     def find(cls) -> Pools:
+        """Find them, and check their private parts now, since a standby that has taken over cannot refuse."""
         children = tuple(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
         if not children:
             return cls()
@@ -47,11 +52,16 @@ class Pools:
         managers = (
             t for name in _EXECUTORS for t in list(getattr(sys.modules.get(name), "_threads_wakeups", ()))
         )
-        return cls(
+        found = cls(
             children,
             tuple(pool for pool in pools if not _is_instance(pool, "multiprocessing.pool", "ThreadPool")),
             tuple(thread for thread in managers if thread.is_alive()),
         )
+        for pool in found.pools:
+            require("Python", pool, *_POOL_PARTS)
+        for manager in found.managers:
+            require("joblib" if "loky" in type(manager).__module__ else "Python", manager, *_MANAGER_PARTS)
+        return found
 
     @property
     def workers(self) -> frozenset[int]:
@@ -61,12 +71,12 @@ class Pools:
 
     @property
     def threads(self) -> frozenset[int]:
-        """Those that talk to the workers. They would take silence for a death, and start or kill processes."""
+        """The threads that talk to the workers. If revived, they would take silence for a death and act on it."""
         handlers = (t for p in self.pools for t in (p._worker_handler, p._task_handler, p._result_handler))
         return frozenset(thread.native_id for thread in (*handlers, *self.managers))
 
     def lose(self, why: str) -> tuple[list[object], list[object]]:
-        """Make every use raise instead of waiting. Returns the objects that do so, and those that restart."""
+        """Make every use raise instead of waiting. Return the objects that now raise, and those that restart."""
         lost: list[object] = []
         restarted: list[object] = []
         for child in self.children:
@@ -85,7 +95,7 @@ class Pools:
 
 
 def lose_process(process: Any, why: str) -> None:
-    """Waiting for a process that is no child would give the status 0. It can still be ended."""
+    """Make waiting for the process raise, since it would seem to exit with 0. It can still be ended."""
     entry = ProcTable().entry(process.pid)
 
     def send_signal(number: int) -> None:
@@ -109,8 +119,23 @@ def running_programs(objects: Iterable[object]) -> Iterator[Any]:
                 yield found
 
 
+def abandoned_programs() -> list[subprocess.Popen[bytes]]:
+    """Return the programs whose Popen object was dropped while they ran."""
+    return list(getattr(subprocess, "_active", None) or ())
+
+
+def run_finalizers() -> None:
+    """Unlink the named semaphores and stop the pools, as a normal exit would."""
+    private("Python", importlib.import_module("multiprocessing.util"), "_run_finalizers")(0)
+
+
+def set_temporary_folder(make_folder: Callable[[], str]) -> None:
+    """Make multiprocessing keep its sockets and files in the folder that this function returns."""
+    vars(importlib.import_module("multiprocessing.util"))["get_temp_dir"] = make_folder
+
+
 def forget_reused_pools() -> None:
-    """Libraries keep some helper processes for reuse. After this they start new ones."""
+    """Make libraries forget the helper processes that they keep for reuse, so that they start new ones."""
     if forkserver := sys.modules.get("multiprocessing.forkserver"):
         server = forkserver._forkserver
         server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
@@ -136,7 +161,7 @@ def stop_reused_pools() -> None:
 
 
 def tracker_descriptors() -> list[int]:
-    """The pipes on which shared memory is registered. Closing one would have it all unlinked."""
+    """Return the pipes to the resource trackers. If one were closed, its tracker would unlink all shared memory."""
     return list(trackers().values())
 
 
@@ -146,14 +171,14 @@ def trackers() -> dict[str, int]:
 
 
 def adopt_trackers(inherited: dict[str, int]) -> None:
-    """In a new interpreter, as multiprocessing does in one that it has spawned."""
+    """Give a new interpreter these resource trackers, as multiprocessing does for one that it has spawned."""
     for name, descriptor in inherited.items():
         with suppress(ImportError):
             importlib.import_module(name)._resource_tracker._fd = descriptor
 
 
 def adopt_finalizers(old_pid: int) -> None:
-    """multiprocessing cleans up only in the process that made a thing, and this process has its place now."""
+    """Adopt the old process's finalisers. multiprocessing runs one only in the process that registered it."""
     for finalizer in _finalizers():
         if finalizer._pid == old_pid:
             finalizer._pid = os.getpid()
@@ -182,7 +207,7 @@ def _lose_pool(pool: Any, why: str) -> None:
         if hasattr(job, "_event"):
             job._success, job._value = False, error
             job._event.set()
-        else:  # The iterator of an `imap`.
+        else:  # This job is the iterator of an `imap`.
             with job._cond:
                 job._items.append((False, error))
                 job._length = job._index
@@ -199,7 +224,7 @@ def _fail_pending_work(thread: Any, why: str) -> None:
 
 
 def _replace_executor(executor: Any, why: str) -> bool:
-    """Returns whether it goes on working, with new processes."""
+    """Disconnect an executor from its workers, and return whether it goes on working with new ones."""
     vars(executor)["shutdown"] = lambda *_, **__: None
     if (settings := _reuse_settings(executor)) is None:
         vars(executor)["submit"] = functools.partial(_refuse, f"This executor {why}")
@@ -210,7 +235,7 @@ def _replace_executor(executor: Any, why: str) -> bool:
 
 
 def _reuse_settings(executor: Any) -> dict[str, Any] | None:
-    """Those of the executor that loky keeps for reuse. Its users expect it to be replaced at any time."""
+    """Return the executor's settings if loky keeps it for reuse. Its users then expect it to be replaced."""
     for package in _LOKY:
         held = getattr(sys.modules.get(f"{package}.reusable_executor"), "__dict__", {})
         if own := held.get("_executor_storage"):
@@ -218,3 +243,21 @@ def _reuse_settings(executor: Any) -> dict[str, Any] | None:
         if held.get("_executor") is executor:
             return dict(held["_executor_kwargs"])
     return None
+
+
+def self_test() -> None:
+    import multiprocessing.forkserver
+    from concurrent.futures import ProcessPoolExecutor
+
+    require("Python", multiprocessing, "util._run_finalizers", "util.get_temp_dir")
+    require("Python", multiprocessing, "forkserver._forkserver._forkserver_pid")
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(1) as pool, ProcessPoolExecutor(1, context) as executor:
+        executor.submit(int).result()
+        require("Python", pool, "_terminate.cancel")
+        require("Python", pool.apply_async(int), "_event")
+        require("Python", pool.imap(int, ()), "_cond", "_items", "_length", "_index")
+        found = Pools.find()
+        adopt_finalizers(os.getpid())
+        if pool not in found.pools or len(found.workers) < 2 or len(found.threads) < 4 or not trackers():
+            raise UnsupportedVersionError.of("Python", "its process pools cannot be found")

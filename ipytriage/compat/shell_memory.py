@@ -1,4 +1,4 @@
-"""What an IPython shell remembers of its session, taken from one shell and given to another."""
+"""Copies what an IPython shell remembers of its session, such as its history, to another shell."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.logs import suppress
+from .checks import UnsupportedVersionError, private, require
+from .ipython_shell import current_shell, plain_traits
 
 _LAST_INPUTS = ("_i00", "_i", "_ii", "_iii")
 _LAST_RESULTS = ("_", "__", "___")
@@ -20,14 +22,14 @@ _RELOAD_MAGIC = re.compile(r"run_line_magic\('(autoreload|aimport)', '([^'\\]+)'
 @dataclass(frozen=True)
 class RunningCell:
     raw: str
-    source: str  # With its magics made calls.
+    source: str  # The text, with its magics turned into calls.
     file: str
     number: int
     is_stored: bool  # Whether it is in the history.
 
     @classmethod
     def of(cls, shell: Any) -> RunningCell | None:
-        """The outermost one on this thread's stack."""
+        """Return the outermost cell on this thread's stack."""
         for frame in reversed(list(frames_of(shell, "run_cell_async"))):
             if "cell_name" in (known := frame.f_locals):
                 number = known["result"].execution_count or shell.execution_count
@@ -46,7 +48,7 @@ class RunningCell:
 
 
 def frames_of(shell: Any, method: str) -> Iterator[types.FrameType]:
-    """The calls of one of the shell's methods on this thread's stack, innermost first."""
+    """Yield the calls of one of the shell's methods that are on this thread's stack, innermost first."""
     frame: types.FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == method and frame.f_locals.get("self") is shell:
@@ -56,7 +58,7 @@ def frames_of(shell: Any, method: str) -> Iterator[types.FrameType]:
 
 @dataclass(frozen=True)
 class ShellMemory:
-    """The part that is plain data. The results of cells travel with the variables, as `results` gives them."""
+    """The part of a session that is plain data. The cells' results travel with the variables; see `results`."""
 
     session: int
     parsed: list[str]
@@ -66,7 +68,7 @@ class ShellMemory:
     sources: dict[str, Any]  # linecache's entries for the cells.
     extensions: list[str]
     traits: dict[str, dict[str, Any]]  # What `%config` sets, by the class's name.
-    gui: str | None  # As `%gui` takes it.
+    gui: str | None  # The event loop's name, as `%gui` takes it.
 
     @classmethod
     def of(cls, shell: Any) -> ShellMemory:
@@ -79,10 +81,10 @@ class ShellMemory:
             list(history.input_hist_parsed),
             list(history.input_hist_raw),
             list(history.dir_hist),
-            [getattr(history, name) for name in _LAST_INPUTS],
+            [private("IPython", history, name) for name in _LAST_INPUTS],
             {file: entry for file, entry in cached if len(entry) == 4 and entry[1] is None} | cells,
             [name for name in sys.modules.copy() if name in loaded],
-            {type(owner).__name__: _plain_traits(owner) for owner in shell.configurables},
+            {type(owner).__name__: _configured_traits(owner) for owner in shell.configurables},
             getattr(shell, "active_eventloop", None),
         )
 
@@ -97,7 +99,7 @@ class ShellMemory:
         getattr(linecache, "_ipython_cache", {}).update(self.sources)
 
     def give_traits(self, shell: Any) -> None:
-        """Only to the magics and to the completer. The rest describe the process, or have been set already."""
+        """Configure the magics and the completer. The other traits describe the process, or have been set already."""
         for owner in (*shell.magics_manager.registry.values(), shell.Completer):
             for name, value in self.traits.get(type(owner).__name__, {}).items():
                 if getattr(owner, name, value) != value:
@@ -112,7 +114,7 @@ class ShellMemory:
 
 
 def own_containers(shell: Any) -> dict[str, object]:
-    """Variables lead to these, and each shell keeps its own."""
+    """Return the containers that variables refer to, and of which each shell keeps its own."""
     history = shell.history_manager
     return {"In": history.input_hist_parsed, "Out": history.output_hist, "folders": history.dir_hist}
 
@@ -131,12 +133,16 @@ def give_results(shell: Any, given: list[Any]) -> None:
         setattr(shell.displayhook, name, value)
 
 
-def _plain_traits(owner: Any) -> dict[str, Any]:
-    def is_plain(value: Any) -> bool:
-        if type(value) in (list, tuple, dict):
-            return all(map(is_plain, value.items() if type(value) is dict else value))
-        return value is None or type(value) in (bool, int, float, str)
-
+def _configured_traits(owner: Any) -> dict[str, Any]:
+    """Only the traits that have a value are read, since reading another would compute its default."""
     values = vars(owner).get("_trait_values", {})
-    names = owner.trait_names(config=True) if values else ()
-    return {name: values[name] for name in names if name in values and is_plain(values[name])}
+    return plain_traits(owner, values.keys() & owner.trait_names(config=True)) if values else {}
+
+
+def self_test() -> None:
+    shell = current_shell()
+    require("IPython", shell, "_trait_values")
+    results(shell)
+    cell = RunningCell.of(shell)
+    if cell is None or cell.file not in ShellMemory.of(shell).sources:
+        raise UnsupportedVersionError.of("IPython", "the running cell cannot be found")

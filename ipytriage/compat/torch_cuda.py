@@ -1,4 +1,4 @@
-"""Reads a GPU's memory by address, through torch. Nothing here imports torch, or gives a device a context."""
+"""Reads a GPU's memory by address, through torch. No function here imports torch or creates a CUDA context."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..common.logs import suppress
+from .checks import UnsupportedVersionError, private
 
-PIECE = 4 * 2**20  # The most that one checksum covers.
+PIECE = 4 * 2**20  # One checksum covers at most this many bytes.
 SEGMENT_ALIGNMENT = 2 * 2**20  # torch asks the driver for multiples of this, and gets them so aligned.
 _WORD = 4
 
@@ -23,7 +24,7 @@ _WORD = 4
 class Span(NamedTuple):
     address: int
     size: int
-    device: int | None  # None for pinned host memory.
+    device: int | None  # This is None for pinned host memory.
 
     @property
     def end(self) -> int:
@@ -31,13 +32,13 @@ class Span(NamedTuple):
 
 
 def initialised() -> Any:
-    """The module `torch`, if this process has initialised CUDA through it. A fork of such a process has not."""
+    """Return the module `torch` if this process has initialised CUDA through it. A fork of such a process has not."""
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
     return sys.modules["torch"] if is_initialized and is_initialized() else None
 
 
 def used_devices() -> list[int]:
-    """Those that have a context. Almost any call on another one would create it, at hundreds of megabytes."""
+    """Return the devices that have a context. Almost any call on another would create one, which is costly."""
     if not (torch := initialised()):
         return []
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", torch.cuda.memory_reserved)
@@ -45,7 +46,7 @@ def used_devices() -> list[int]:
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, which waiting for the device would ruin."""
+    """Whether a CUDA graph is being captured. Synchronising with the device would invalidate the capture."""
     try:
         return bool(used_devices() and initialised().cuda.is_current_stream_capturing())
     except RuntimeError:  # The context is dead.
@@ -59,22 +60,22 @@ def synchronise() -> None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """No mode of the user's takes part, and no garbage is collected, which would free listed blocks."""
-    torch = initialised()
+    """Turn off the user's torch function modes, and the garbage collector, which would free listed blocks."""
+    torch = sys.modules["torch"]
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(private("torch", torch, "_C.DisableTorchFunction")())
         for device in used_devices()[:1]:
             stack.enter_context(torch.cuda.device(device))
         yield
 
 
 def live_blocks() -> list[Span]:
-    """What torch's allocator has handed out and not got back, in the order of their addresses."""
+    """Return the blocks that torch's allocator has handed out and not got back, in the order of their addresses."""
     snapshot = initialised().cuda.memory_snapshot
     options = {"include_traces": False} if "include_traces" in inspect.signature(snapshot).parameters else {}
     try:
@@ -107,12 +108,12 @@ def is_pinned(address: int) -> bool:
 
 
 def read(span: Span, target: memoryview) -> None:
-    torch = initialised()
+    torch = sys.modules["torch"]
     torch.frombuffer(target, dtype=torch.uint8).copy_(_bytes_at(span))
 
 
 def checksums(pieces: Sequence[Span]) -> list[int]:
-    """For pieces of one device's memory, computed on that device. It raises RuntimeError if that has no room.
+    """Compute the pieces' checksums on their device. This raises RuntimeError if the device has no room.
 
     Each is the sum of the piece's 32-bit words, each times a random 64-bit weight. Any one change, be it a
     swap or a change of signs, leaves that the same with a chance of at most one in 2**33.
@@ -147,8 +148,20 @@ def _weights() -> bytearray:
 
 
 def _bytes_at(span: Span) -> Any:
-    """A tensor that looks at the memory, and does not own it."""
-    torch = initialised()
+    """Return a tensor that views the memory without owning it."""
+    torch = sys.modules["torch"]
     device = torch.device("cpu") if span.device is None else torch.device("cuda", span.device)
-    storage = torch._C._construct_storage_from_data_pointer(span.address, device, span.size)
+    storage = private("torch", torch, "_C._construct_storage_from_data_pointer")(
+        span.address, device, span.size
+    )
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, [span.size], [1])
+
+
+def self_test() -> None:
+    import torch
+
+    source, target = torch.tensor([1, 2, 3], dtype=torch.uint8), memoryview(bytearray(3))
+    with undisturbed():
+        read(Span(source.data_ptr(), 3, None), target)
+    if target.tolist() != [1, 2, 3]:
+        raise UnsupportedVersionError.of("torch", "its memory cannot be read by address")

@@ -1,4 +1,4 @@
-"""Stop, as the kernel sees it while a child runs."""
+"""Receives Stop in the kernel while a child runs."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ..common.logs import suppress
-from ..common.threads import in_main_thread
+from ..common.signal_handlers import drain, in_main_thread
 
 
 class Interrupts:
@@ -33,16 +33,15 @@ class Interrupts:
         os.close(self._write)
 
     def fileno(self) -> int:
-        """Readable after an interrupt, until `clear`."""
+        """Return a descriptor that is readable from an interrupt until `clear`."""
         return self._read
 
     def clear(self) -> None:
-        with suppress(BlockingIOError):
-            os.read(self._read, 4096)
+        drain(self._read)
 
     @contextlib.contextmanager
     def raising(self) -> Iterator[None]:
-        """For a wait that is safe to abandon: an interrupt is counted, and raised too."""
+        """Raise each interrupt as well as counting it. This is for work that is safe to abandon."""
         self._raising = True
         try:
             yield

@@ -1,8 +1,8 @@
-"""Run one cell in a child, from the kernel's side."""
+"""The kernel's side of one attempt at a cell in a child. It gathers the facts, and the runner decides on them."""
 
 import ast
 import contextlib
-import dataclasses
+import importlib
 import os
 import secrets
 import shutil
@@ -10,42 +10,58 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from ..common.logs import log, suppress
+from ..errors import IsolationError
 from ..monitor import Monitor, Watch
 from ..monitor.stacks.cell_lines import as_comments, source_below
 from ..options import IsolatedCell
-from ..outcome import OutcomeFacts, decide
 from ..report import Latest, Notice, Report
-from ..state import KernelSide, StateError, depart
-from . import commit
-from .child import serve_copy
+from ..state import KernelSide, PackedMessage, Returned, StateError, depart
 from .child.checkpoints import LOCAL
+from .child.main import serve_copy
 from .interrupts import Interrupts
-from .launch import Child, ChildDescriptors, Choice, Spares, foreign_thread
-from .messages import Job, MagicCall, Position
-from .registrations import registrations
+from .launch.process import Child, ChildDescriptors, foreign_thread
+from .launch.spare import Spares
+from .messages import Ended, Job, MagicCall, Position
 from .relay import Relay
-from .reraise import stand_in
-from .room import IsolationError, room_for_descriptors
-from .scope import scope_of
-from .settings import ShellSettings
+from .room import room_for_descriptors
+from .scope import as_notices, register, registrations, scope_of
+from .settings import INLINE_BACKEND, ShellSettings, plots_inline
 from .streams import Streams
 from .supervisor import ChildResult, ProgressDisplay, Supervisor
+from .tracebacks import stand_in
 from .variables import describe_variables
 
-# It runs a function in a throwaway copy of the kernel, which keeps these descriptors and is told what it lacks.
-Copier = Callable[[Collection[int], Callable[[tuple[Notice, ...]], None]], Child]
+_NATIVE_STATE = (
+    "The cell ran in a fresh interpreter, where a native library starts afresh. If an earlier cell set it "
+    "up or got a pointer from it, that may be the cause: do so in this cell too."
+)
+# Such a function takes descriptors to keep, and a function to run in a throwaway copy of the kernel. The latter
+# is given the notices of what the copy lacks.
+MakeCopy = Callable[[Collection[int], Callable[[tuple[Notice, ...]], None]], Child]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The back end that the runner has chosen for a cell."""
+
+    backend: Literal["fork", "fresh"]
+    reason: str
+    ignored_hazard: str | None = None  # Why the fork that the user asked for may misbehave.
 
 
 @dataclass(frozen=True)
 class Resume:
-    """Where a retry goes on."""
+    """Where a replayed retry goes on. With no position, that is the cell's start."""
 
-    position: Position
-    locals: Mapping[str, Any]
+    position: Position | None = None
+    extras: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # The locals of the functions around it, and more.
 
 
 @dataclass(frozen=True)
@@ -53,45 +69,61 @@ class RunRequest:
     cell: IsolatedCell
     observer: ProgressDisplay | None = None
     muted: bool = False  # Show none of the cell's output.
-    resume: Resume | None = None
-    keeper: int | None = None  # For whom a post-mortem copy is kept, if one is wanted.
-    probe: Callable[[Any], None] | None = None  # The child calls it with its shell. It is pickled.
-    retries_left: bool = False  # A worker's death then rolls back too, so that the retry starts clean.
+    resume: Resume = field(default_factory=Resume)
+    keeper: int | None = None  # The kernel's first pid, if a post-mortem copy is to be kept for it.
+    probe: Callable[[Any], None] | None = None  # It is pickled, and the child calls it with its shell.
 
 
 @dataclass(frozen=True)
 class Run:
+    """What came of running a cell, on either back end."""
+
     report: Report
     died: bool = False
-    exception: BaseException | None = None  # The cell's own. Its traceback has been shown.
-    show_held: Callable[[], object] | None = None  # Shows a traceback that was to follow the report.
-    show_again: Callable[[], None] | None = None  # For `%tb`, where the exception has lost its traceback.
-    file: str | None = None  # Of the cell's own frames.
+    exception: BaseException | None = None  # The cell's own exception, whose traceback has been shown.
+    show_held: Callable[[], object] | None = None  # This shows a traceback that waits for the report.
+    # `%tb` calls this, since the exception has lost its traceback.
+    show_again: Callable[[], None] | None = None
+    file: str | None = None  # The file name in the cell's own frames.
     in_place: bool = False
-    magics: tuple[MagicCall, ...] = ()  # For `commit.repeat_magics`.
+    magics: tuple[MagicCall, ...] = ()  # The calls that the kernel is to repeat.
     checkpoints: int = 0
-    resume: Resume | None = None
+    resume: Resume = field(default_factory=Resume)
     names: frozenset[str] = frozenset()  # The variables that the cell could reach.
     interrupted: bool = False  # The user pressed Stop, whatever the cell made of it.
 
 
-class Isolator:
-    """One a kernel. It owns the spares."""
+class UncopiedResult:
+    """`Out` and `_` hold this in the place of a result that could not leave the child."""
 
-    def __init__(self, shell: Any, monitor: Monitor, copy: Copier) -> None:
+    def __repr__(self) -> str:
+        return "<the result of an isolated cell, which could not be brought back; run it without %%isolate>"
+
+
+def with_notices(report: Report, *notices: Notice) -> Report:
+    return replace(report, notices=(*report.notices, *notices))
+
+
+class Isolator:
+    """Starts children for one kernel, and owns its spares."""
+
+    def __init__(self, shell: Any, monitor: Monitor, copy: MakeCopy) -> None:
         self.shell, self.monitor, self.copy = shell, monitor, copy
         self.spares = Spares(shell)
         self.streams = (sys.stdout, sys.stderr)
 
-    def run(self, request: RunRequest, choice: Choice) -> Run:
+    @contextlib.contextmanager
+    def attempt(self, request: RunRequest, choice: Choice) -> Iterator["ChildAttempt"]:
+        """Prepare an attempt. If the block is left before the attempt is settled, the kernel is rolled back."""
         if os.name != "posix":
             raise IsolationError("%%isolate needs Linux or macOS. On Windows, run Jupyter under WSL.")
         try:
             room = room_for_descriptors(may_borrow=request.cell.options.discard)
             with room as limit, Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
-                return _Attempt(self, request, choice, limit, interrupts, cleanup).run()
+                yield ChildAttempt(self, request, choice, limit, interrupts, cleanup)
         except StateError as error:
-            traceback.clear_frames(error.__traceback__)  # IPython keeps the error, and they hold tensors.
+            # IPython keeps the error, and its frames hold tensors.
+            traceback.clear_frames(error.__traceback__)
             raise IsolationError(str(error)) from None
         except OSError as error:
             raise IsolationError(
@@ -104,93 +136,82 @@ class Isolator:
 
 
 @dataclass
-class _Attempt:
+class ChildAttempt:
+    """The runner calls `run`, decides what `result` comes to, and calls `settle`."""
+
     isolator: Isolator
     request: RunRequest
     choice: Choice
     descriptor_limit: int | None
     interrupts: Interrupts
     cleanup: contextlib.ExitStack
-    ending: ChildResult = field(default_factory=ChildResult)
-    unsettled: KernelSide | None = None  # Neither committed nor rolled back yet.
-    unfinished: Watch | None = None
+    result: ChildResult = field(default_factory=ChildResult)
+    _kernel_side: KernelSide | None = None
+    _is_settled: bool = False
+    _watch: Watch | None = None  # This is set until the monitor has made its report.
+    _relay: Relay = field(init=False)
+    _file: str = field(init=False)
 
-    def run(self) -> Run:
+    def run(self) -> Report:
+        """Run the cell, and return what the monitor saw. The kernel's variables are not changed yet."""
         shell, cell = self.isolator.shell, self.request.cell
         self.cleanup.callback(self._abandon)
         number = shell.displayhook.prompt_count
         source = _python_source(shell, cell)
         shown = source or as_comments(cell.header) + cell.body
-        file = shell.compile.cache(shown, number, raw_code=cell.text or cell.body)
-        kernel_side = None
+        self._file = shell.compile.cache(shown, number, raw_code=cell.text or cell.body)
         if self.choice.backend == "fresh":
             with self.interrupts.raising():
-                extras = registrations(shell) | dict(
-                    self.request.resume.locals if self.request.resume else {}
-                )
-                kernel_side = self.unsettled = depart(scope_of(shell), source or "", extras, self._status)
-        job, descriptors = self._make_job(kernel_side, file, number)
+                extras = registrations(shell) | dict(self.request.resume.extras)
+                self._kernel_side = depart(scope_of(shell), source or "", extras, self._status)
+        job, attached = self._make_job(number)
 
-        watch = self.unfinished = self.isolator.monitor.watch(cell.options.limits)
-        child_descriptors = self.cleanup.enter_context(contextlib.closing(ChildDescriptors()))
-        child = self._start(child_descriptors, watch)
-        streams = Streams(child_descriptors.outputs, cell.options.output_limit, self.request.muted)
-        relay = Relay(shell, self.request.muted)
+        watch = self._watch = self.isolator.monitor.watch(cell.options.limits)
+        ends = self.cleanup.enter_context(contextlib.closing(ChildDescriptors()))
+        child = self._start(ends, watch)
+        log("the cell runs in process %d", child.pid)
+        streams = Streams(ends.outputs, cell.options.output_limit, self.request.muted)
+        relay = self._relay = Relay(shell, self.request.muted)
         # If the attempt fails, there is no report for the cell's traceback to wait for.
         self.cleanup.push(lambda failure, *_: relay.held.release() if failure else None)
         with contextlib.closing(child):
-            child_descriptors.hand_over()
-            observer = self.request.observer
+            ends.close_theirs()
+            observer, result = self.request.observer, self.result
             Supervisor(
-                child,
-                child_descriptors,
-                watch,
-                streams,
-                relay,
-                self.interrupts,
-                observer,
-                job,
-                descriptors,
-                self.ending,
+                child, ends, watch, streams, relay, self.interrupts, observer, job, attached, result
             ).run()
-        notices = streams.finish()
-        report, died = self._finish(watch, streams)
-        if self.ending.failure:
-            relay.restore_widgets()
-            crowded = f" {kernel_side.crowded}" if kernel_side and kernel_side.crowded else ""
-            raise IsolationError(
-                f"{self.ending.failure}{crowded} No variable was changed. Run it without %%isolate."
-            )
-        report = dataclasses.replace(
-            report, notices=report.notices + notices + _native_notices(report, kernel_side)
-        )
+        return self._finish(watch, streams)
+
+    def settle(self, report: Report, died: bool) -> Run:
+        """Bring the kernel's variables to the state that the report has been given."""
+        kernel_side = self._kernel_side
+        if kernel_side and kernel_side.uses_native_library and report.outcome == "crashed":
+            report = with_notices(report, Notice("native-state", (), _NATIVE_STATE))
         if kernel_side and report.outcome != "finished":
-            report = dataclasses.replace(
-                report, variables=describe_variables(shell.user_ns, kernel_side.names)
+            report = replace(
+                report, variables=describe_variables(self.isolator.shell.user_ns, kernel_side.names)
             )
-        self.unsettled = None
+        self._is_settled = True
         if died and not report.signal:
-            relay.held.release()
-        run = (self._roll_back if died else self._commit)(report, kernel_side, relay)
+            self._relay.held.release()
+        run = self._roll_back(report) if died else self._commit(report)
         if kernel_side:
             self.isolator.spares.catch_up()
         names = kernel_side.names if kernel_side else frozenset()
-        return dataclasses.replace(run, file=file, names=names, interrupted=self.interrupts.count > 0)
+        return replace(run, file=self._file, names=names, interrupted=self.interrupts.count > 0)
 
     def _status(self, text: str) -> None:
         if self.request.observer:
             self.request.observer.status(text)
 
-    def _make_job(
-        self, kernel_side: KernelSide | None, file: str, number: int
-    ) -> tuple[Job, tuple[int, ...]]:
-        request = self.request
+    def _make_job(self, number: int) -> tuple[Job, tuple[int, ...]]:
+        request, kernel_side = self.request, self._kernel_side
         scratch = os.path.join(_temporary_folder(), f"ipytriage-{secrets.token_hex(6)}")
         self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         job = Job(
             body=request.cell.body,
             header=request.cell.header,
-            file=file,
+            file=self._file,
             number=number,
             terminals=(sys.stdout.isatty(), sys.stderr.isatty()),
             scratch=scratch,
@@ -198,7 +219,7 @@ class _Attempt:
             descriptor_limit=self.descriptor_limit,
             keeper=request.keeper,
             probe=request.probe,
-            position=request.resume.position if request.resume else None,
+            position=request.resume.position,
         )
         if kernel_side is None:
             return job, ()
@@ -210,10 +231,10 @@ class _Attempt:
                 contextlib.closing(kernel_side.pack(undisturbed=thread is None))
             )
         settings, last = ShellSettings.of(self.isolator.shell), Latest.report
-        return dataclasses.replace(job, packed=packed.data, settings=settings, last_report=last), packed.fds
+        return replace(job, packed=packed.data, settings=settings, last_report=last), packed.fds
 
-    def _start(self, child_descriptors: ChildDescriptors, watch: Watch) -> Child:
-        isolator, descriptors = self.isolator, [*child_descriptors.theirs, *watch.fds]
+    def _start(self, ends: ChildDescriptors, watch: Watch) -> Child:
+        isolator, descriptors = self.isolator, [*ends.theirs, *watch.fds]
         self.interrupts.check()
         if self.choice.backend == "fresh":
             return isolator.spares.start(
@@ -225,102 +246,100 @@ class _Attempt:
 
         return isolator.copy(descriptors, serve)
 
-    def _finish(self, watch: Watch, streams: Streams) -> tuple[Report, bool]:
-        ending, ended = self.ending, self.ending.ended
-        self.unfinished = None
-        # Once all of the changes have come, how the child then exits does not matter.
-        returncode = 0 if ended else ending.returncode
-        report = watch.finish(
-            returncode,
-            ended is not None,
-            ended.raised if ended else None,
-            streams.last_errors(died=not ended),
-        )
-        if ending.phase == "sending" and report.stopped_by == "memory-limit" and not ending.checkpoint:
-            ending.failure = "The cell finished, but there is no room for a copy of its changes."
-        facts = OutcomeFacts(
-            completed=ended is not None,
-            phase=ending.phase,
-            interrupted=self.interrupts.count > 0,
-            unanswered=ending.stopped,
-            fatal=bool(ended and ended.fatal),
-            retries_left=self.request.retries_left,
-            discard=self.request.cell.options.discard,
-            checkpointed=ending.checkpoint is not None,
-        )
-        return decide(report, facts)
-
-    def _commit(self, report: Report, kernel_side: KernelSide | None, relay: Relay) -> Run:
-        """For a cell that came to its end. It may have sent nothing back, as under `--discard`."""
-        shell, ending, ended = self.isolator.shell, self.ending, self.ending.ended
-        assert ended
-        if kernel_side and ending.packed:
-            returned = commit.commit(shell, kernel_side, ending.packed, ended)
-            notices, extras = commit.as_notices(returned.notices), returned.extras
+    def _finish(self, watch: Watch, streams: Streams) -> Report:
+        result, ended, notices = self.result, self.result.ended, streams.finish()
+        self._watch = None
+        errors = streams.last_errors(died=not ended)
+        if ended:  # Once all of the changes have come, how the child then exits does not matter.
+            report = watch.finish(0, True, ended.raised, errors)
         else:
-            report = dataclasses.replace(report, state="checkpoint" if ending.checkpoint else "rolled-back")
-            report, notices, extras = self._roll_back(report, kernel_side, relay).report, (), {}
+            report = watch.finish(result.returncode, False, None, errors)
+        if result.phase == "sending" and report.stopped_by == "memory-limit" and not result.checkpoint:
+            result.failure = "The cell finished, but there is no room for a copy of its changes."
+        if result.failure:
+            self._relay.restore_widgets()
+            crowded = self._kernel_side.crowded if self._kernel_side else None
+            sentences = [result.failure, crowded, "No variable was changed. Run it without %%isolate."]
+            raise IsolationError(" ".join(filter(None, sentences)))
+        return with_notices(report, *notices)
+
+    def _commit(self, report: Report) -> Run:
+        """Settle a cell that came to its end. It may have sent nothing back, as under `--discard`."""
+        result, ended = self.result, self.result.ended
+        assert ended
+        if self._kernel_side and result.packed:
+            returned = _apply_changes(self.isolator.shell, self._kernel_side, result.packed, ended)
+            notices, extras = as_notices(returned.notices), returned.extras
+        else:
+            report, notices, extras = self._roll_back(report).report, (), {}
         # A notice that names the variable says more than one that only saw a thread running.
-        notices += tuple(
-            notice for notice in ended.notices if not (notices and notice.code == "left-running")
-        )
+        notices += tuple(one for one in ended.notices if not (notices and one.code == "left-running"))
         exception = extras.get("exception")
         if report.exception and not isinstance(exception, BaseException):
             exception = stand_in(report.exception.type.rpartition(".")[2], report.exception.message)
         return Run(
-            dataclasses.replace(report, notices=report.notices + notices),
+            with_notices(report, *notices),
             exception=exception,
-            show_held=relay.held.release,
-            show_again=relay.show_traceback,
-            magics=ended.magics if ending.packed else (),
-            checkpoints=ending.checkpoints,
+            show_held=self._relay.held.release,
+            show_again=self._relay.show_traceback,
+            magics=ended.magics if result.packed else (),
+            checkpoints=result.checkpoints,
         )
 
-    def _roll_back(self, report: Report, kernel_side: KernelSide | None, relay: Relay) -> Run:
-        ending, resume = self.ending, self.request.resume
-        if kernel_side and ending.checkpoint:
-            returned = kernel_side.commit(ending.checkpoint)
-            notices, resume = commit.as_notices(returned.notices), None
-            if ending.position:
-                lost = ending.position.lost.union(*(notice.names for notice in notices))
-                kept = {name: value for name, value in returned.extras.items() if name.startswith(LOCAL)}
-                resume = Resume(dataclasses.replace(ending.position, lost=lost), kept)
+    def _roll_back(self, report: Report) -> Run:
+        """Go back to the last checkpoint, or to before the cell."""
+        result, resume, kernel_side = self.result, self.request.resume, self._kernel_side
+        if kernel_side and result.checkpoint:
+            returned = kernel_side.commit(result.checkpoint)
+            notices = as_notices(returned.notices)
+            kept = {name: value for name, value in returned.extras.items() if name.startswith(LOCAL)}
+            resume = Resume(result.position.without(notices), kept) if result.position else Resume()
         else:
-            notices = commit.as_notices(kernel_side.rollback() if kernel_side else ())
-        relay.restore_widgets()
-        report = dataclasses.replace(report, notices=report.notices + notices)
-        return Run(report, died=True, checkpoints=ending.checkpoints, resume=resume)
+            notices = as_notices(kernel_side.rollback() if kernel_side else ())
+        self._relay.restore_widgets()
+        return Run(with_notices(report, *notices), died=True, checkpoints=result.checkpoints, resume=resume)
 
     def _abandon(self) -> None:
-        self.ending.close()
-        if self.unfinished:
-            self.unfinished.abandon()
-        if self.unsettled and (notices := self.unsettled.rollback()):
+        self.result.close()
+        if self._watch:
+            self._watch.abandon()
+        # IPython keeps a failure's traceback, which leads to this object. The user's tensors must not stay with it.
+        kernel_side, self._kernel_side = self._kernel_side, None
+        if kernel_side and not self._is_settled and (notices := kernel_side.rollback()):
             raise IsolationError(" ".join(["The cell did not finish.", *(notice.text for notice in notices)]))
 
 
+def _apply_changes(shell: Any, kernel_side: KernelSide, packed: PackedMessage, ended: Ended) -> Returned:
+    """Bring a finished child's work into the kernel: its variables, and all that belongs to the shell."""
+    if ended.inline_plots and not plots_inline(shell):
+        importlib.import_module(INLINE_BACKEND)  # It sets itself up, as it did at the cell's first plot.
+    returned = kernel_side.commit(packed)
+    shell.compile.flags |= ended.compiler_flags
+    register(shell, returned.extras)
+    for index in range(ended.results):
+        result = returned.extras.get(f"result {index}", UncopiedResult())
+        shell.displayhook.update_user_ns(result)
+        shell.displayhook.fill_exec_result(result)
+    for payload in ended.payloads:
+        if payload["source"] == "ask_exit":
+            shell.keepkernel_on_exit = payload["keepkernel"]
+            shell.ask_exit()
+        else:
+            shell.payload_manager.write_payload(payload)
+    return returned
+
+
 def _python_source(shell: Any, cell: IsolatedCell) -> str | None:
-    """The cell with its magics made calls. None if it has a syntax error, which the child then shows."""
-    try:
+    """Return the cell with its magics turned into calls, or None after a syntax error, which the child shows."""
+    with suppress(Exception):  # Input transformers are the user's to extend, so they can raise anything.
         source = source_below(cell.header, shell.transform_cell, cell.body)
         ast.parse(source)
-    except Exception:  # Input transformers are the user's to extend, so they can raise anything.
-        return None
-    return source
+        return source
+    return None
 
 
 def _temporary_folder() -> str:
     try:
         return tempfile.gettempdir()
-    except FileNotFoundError:  # None is writable. Only a cell that needs one has to fail.
+    except FileNotFoundError:  # No folder is writable. Only a cell that needs one has to fail.
         return os.curdir
-
-
-def _native_notices(report: Report, kernel_side: KernelSide | None) -> tuple[Notice, ...]:
-    if not (kernel_side and kernel_side.uses_native_library and report.outcome == "crashed"):
-        return ()
-    text = (
-        "The cell ran in a fresh interpreter, where a native library starts afresh. If an earlier cell set it "
-        "up or got a pointer from it, that may be the cause: do so in this cell too."
-    )
-    return (Notice("native-state", (), text),)

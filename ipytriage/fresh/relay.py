@@ -1,19 +1,18 @@
-"""Republish a child's displays, results, tracebacks and widget messages through the kernel's own shell."""
+"""Republishes a child's displays, results, tracebacks and widget messages through the kernel's own shell."""
 
 import builtins
 import getpass
 import sys
 from typing import Any
 
-from ..compat.widgets import resend_widgets
+from ..compat.ipython_shell import SHOW_TRACEBACK, resend_widgets
 from .child.outputs import plain
-from .held import HeldOutputs
 from .messages import Clear, Display, Input, Published, Result, ShellCall, Traceback
-from .reraise import stand_in
+from .tracebacks import HeldOutputs, stand_in
 
 
 def _is_request(message: object) -> bool:
-    """Whether it asks something of the front end, as Colab's `userdata.get` does."""
+    """Whether the message asks something of the front end, as Colab's `userdata.get` does."""
     return isinstance(message, Published) and message.kind.endswith("_request")
 
 
@@ -50,7 +49,7 @@ class Relay:
     def show_traceback(self) -> None:
         if self.traceback:
             error = stand_in(self.traceback.name, self.traceback.text)
-            self._shell._showtraceback(type(error), error, self.traceback.lines)
+            SHOW_TRACEBACK.of(self._shell)(type(error), error, self.traceback.lines)
 
     def ask(self, question: Input) -> str:
         if self._muted:
@@ -58,7 +57,7 @@ class Relay:
         return getpass.getpass(question.prompt) if question.password else builtins.input(question.prompt)
 
     def read_answer(self) -> Any:
-        """The front end's next message on the stdin channel, or None if none has come."""
+        """Return the front end's next message on the stdin channel, or None if none has come."""
         kernel = self._shell.kernel
         try:
             return plain(kernel.session.recv(kernel.stdin_socket)[1])
@@ -71,7 +70,7 @@ class Relay:
             resend_widgets(self._shell.kernel, self._touched_comms)
 
     def _show_result(self, result: Result) -> None:
-        captured = getattr(sys.displayhook, "outputs", None)  # Under %%capture.
+        captured = getattr(sys.displayhook, "outputs", None)  # The hook has this list under %%capture.
         if captured is not None:
             captured.append({"data": result.data, "metadata": result.metadata})
             return
@@ -85,7 +84,7 @@ class Relay:
 
     def _publish(self, message: Published) -> None:
         kernel = self._shell.kernel
-        # Each child numbers its requests from the start, so a late answer to an older one would seem its own.
+        # Drain old answers first. Each child numbers its requests from the start, so it would take one for its own.
         while _is_request(message) and not self._has_asked:
             self._has_asked = self.read_answer() is None
         if message.kind == "comm_msg" and message.content["comm_id"] in kernel.comm_manager.comms:

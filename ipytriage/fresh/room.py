@@ -5,17 +5,11 @@ import errno
 import os
 from collections.abc import Iterator
 
+from ..errors import IsolationError
 from ..monitor.memory.ceiling import Ceiling
 from ..state.memory import Host
 
 DESCRIPTORS_NEEDED = 24
-
-
-class IsolationError(RuntimeError):
-    """The cell could not be run in a child, or its changes could not be brought back. Nothing was changed."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"IsolationError: {self}"]
 
 
 def _spare_memory() -> int | None:
@@ -29,10 +23,10 @@ Host.room = _spare_memory
 
 @contextlib.contextmanager
 def room_for_descriptors(may_borrow: bool = True) -> Iterator[int | None]:
-    """It is better to refuse now than to run out when the cell's results are to be read.
+    """Make sure of enough descriptors. It is better to refuse now than to run out as the results are read.
 
-    A cell that failed for want of descriptors has left none for its own workaround. So the soft limit may be
-    raised meanwhile. This then gives the user's own limit, under which the cell itself has to run.
+    A cell that failed for want of descriptors has left none for its own workaround, so the soft limit may be
+    raised meanwhile. This then yields the user's own limit, under which the cell itself has to run.
     """
     import resource  # Windows has none.
 
@@ -59,7 +53,8 @@ def set_descriptor_limit(soft: int) -> None:
 
 
 def _free_below(limit: int) -> int:
-    try:  # Opening some to find out would leave the kernel's other threads with none.
+    # The descriptors are counted, since opening some to find out would leave the kernel's other threads with none.
+    try:
         return limit - sum(int(name) < limit for name in os.listdir("/dev/fd"))
     except OSError as error:
         return 0 if error.errno == errno.EMFILE else limit

@@ -1,9 +1,12 @@
-"""The shell's own settings, which a fresh child's shell must share with the kernel's."""
+"""The shell's own settings, which the shell of a fresh child or of a restarted kernel must share."""
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from ..compat.ipython_shell import cell_numbers, plain_traits
 
 INLINE_BACKEND = "matplotlib_inline.backend_inline"
 SHELL_TRAITS = ("ast_node_interactivity", "autoawait", "autocall", "automagic", "call_pdb", "colors")
@@ -11,10 +14,10 @@ SHELL_TRAITS = ("ast_node_interactivity", "autoawait", "autocall", "automagic", 
 
 @dataclass(frozen=True)
 class ShellSettings:
-    traits: dict[str, dict[str, Any]]  # By the names that `_configurables` gives.
+    traits: dict[str, dict[str, Any]]  # The keys are the names that `_configurables` gives.
     execution_count: int
-    compiler_flags: int  # `from __future__` imports of earlier cells.
-    cell_numbers: dict[str, int]  # By file name, for tracebacks.
+    compiler_flags: int  # The flags that `from __future__` imports in earlier cells have set.
+    cell_numbers: dict[str, int]  # Each cell's number by its file name, which tracebacks show.
     traceback_mode: str
     hidden: list[str]  # The shell's own variables, which `%who` leaves out.
     aliases: list[tuple[str, str]]
@@ -23,15 +26,11 @@ class ShellSettings:
 
     @classmethod
     def of(cls, shell: Any) -> "ShellSettings":
-        traits = {
-            name: {trait: value for trait in names if _is_plain(value := getattr(owner, trait))}
-            for name, owner, names in _configurables(shell)
-        }
         return cls(
-            traits=traits,
+            traits={name: plain_traits(owner, names) for name, owner, names in _configurables(shell)},
             execution_count=shell.execution_count,
             compiler_flags=shell.compile.flags,
-            cell_numbers=dict(getattr(shell.compile, "_filename_map", {})),
+            cell_numbers=dict(cell_numbers(shell)),
             traceback_mode=shell.InteractiveTB.mode,
             hidden=[name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name) is value],
             aliases=list(shell.alias_manager.aliases),
@@ -46,7 +45,7 @@ class ShellSettings:
                     setattr(owner, trait, value)
         shell.execution_count = self.execution_count
         shell.compile.flags = self.compiler_flags
-        getattr(shell.compile, "_filename_map", {}).update(self.cell_numbers)
+        cell_numbers(shell).update(self.cell_numbers)
         shell.InteractiveTB.set_mode(self.traceback_mode)
         for name, command in set(self.aliases) - set(shell.alias_manager.aliases):
             shell.alias_manager.soft_define_alias(name, command)
@@ -54,6 +53,21 @@ class ShellSettings:
             shell.set_parent({"header": self.request})
         if self.figure_formats is not None and self.figure_formats != _figure_formats(shell):
             sys.modules[INLINE_BACKEND].set_matplotlib_formats(*self.figure_formats)
+
+    def hide_variables(self, shell: Any) -> None:
+        """Hide the shell's own variables from `%who` again, once they have arrived."""
+        shell.user_ns_hidden.update(
+            {name: shell.user_ns[name] for name in self.hidden if name in shell.user_ns}
+        )
+
+
+def search_path() -> list[str]:
+    """Return `sys.path` as strings, for a new interpreter."""
+    return [os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))]
+
+
+def is_plotting_hook(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("matplotlib")
 
 
 def is_notebook(shell: Any) -> bool:
@@ -72,11 +86,8 @@ def _configurables(shell: Any) -> Iterator[tuple[str, Any, Any]]:
     text = shell.display_formatter.formatters["text/plain"]
     yield "text", text, [name for name in text.trait_names(config=True) if not name.endswith("_printers")]
     if config := sys.modules.get("matplotlib_inline.config"):
-        yield (
-            "inline",
-            config.InlineBackend.instance(),
-            ("figure_formats", "print_figure_kwargs", "close_figures"),
-        )
+        names = "figure_formats", "print_figure_kwargs", "close_figures"
+        yield "inline", config.InlineBackend.instance(), names
 
 
 def _figure_formats(shell: Any) -> list[str] | None:
@@ -89,11 +100,3 @@ def _figure_formats(shell: Any) -> list[str] | None:
             retina = getattr(getattr(printer, "func", None), "__name__", "") == "retina_figure"
             formats.append("retina" if retina else mime.split("/")[1].removesuffix("+xml"))
     return formats
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.items()))
-    if isinstance(value, (list, tuple, set)):
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str)

@@ -10,13 +10,15 @@ from ..common.fatal_lines import last_lines
 from ..report import Notice
 
 NAMES = ("stdout", "stderr")
-PIPE_SIZE = 2**20  # The most that a pipe can hold, so one read empties it.
+PIPE_SIZE = 2**20  # A pipe holds at most this much, so one read empties it.
 TAIL = 2**14
-ERRORS_KEPT = 2**16  # Room for a fatal line and the stacks of all threads after it.
+ERRORS_KEPT = 2**16  # This many characters hold a fatal line and the stacks of all threads after it.
 ERROR_LINES = 60
-RECORDED = 2**20  # IPython keeps a copy of all that a cell prints. Past this much we bypass that.
-REFILL = 2**18  # Characters a second that pass once the limit is spent.
-ORDERED_SWITCHES = 200  # A second. Each costs a message, and the server drops a flood of those.
+RECORDED = 2**20  # IPython keeps a copy of all that a cell prints. Past this many characters it is bypassed.
+REFILL = 2**18  # This many characters a second pass once the limit is spent.
+# This many switches between the streams in a second keep their order. Each costs a message, and the server drops a
+# flood of those.
+ORDERED_SWITCHES = 200
 
 
 class Streams:
@@ -44,7 +46,7 @@ class Streams:
             os.set_blocking(descriptor, False)
 
     def pump(self) -> bool:
-        """Take what has been written so far, and tell whether there was any."""
+        """Take what has been written so far, and return whether there was any."""
         found = False
         for descriptor, name in list(self.open.items()):
             try:
@@ -85,7 +87,7 @@ class Streams:
         return (Notice("output-dropped", (), text),)
 
     def last_errors(self, died: bool) -> list[str]:
-        """The last lines of stderr, each as a terminal would leave it."""
+        """Return the last lines of stderr, each as a terminal would leave it."""
         shown = (line.rstrip("\r").rpartition("\r")[2] for line in self._errors.split("\n"))
         return last_lines([line for line in shown if line.strip()], ERROR_LINES, died)
 

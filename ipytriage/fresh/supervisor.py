@@ -1,7 +1,6 @@
-"""The kernel's loop while a child lives: relay what it says, pass on Stop, and notice its end."""
+"""The kernel's loop while a child lives. It relays the child's messages, passes on Stop, and notices its end."""
 
 import errno
-import linecache
 import os
 import select
 import signal
@@ -9,15 +8,16 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..monitor import Progress, Stalled, Watch
 from ..monitor.limits import ANSWER_SECONDS, HANDLING_STOP
 from ..report import Phase, Sample, Thread
 from ..state import PackedMessage
 from . import messages
 from .interrupts import Interrupts
-from .launch import Child, ChildDescriptors
+from .launch.process import Child, ChildDescriptors
 from .relay import Relay
+from .scope import cache_sources
 from .streams import Streams
 
 TICK = 0.25
@@ -33,7 +33,7 @@ class ProgressDisplay(Protocol):
 
 @dataclass
 class ChildResult:
-    """All that the child handed over. The parcels are the reader's to close."""
+    """All that the child has handed over. Whoever reads it has to close it."""
 
     phase: Phase = "receiving"
     returncode: int | None = None
@@ -43,7 +43,7 @@ class ChildResult:
     position: messages.Position | None = None
     checkpoints: int = 0
     failure: str | None = None
-    stopped: bool = False  # By Stop, which the child did not answer.
+    stopped: bool = False  # The child was killed because it did not answer Stop.
 
     def close(self) -> None:
         for packed in (self.packed, self.checkpoint):
@@ -55,7 +55,7 @@ class ChildResult:
 @dataclass
 class Supervisor:
     child: Child
-    child_descriptors: ChildDescriptors
+    ends: ChildDescriptors
     watch: Watch
     streams: Streams
     relay: Relay
@@ -63,11 +63,11 @@ class Supervisor:
     observer: ProgressDisplay | None
     job: messages.Job
     job_descriptors: tuple[int, ...]
-    ending: ChildResult
+    result: ChildResult
     _attached: bool = False
     _sending_since: float | None = None
     _handled_interrupts: int = 0
-    _deadline: float | None = None  # For the answer to Stop.
+    _deadline: float | None = None  # The time by which the child has to answer Stop.
 
     def run(self) -> None:
         while not self.child.has_ended():
@@ -79,12 +79,17 @@ class Supervisor:
             self._take_interrupts()
         while self._take_message():
             pass
-        self.ending.returncode = self.child.returncode
+        self.result.returncode = self.child.returncode
+        log(
+            "the child has ended in the phase %r, with return code %s",
+            self.result.phase,
+            self.child.returncode,
+        )
 
     def _wait(self) -> None:
-        # Where the system cannot tell of the child's end, its closed channel says that the end is near.
-        imminent = self.child_descriptors.channel.ended and self.child.fileno() is None
-        channel = None if self.child_descriptors.channel.ended else self.child_descriptors.channel.fileno()
+        # Where no descriptor signals the child's end, its closed channel says that the end is near.
+        imminent = self.ends.channel.ended and self.child.fileno() is None
+        channel = None if self.ends.channel.ended else self.ends.channel.fileno()
         poller = select.poll()
         sources = [channel, self.child.fileno(), self.watch.fileno(), self.interrupts.fileno()]
         for descriptor in [*sources, *self.streams.open]:
@@ -93,7 +98,7 @@ class Supervisor:
         poller.poll(2 if imminent else TICK * 1000)
 
     def _take_message(self) -> bool:
-        received = self.child_descriptors.channel.poll()
+        received = self.ends.channel.poll()
         if received is None:
             return False
         (number, message), descriptors = received
@@ -103,10 +108,10 @@ class Supervisor:
             case messages.Armed():
                 self.watch.attach(self.child.pid)
                 self._attached = True
-                self.child_descriptors.channel.send(self.job, self.job_descriptors)
+                self.ends.channel.send(self.job, self.job_descriptors)
                 return True
             case messages.Running():
-                self.ending.phase = "running"
+                self.result.phase = "running"
                 self.watch.start()
             case messages.Input():
                 reply = self._ask(number, message)
@@ -114,43 +119,43 @@ class Supervisor:
                 reply = messages.Reply(number, self.relay.read_answer())
             case messages.Checkpoint(data, position):
                 if packed := self._fetch(PackedMessage(data, descriptors)):
-                    self.ending.close()
-                    self.ending.checkpoint, self.ending.position = packed, position
-                    self.ending.checkpoints += 1
+                    self.result.close()
+                    self.result.checkpoint, self.result.position = packed, position
+                    self.result.checkpoints += 1
             case messages.Sending():
                 self.watch.lift_limits()
-                self.ending.phase = "sending"
+                self.result.phase = "sending"
                 self._sending_since = time.monotonic()
             case messages.Ended():
                 self._sending_since = None
-                self.ending.packed = (
+                self.result.packed = (
                     self._fetch(PackedMessage(message.packed, descriptors)) if message.packed else None
                 )
-                if self.ending.packed or not message.packed:
+                if self.result.packed or not message.packed:
                     self.watch.expect_exit()
-                    self.ending.phase, self.ending.ended = "exiting", message
+                    self.result.phase, self.result.ended = "exiting", message
             case messages.Failed(reason):
-                self.ending.failure = reason
+                self.result.failure = reason
             case messages.Source(file, text):
-                linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+                cache_sources({file: text})
             case messages.Sync():
                 pass
             case _:
                 self.streams.flush()
                 self.watch.touch()
                 self.relay.show(message)
-        self.child_descriptors.channel.send(reply)
+        self.ends.channel.send(reply)
         return True
 
     def _fetch(self, packed: PackedMessage) -> PackedMessage | None:
-        """None if the child died meanwhile, or there is no room."""
+        """Copy a message's large blocks from the child. Return None if it died meanwhile, or there is no room."""
         self.watch.pause(True)  # The child only waits meanwhile, which is no hang.
         try:
             packed.fetch(self.observer.status if self.observer else None)
         except OSError as error:
             packed.close()
             if error.errno == errno.ENOMEM:
-                self.ending.failure = "There is no room for a copy of the cell's data."
+                self.result.failure = "There is no room for a copy of the cell's data."
             self.child.kill()
             return None
         finally:
@@ -185,20 +190,20 @@ class Supervisor:
         if self.interrupts.count > self._handled_interrupts:
             first = self._handled_interrupts == 0 and self.interrupts.count == 1
             self._handled_interrupts = self.interrupts.count
-            if first and self.ending.phase != "receiving":
+            if first and self.result.phase != "receiving":
                 self._forward_interrupt()
             else:
                 self._stop()
         elif self._deadline is not None and time.monotonic() > self._deadline:
             self._deadline = None
-            if not self.child_descriptors.take_answer():
+            if not self.ends.take_answer():
                 self._stop()
             elif self.observer:
                 self.observer.status(HANDLING_STOP)
 
     def _forward_interrupt(self) -> None:
         self._deadline = time.monotonic() + ANSWER_SECONDS
-        if self.ending.phase == "running":
+        if self.result.phase == "running":
             self.watch.snapshot()
             with suppress(ProcessLookupError):
                 # Python answers SIGURG as soon as it can run any handler, whatever the cell does about SIGINT.
@@ -207,7 +212,7 @@ class Supervisor:
 
     def _stop(self) -> None:
         self._deadline = None
-        self.ending.stopped = True
+        self.result.stopped = True
         if self._attached:
             self.watch.stop("interrupt")
         self.child.kill()

@@ -1,4 +1,4 @@
-"""Describe the variables that a failed cell could reach, for workarounds to be written against."""
+"""Describes the variables that a failed cell could reach, so that workarounds can be written against them."""
 
 import inspect
 import itertools
@@ -24,7 +24,7 @@ def _describe(name: str, value: object) -> Variable:
 
 
 def _facts(value: object) -> dict[str, Any]:
-    """Read without running any of the object's code: this is the kernel, and the object may be the culprit."""
+    """Read an object's attributes without running its code, since this is the kernel and it may be the culprit."""
     if type(value) in (bool, int, float):
         return {"value": _fact(value)}
     try:

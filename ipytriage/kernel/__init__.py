@@ -7,5 +7,6 @@
                    standby          a stopped copy from before the cell, or from its last checkpoint
                    monitor          traces the child kernel; takes, drops and revives standbys
 
-`runner` chooses a cell's back end, and `in_place` reads top to bottom as its life on this one.
+`runner` reads top to bottom as an isolated cell's life, on any back end, and `outcome` holds its rules. `in_place`
+gives the steps on this back end, and `protection` covers the cells that are not isolated.
 """

@@ -1,4 +1,4 @@
-"""The child kernel's ties to the proxy: one link, and a thread that reads it."""
+"""The child kernel's connection to the proxy: one link, and a thread that reads it."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ import linecache
 import os
 import queue
 import secrets
-import sys
+import signal
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from ..common import protocol
-from ..common.logs import suppress
+from ..common.logs import log, set_role, suppress
 from ..common.packets import PacketLink
 from ..compat import cpython
 from ..compat.ipykernel_parts import loop_descriptors
+from ..compat.ipython_shell import prompt_loop
 from ..monitor import is_user_file
 from ..monitor.watch import Monitor
+from ..report import Report
 from .monitor_line import MonitorLine
 
 
@@ -34,9 +36,8 @@ class ChildFrontEnd(Protocol):
 class ChildTerminal:
     @property
     def descriptors(self) -> list[int]:
-        """Those of the loop that the prompt waits in."""
-        helpers = sys.modules.get("IPython.core.async_helpers")
-        return loop_descriptors(getattr(helpers, "_asyncio_event_loop", None))[-2:]
+        """The descriptors that wake the loop in which the prompt waits."""
+        return loop_descriptors(prompt_loop())[-2:]
 
     def _nothing(self, *_: Any) -> None:
         pass
@@ -45,34 +46,41 @@ class ChildTerminal:
 
 
 @dataclass(frozen=True)
-class Ties:
+class ProxyDescriptors:
     """The descriptors that lead to the proxy. Every child kernel has them under the same numbers."""
 
     proxy: int
     link: int
-    monitors_link: int
-    lifeline: int
-    pipes: Mapping[int, int]  # Each for the standard stream with that number.
+    monitor_link: int
+    lifeline: (
+        int  # In Jupyter, Linux kills the child kernel's group when the proxy's end of this pipe closes.
+    )
+    pipes: Mapping[int, int]  # The pipes for what C code prints, by the number of their standard stream.
 
     @property
     def descriptors(self) -> list[int]:
-        return [self.link, self.monitors_link, self.lifeline, *self.pipes.values()]
+        return [self.link, self.monitor_link, self.lifeline, *self.pipes.values()]
 
 
 class ChildKernel:
     _current: ChildKernel | None = None
 
     def __init__(
-        self, ties: Ties, link: PacketLink, line: MonitorLine, front: ChildFrontEnd, kept: Collection[int]
+        self,
+        proxy_fds: ProxyDescriptors,
+        link: PacketLink,
+        line: MonitorLine,
+        front: ChildFrontEnd,
+        kept: Collection[int],
     ) -> None:
-        """It can send at once, and receives nothing until `listen`."""
-        self.ties, self.proxy, self.line, self.front = ties, ties.proxy, line, front
+        """The new object can send at once. It receives nothing until `listen` is called."""
+        self.proxy_fds, self.proxy, self.line, self.front = proxy_fds, proxy_fds.proxy, line, front
         self.pid = os.getpid()
-        self._link, self._pipes, self._kept = link, ties.pipes, kept
+        self._link, self._pipes, self._kept = link, proxy_fds.pipes, kept
         self._displaced: dict[int, int] = {}  # Copies of the standard streams that `capturing` has replaced.
-        self._originals = {number: os.fstat(number) for number in ties.pipes}
+        self._originals = {number: os.fstat(number) for number in proxy_fds.pipes}
         self._delivered = 0
-        # The sizes of the files that the proxy has been sent. Isolating a cell can add lines to its file.
+        # This holds the size of each file that the proxy has been sent. Isolating a cell can add lines to its file.
         self._known_sources: dict[str, object] = {}
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
         self._reader: threading.Thread | None = None
@@ -81,7 +89,7 @@ class ChildKernel:
 
     @classmethod
     def here(cls) -> ChildKernel | None:
-        """None before the handover, and in a worker or a throwaway copy."""
+        """Return the ChildKernel. There is none before the handover, in a worker or in a throwaway copy."""
         return cls._current if cls._current and cls._current.pid == os.getpid() else None
 
     @property
@@ -90,12 +98,12 @@ class ChildKernel:
 
     @property
     def descriptors(self) -> list[int]:
-        """Those that stay in use through any takeover."""
-        own = (*self.ties.descriptors, *self._kept, *self._displaced.values())
+        """The descriptors that stay in use through any takeover."""
+        own = (*self.proxy_fds.descriptors, *self._kept, *self._displaced.values())
         return [0, 1, 2, *own, *self.line.descriptors, *self.front.descriptors]
 
     def first_stream(self, number: int) -> int:
-        """Where stdout or stderr led when the kernel was started."""
+        """Return the descriptor to which stdout or stderr led when the kernel was started."""
         logs = parts.logs if (parts := getattr(self.front, "parts", None)) else {}
         return int(logs.get("stdout" if number == 1 else "stderr", self._displaced.get(number, number)))
 
@@ -117,15 +125,23 @@ class ChildKernel:
             del self._answers[token]
 
     def send_sources(self) -> None:
-        """The proxy shows where a stalled cell waits, and keeps what a death would lose."""
+        """Send the proxy any new code. It shows where a stalled cell waits, and keeps what a death would lose."""
         new = {name: e for name, e in linecache.cache.copy().items() if self._known_sources.get(name) != e[0]}
         self._known_sources.update({name: e[0] for name, e in new.items() if not name.startswith("<timed")})
         entries = {name: entry for name, entry in new.items() if is_user_file(name)}
         if texts := {name: "".join(e[2]) for name, e in entries.items() if len(e) == 4 and e[1] is None}:
             self.tell(protocol.Sources(texts))
 
+    def die_with(self, report: Report) -> NoReturn:  # type: ignore[misc]
+        """End this process so that its standby takes over, and leave the report for that standby."""
+        log("the child kernel ends itself, so that its standby takes over")
+        self.tell(protocol.DeathReport(report))
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def take_over(self) -> None:
-        """In a standby that has become the child kernel. The proxy sends again what is not dealt with."""
+        """Make this standby the child kernel. The proxy then sends the requests that have not started again."""
+        set_role("child kernel")
+        log("this standby has taken over from process %d", self.pid)
         self.pid = os.getpid()
         self.line.reset()
         self.front.adopt()
@@ -136,14 +152,13 @@ class ChildKernel:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        """Send what C code prints through the proxy, where it does not go already. A report quotes it."""
+        """Send what C code prints through the proxy, unless it goes there already, so that a report can quote it."""
         saved = {}
         for number, pipe in self._pipes.items():
             with suppress(OSError):  # The user may have closed it.
                 now = os.fstat(number)
-                if os.path.samestat(now, self._originals[number]) and not os.path.samestat(
-                    now, os.fstat(pipe)
-                ):
+                is_original = os.path.samestat(now, self._originals[number])
+                if is_original and not os.path.samestat(now, os.fstat(pipe)):
                     saved[number] = os.dup(number)
                     os.dup2(pipe, number)
         displaced, self._displaced = self._displaced, self._displaced | saved
@@ -158,7 +173,7 @@ class ChildKernel:
                 os.close(original)
 
     def _start_monitor(self, control: int, environment: Mapping[str, str]) -> int:
-        """The proxy starts it, so that it is no child of the user's process and outlives that."""
+        """Have the proxy start the monitor, so that it is no child of the user's process and outlives it."""
         pid = self.ask(protocol.StartMonitor(dict(environment)), [control])
         if not isinstance(pid, int):
             raise pid or ConnectionError("the proxy did not answer")
@@ -177,11 +192,7 @@ class ChildKernel:
 
 
 def kernel_threads() -> frozenset[int]:
-    """The threads that serve the kernel or its debugger, and not the user's code."""
+    """Return the native ids of the other threads that serve the kernel, and not the user's code."""
     owners = ("IPython", "ipykernel", "ipytriage", "zmq")
-    found = set()
-    for thread in cpython.all_threads():
-        owner = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
-        if owner.partition(".")[0] in owners and thread is not threading.current_thread():
-            found.add(thread.native_id or 0)
-    return frozenset(found)
+    others = (thread for thread in cpython.all_threads() if thread is not threading.current_thread())
+    return frozenset(thread.native_id or 0 for thread in others if cpython.package_of(thread) in owners)

@@ -1,4 +1,4 @@
-"""A death outside an isolated cell: what the kernel was doing, and how far back the variables went."""
+"""Gathers the evidence of how a cell ended. For a death outside an isolated cell, it also says what was lost."""
 
 from __future__ import annotations
 
@@ -7,10 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..common.logs import suppress
+from .. import blackbox
+from ..common import protocol
 from ..common.protocol import Request
 from ..compat import cpython
+from ..fresh.child.shell import timed_sources
+from ..fresh.scope import cache_sources
+from ..monitor.conclusion import Evidence, conclude_safely
+from ..monitor.findings import Findings, Raised
+from ..monitor.watch import MONITOR_DIED
 from ..report import Notice, Report
+from .child import ChildKernel
+from .program import as_python
 
 _ACTIVITIES = {
     "execute_request": "in code that the front end ran",
@@ -31,15 +39,15 @@ _CELLS_UNDONE = (
 class Moment:
     """When a standby was taken."""
 
-    number: int  # That of the last request which it has.
-    words: str  # It follows "your variables are as they were".
+    number: int  # The number of the last request whose effects it has.
+    words: str  # The words that follow "your variables are as they were" in a report.
     is_before_cell: bool = False  # Nothing of the user's has run between it and the start of the next cell.
 
 
 @dataclass(frozen=True)
 class UnisolatedDeath:
     report: Report
-    requests: tuple[Request, ...]  # Those since the standby, whose effects are lost.
+    requests: tuple[Request, ...]  # The requests since the standby was taken, whose effects are lost.
     finished: frozenset[str]  # The ids of the requests that have ended.
 
     @property
@@ -85,7 +93,7 @@ def _cells(cells: list[Request]) -> str:
 
 
 def cancel_crashed_tasks(report: Report) -> Iterator[Notice]:
-    """A task or a timer that crashed is back with the variables, and would do so again."""
+    """Cancel each task or timer that crashed. It came back with the variables, and would crash again."""
     frames = report.culprit.frames if report.culprit else ()
     places = {(frame.file, frame.function) for frame in frames if frame.user}
     for code, work in cpython.scheduled_work() if places else ():
@@ -98,17 +106,32 @@ def catch_up(shell: Any, death: UnisolatedDeath) -> None:
     """Give the standby the numbers and the history of the cells that it has missed."""
     for cell in death.cells:
         if cell.count is not None and cell.count >= shell.execution_count:
-            source = cell.code
-            with suppress(Exception):  # Input transformers are the user's, and can raise anything.
-                source = shell.transform_cell(cell.code)
-            shell.history_manager.store_inputs(cell.count, source, cell.code)
+            shell.history_manager.store_inputs(cell.count, as_python(shell, cell.code or ""), cell.code)
             shell.execution_count = cell.count + 1
 
 
 def show_as_error(shell: Any, error: BaseException) -> None:
-    """A death has no traceback, and leaves that of the last exception as it leaves the variables."""
+    """Show a death as a cell's error. It has no traceback, so `sys.last_traceback` stays as it was."""
     earlier = vars(sys).get("last_traceback")
     shell.showtraceback((type(error), error, None))
     shell.last_execution_succeeded = False
     if earlier:
         sys.last_traceback = earlier
+
+
+def gather(
+    kernel: ChildKernel, pid: int | None = None, completed: bool = False, raised: Raised | None = None
+) -> tuple[Report, Findings, protocol.Summary]:
+    """Gather what the monitor, the proxy and the black box have seen into a report, which has no outcome yet.
+
+    This ends the watch over a cell that has `completed` in this process, or over the process that has died.
+    """
+    watched, findings = kernel.line.ask("finish") or (pid, Findings(untraced=MONITOR_DIED))
+    summary = kernel.ask(protocol.End()) or protocol.Summary()
+    cache_sources(summary.sources)
+    for request in summary.requests:
+        cache_sources(timed_sources(request.code or ""))
+    dump = "" if completed else kernel.line.channels.read_dump() + blackbox.take_over()
+    returncode = 0 if completed else summary.returncode
+    report = conclude_safely(Evidence(watched, returncode, completed, raised, summary.errors, findings, dump))
+    return replace(report, notices=report.notices + summary.notices), findings, summary

@@ -1,7 +1,7 @@
 """Standbys of a child kernel that has initialised CUDA. Such a standby cannot use the GPU.
 
     child kernel   save ──> fork ──> run the cell ──> it dies, or its context does
-    standby                  └── let go of the driver's devices ──> wait ──> send the variables, and end
+    standby                  └── release the driver's devices ────> wait ──> send the variables, and end
     new child kernel                                                          └── finish the request
 
 The standby is a plain fork, since that is the one kind of copy whose calls the driver is known to refuse cleanly.
@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..common.syscalls import Syscalls
 from ..compat import cpython, torch_cuda
 from ..fencing import devices, fence
@@ -42,7 +42,7 @@ _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 class DeadContextError(OSError):
-    """An earlier error, its cause, has left CUDA unusable in this process. So nothing can be saved."""
+    """An earlier error has left CUDA unusable in this process, so nothing can be saved. That error is the cause."""
 
 
 class _Saved:
@@ -52,7 +52,8 @@ class _Saved:
         self.copies = Copies()
         self.generator_states: dict[int, bytes] = {}
         self.current_device = 0
-        self.own_generators: dict[int, tuple[Any, bytes]] = {}  # By id. Holding one keeps its id its own.
+        # The key is the generator's id. The value holds the generator, so that the id is not reused.
+        self.own_generators: dict[int, tuple[Any, bytes]] = {}
         self.why_unsaved = _UNSAVED
         self.is_fork = False
         self.unreadable: list[range] = []
@@ -95,7 +96,7 @@ def is_started() -> bool:
 
 
 def is_out_of_reach() -> bool:
-    """Whether this process is such a copy."""
+    """Whether this process is a copy that cannot use the GPU."""
     return _saved.is_fork
 
 
@@ -110,7 +111,10 @@ def may_start() -> bool:
 
 
 def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
-    """Just before a standby is taken. With no limit it saves everything. Returns why it could not."""
+    """Copy the GPU's memory to the host, before a standby is taken. Return why that failed, or None if it did not.
+
+    With no `limit`, everything is saved.
+    """
     if not (torch := torch_cuda.initialised()):  # In a fork, nothing can have changed since the last time.
         return None
     _saved.why_unsaved = _UNSAVED if limit is None else _OVER_LIMIT
@@ -121,12 +125,10 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
         _saved.current_device = torch.cuda.current_device()
         with torch_cuda.undisturbed():
             _saved.read_generators(variables)
-            shortage = (
-                _saved.copies.update(limit, bool(threads_in_users_code()))
-                if torch_cuda.used_devices()
-                else None
-            )
+            has_threads = bool(threads_in_users_code())
+            shortage = _saved.copies.update(limit, has_threads) if torch_cuda.used_devices() else None
     except (RuntimeError, OSError, MemoryError) as error:
+        log("the GPU's memory could not be saved: %s", _first_line(error))
         _saved.copies.clear()
         _saved.generator_states, _saved.own_generators, _saved.why_unsaved = {}, {}, _UNSAVED
         if cuda.cuda_context_is_dead():
@@ -139,7 +141,7 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
 
 
 def save_at_death(variables: Mapping[str, Any]) -> _Saved | None:
-    """For the post-mortem copy of a cell that is being stopped. None unless everything is saved as it is now."""
+    """Save the GPU for the post-mortem copy of a cell that is being stopped. Return None unless all was saved."""
     with suppress(DeadContextError):
         if torch_cuda.initialised() and save(variables, None) is None:
             return _saved
@@ -151,35 +153,35 @@ def pinned_addresses() -> set[int]:
 
 
 def fork() -> int:
-    """It happens for every cell, so libraries are kept from warning of it.
+    """Fork a standby. This happens for every cell, so libraries such as tokenizers are kept from warning of it.
 
     The fork collects no garbage, since freeing a tensor may call the driver, and torch aborts if that fails.
     """
-    hush = "tokenizers" in sys.modules and _TOKENIZERS not in os.environ
+    is_silenced = "tokenizers" in sys.modules and _TOKENIZERS not in os.environ
     collects, parent = gc.isenabled(), os.getpid()
     gc.disable()
-    if hush:
+    if is_silenced:
         os.putenv(_TOKENIZERS, "true")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return cpython.fork_as_is()
     finally:
-        if hush:
+        if is_silenced:
             os.unsetenv(_TOKENIZERS)
         if collects and os.getpid() == parent:
             gc.enable()
 
 
-def let_go(call: Syscalls, record: fence.FenceRecord) -> None:
-    """In a new standby, which would otherwise keep the child kernel's device memory allocated after its death."""
+def release_devices(call: Syscalls, record: fence.FenceRecord) -> None:
+    """Close a new standby's devices, which would keep the child kernel's GPU memory allocated after a death."""
     _saved.unreadable += devices.let_go(call, record.table, record.maps, pinned_addresses())
     _saved.is_fork = True
 
 
 @contextlib.contextmanager
 def sending(shell: Any) -> Iterator[bool]:
-    """Meanwhile the variables can be sent to a new process. Gives whether this one still holds a device."""
+    """Let the variables be sent to a new process within the block. Yield whether this one still holds a device."""
     if not is_started():
         yield False
         return

@@ -32,7 +32,7 @@ class Shortage:
 class _HostCopy:
     def __init__(self, span: Span) -> None:
         self.memory = memoryview(mmap.mmap(-1, span.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-        self.checksums: dict[Span, int] = {}  # Of the pieces as they were saved.
+        self.checksums: dict[Span, int] = {}  # The checksums of the pieces as they were saved.
         self._start = span.address
         prefer_huge_pages(address_of(self.memory), span.size)
 
@@ -41,15 +41,15 @@ class _HostCopy:
 
 
 class Copies:
-    """After `update`, each copy that is held is whole and current."""
+    """The host copies of the GPU's memory. After `update`, each one that is held is whole and current."""
 
     def __init__(self) -> None:
-        self.pinned: list[Span] = []  # Whether saved or not.
+        self.pinned: list[Span] = []  # All pinned memory, whether it was saved or not.
         self._copies: dict[Span, _HostCopy] = {}
-        self._spans: list[Span] = []  # The keys, in order.
+        self._spans: list[Span] = []  # The keys of `_copies`, in order.
 
     def find(self, address: int, size: int) -> int | None:
-        """Where the copy of this memory is."""
+        """Return the address of the copy of this memory, or None if it has none."""
         index = bisect.bisect_right(self._spans, address, key=lambda span: span.address)
         if not index or address + size > (span := self._spans[index - 1]).end:
             return None
@@ -59,11 +59,12 @@ class Copies:
         self._copies, self._spans = {}, []
 
     def update(self, limit: int | None, check_again: bool) -> Shortage | None:
-        """With a limit, save the smallest blocks up to that size, and keep other copies only while unchanged.
+        """Bring the copies up to date. Return a Shortage if the host has no room for that.
 
-        `check_again` drops what another thread has changed meanwhile.
+        With a `limit`, the smallest blocks are saved up to that size, and other copies stay only while they are
+        unchanged. `check_again` drops the copies of what another thread has changed meanwhile.
         """
-        # Until the end no copy is found, so an error leaves none that is half new.
+        # `find` sees no copy until the end, so an error leaves none that is half updated.
         copies = self._copies
         self.clear()
         spans = self._live_spans()
@@ -130,7 +131,7 @@ def _smallest(spans: Iterable[Span], limit: int) -> set[Span]:
 
 
 def _room(ceiling: Ceiling, may_take_all: bool) -> int:
-    """A cell is stopped within one margin of the ceiling, so a second is left for it."""
+    """Return the bytes that copies may take. A cell is stopped one margin below the ceiling, so two are left."""
     room = ceiling.room()
     return 2**63 if room is None else max(0, room - 2 * ceiling.margin) // (1 if may_take_all else 2)
 
@@ -140,7 +141,7 @@ def _pieces(span: Span) -> list[Span]:
 
 
 def _checksums(spans: Collection[Span]) -> dict[Span, int]:
-    """It leaves out a device that is full, or that holds so little that reading all of it is as quick."""
+    """Checksum the pieces, except on a device that is full, or that holds so little that reading it is as quick."""
     sums: dict[Span, int] = {}
     for device in {span.device for span in spans} - {None}:
         pieces = [piece for span in spans if span.device == device for piece in _pieces(span)]

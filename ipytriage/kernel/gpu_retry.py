@@ -11,18 +11,18 @@ import contextlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..fresh import IsolatedCell
 from ..fresh.child import replay_risks
-from ..fresh.child.checkpoints import TOP_LEVEL, Replay
+from ..fresh.child.checkpoints import Replay, frames_in_cell, is_machinery
 from ..fresh.child.wrappers import open_blocks
-from ..fresh.messages import Position
+from ..fresh.isolator import Resume
 from ..monitor.stacks.cell_lines import source_below
-from ..outcome import Retries
+from ..options import IsolatedCell
 from ..report import Notice, Report
+from .outcome import Decider
 from .program import replaced
 
 _LEAD_IN = (
@@ -33,34 +33,26 @@ _NESTING = (ast.For, ast.AsyncFor, ast.With, ast.AsyncWith)
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a retry goes on. With no position, that is the cell's start."""
+class MovedCell:
+    """What a new child kernel is told of the isolated cell that died in the old one."""
 
-    position: Position | None = None
-    extras: Mapping[str, Any] = field(default_factory=dict)  # Such as the locals of the functions around it.
-
-
-@dataclass(frozen=True)
-class Sequel:
-    """What a new child kernel is told of the isolated cell that died."""
-
-    retries: Retries
+    decider: Decider
     notices: tuple[Notice, ...]
-    death: Report | None  # None if a retry follows.
+    death: Report | None  # This is None if a retry follows.
     file: str  # The name that the cell has in that report's frames.
     interrupted: bool
-    place: Place = field(default_factory=Place)
+    resume: Resume = field(default_factory=Resume)
 
 
-class Follower(Replay):
-    """Follows a cell that runs in place, so that each of its standbys knows its own `place`."""
+class InPlaceReplay(Replay):
+    """Follows the loops of a cell that runs in place, so that each standby knows where a retry would resume."""
 
     def __init__(
-        self, shell: Any, cell: IsolatedCell, file: str, place: Place, checkpoint: Callable[[], None]
+        self, shell: Any, cell: IsolatedCell, file: str, resume: Resume, checkpoint: Callable[[], None]
     ) -> None:
-        super().__init__(shell.user_ns, cell.body, file, place.position, place.extras)
+        super().__init__(shell.user_ns, cell.body, file, resume.position, resume.extras)
         self._header = cell.header
-        self.place, self.after_death = place, tuple[Notice, ...]()
+        self.resume, self.after_death = resume, tuple[Notice, ...]()
         self._shell, self._checkpoint, self._pid = shell, checkpoint, os.getpid()
         self._dropped: set[int] | None = None  # The first lines of the statements that are not run again.
 
@@ -82,11 +74,11 @@ class Follower(Replay):
             Replay.current = None
 
     def took_over(self) -> None:
-        """In a standby from before CUDA, which goes on by itself."""
+        """Go on in this process. It is a standby from before CUDA was initialised, so it needs no restart."""
         self._pid = os.getpid()
 
     def _is_dropped(self, code: types.CodeType) -> bool:
-        """IPython has compiled the cell already, and runs it a statement at a time."""
+        """Whether to skip this statement. IPython has compiled the cell already, so none can be removed from it."""
         if self._dropped is None:
             source = source_below(self._header, self._shell.transform_cell, self._body)
             tree = self._shell.compile.ast_parse(source)
@@ -104,11 +96,11 @@ class Follower(Replay):
         return self._pid != os.getpid()
 
     def _keep(self, extras: dict[str, Any], notices: tuple[Notice, ...]) -> None:
-        self.place, self.after_death = Place(self._position, extras), notices
+        self.resume, self.after_death = Resume(self._position, extras), notices
         self._checkpoint()
 
     def _lead_in_risks(self) -> list[str]:
-        """No second copy of the objects is there to compare with, so the cell's text has to tell."""
+        """Judge the risk by the cell's text, since there is no second copy of the objects to compare with."""
         frames = self._frames()
         node: ast.stmt | None = next((s for s in self._statements or () if s.lineno == self._line), None)
         while len(frames) == 1 and isinstance(node, _NESTING):
@@ -118,26 +110,21 @@ class Follower(Replay):
         return [_LEAD_IN]
 
     def _skipping_risks(self) -> list[str]:
-        return []  # The items' checksums tell of an iterable that gives other items the second time.
+        return []  # The items' checksums reveal an iterable that gives other items the second time.
 
     def _notices(self, texts: Iterable[str]) -> tuple[Notice, ...]:
         return _as_notices(texts)
 
 
 def blocks_left_open(file: str) -> tuple[Notice, ...]:
-    """For a standby from a checkpoint. It cannot leave the cell's `with` blocks, since that may call CUDA."""
-    blocks: list[str] = []
-    frame: types.FrameType | None = sys._getframe()
-    while frame:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("IPython", "ipytriage"):
-            blocks += open_blocks(frame, grad_enabled=False)
-        is_cell = frame.f_code.co_filename == file and frame.f_code.co_name.startswith(TOP_LEVEL)
-        frame = None if is_cell else frame.f_back
-    return _as_notices(map(replay_risks.BLOCK_LEFT_OPEN.format, reversed(blocks)))
+    """Warn of the `with` blocks around a checkpoint. Its standby cannot leave them, since that may call CUDA."""
+    frames = (frame for frame in frames_in_cell(file) if not is_machinery(frame))
+    blocks = (block for frame in frames for block in reversed(open_blocks(frame, grad_enabled=False)))
+    return _as_notices(map(replay_risks.BLOCK_LEFT_OPEN.format, blocks))
 
 
 def torch_modes() -> Callable[[], None]:
-    """Returns what puts back the modes that such blocks most often switch."""
+    """Return a function that restores torch's grad and autocast modes, which such blocks most often switch."""
     torch: Any = sys.modules.get("torch")
     known = hasattr(torch, "is_autocast_enabled")
     grad, autocast = (torch.is_grad_enabled(), torch.is_autocast_enabled()) if known else (True, False)

@@ -5,29 +5,28 @@ from __future__ import annotations
 import functools
 import gc
 import os
-import signal
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from ..common import protocol
+from ..common.logs import log
 from ..compat import torch_cuda
 from ..errors import CellCrashed
+from ..fresh.isolator import with_notices
 from ..monitor import describe_exception
-from ..outcome import OutcomeFacts, decide
-from ..report import Notice, Report
+from ..report import Notice
 from ..state import StateError, cuda_context_is_dead, is_sticky_cuda_error, pending_cuda_error
 from . import deaths, gpu
 from .child import ChildKernel
-from .deaths import UnisolatedDeath
-from .evidence import gather
+from .deaths import UnisolatedDeath, gather
+from .outcome import OutcomeFacts, decide
 from .standby import Standbys
 
 if TYPE_CHECKING:
-    from .restart import Arrival, Continuation
+    from .restart import Continuation, RestartContext
 
-_STRANDED = (
+_NOT_MOVED = (
     "Your variables could not be moved to a new process ({}). They are kept in this one, which cannot use the "
     "GPU. Do not touch GPU tensors here. `%triage restart` tries again."
 )
@@ -39,7 +38,7 @@ _DEAD_EARLIER = (
 def end_if_context_is_dead(
     shell: Any, kernel: ChildKernel, error: BaseException | None = None, has_run: bool = True
 ) -> None:
-    """Outside an isolated cell. The standby then takes over, as after any other death."""
+    """Outside an isolated cell, end this process if CUDA is unusable. The standby takes over as after any death."""
     if torch_cuda.is_capturing() or not (cuda_context_is_dead() or is_sticky_cuda_error(error)):
         return
     if not kernel.line.ask("has_standby"):
@@ -48,8 +47,7 @@ def end_if_context_is_dead(
     raised = describe_exception(cause, shell.user_ns) if cause else None
     report, _ = decide(gather(kernel, os.getpid(), True, raised)[0], OutcomeFacts(completed=True, fatal=True))
     notices = () if has_run else (Notice("cuda-failed-earlier", (), _DEAD_EARLIER),)
-    kernel.tell(protocol.Testament(with_notices(report, notices)))
-    os.kill(os.getpid(), signal.SIGKILL)
+    kernel.die_with(with_notices(report, *notices))
 
 
 def move(
@@ -60,7 +58,7 @@ def move(
     keep: Any = None,
     replay: bool = True,
 ) -> Notice:
-    """As `restart`. It returns only if that has failed, and this process has to go on as the kernel."""
+    """Call `restart`. This returns only if that fails, and this process then stays the kernel."""
     from .restart import RestartError, restart  # It takes long to import, and most kernels never need it.
 
     try:
@@ -76,27 +74,24 @@ def move(
         reason = "that was stopped"
     except (RestartError, StateError, UsageError, OSError) as error:
         reason = str(error).partition(". ")[0].rstrip(".")
+    log("the variables stay in this standby, which cannot use the GPU")
     standbys.drop()
     gc.freeze()  # Only the garbage that comes from now on is safe to collect.
     gc.enable()
-    return Notice("no-gpu", (), _STRANDED.format(reason))
+    return Notice("no-gpu", (), _NOT_MOVED.format(reason))
 
 
 def move_after(
     death: UnisolatedDeath, shell: Any, kernel: ChildKernel, standbys: Standbys, in_cell: bool
 ) -> UnisolatedDeath:
-    """For a death outside an isolated cell. `in_cell` says that the standby was taken within the cell."""
+    """Restart after a death outside an isolated cell. `in_cell` says that the standby was taken within the cell."""
     deaths.catch_up(shell, death)
     failure = move(shell, kernel, standbys, functools.partial(_conclude, death), replay=in_cell)
-    return replace(death, report=with_notices(death.report, (failure,)))
+    return replace(death, report=with_notices(death.report, failure))
 
 
-def _conclude(death: UnisolatedDeath, arrival: Arrival) -> None:
-    death = replace(death, report=with_notices(death.report, arrival.notices))
-    if arrival.in_cell and (cell := death.cell):
-        raise CellCrashed(arrival.controller.show_death(death.report, cell.code, cell.file))
-    arrival.controller.runner.protection.conclude(death)
-
-
-def with_notices(report: Report, notices: tuple[Notice, ...]) -> Report:
-    return replace(report, notices=(*report.notices, *notices))
+def _conclude(death: UnisolatedDeath, context: RestartContext) -> None:
+    death = replace(death, report=with_notices(death.report, *context.notices))
+    if context.in_cell and (cell := death.cell):
+        raise CellCrashed(context.controller.show_death(death.report, cell.code, cell.file))
+    context.controller.runner.protection.conclude(death)

@@ -14,26 +14,26 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from ..common.debugger import stop_tracing
-from ..common.logs import suppress
+from ..common.logs import log_exception, set_role, suppress
 from ..common.packets import PacketLink
 from ..common.processes.procfs import ProcTable, read_text, thread_ids
 from ..common.processes.tree import is_janitor
 from ..common.protocol import Revival
+from ..common.signal_handlers import HeldSignals, in_main_thread
 from ..common.syscalls import OwnSyscalls, libc, put_dead_descriptor
 from ..common.terminal import terminal_like
-from ..common.threads import in_main_thread
 from ..compat import cpython, dataloader, pools
+from ..compat.checks import UnsupportedVersionError
 from ..compat.history import HistoryFile
-from ..compat.ipykernel_parts import KernelParts, UnknownKernelError
+from ..compat.ipykernel_parts import KernelParts
 from ..fencing import descriptors, processes
 from ..fresh.launch import openmp
-from ..fresh.launch.fork import end_with_parent
+from ..fresh.launch.process import end_with_parent
 from ..monitor.watch import Monitor
 from ..state import cuda_fork_hazard
 from . import child, references
-from .child import ChildKernel, Ties, kernel_threads
+from .child import ChildKernel, ProxyDescriptors, kernel_threads
 from .monitor_line import MonitorLine
-from .signals import HeldSignals
 from .succession import adopt_orphans
 
 _STREAMS = {1: "stdout", 2: "stderr"}
@@ -46,15 +46,19 @@ class HandoverError(Exception):
 def hand_over(
     shell: Any, monitor: Monitor, ignored: Collection[int] = (), nested: bool = False
 ) -> ChildKernel:
-    """Returns only in the child kernel. A `nested` handover, in a throwaway copy, has no front end to keep."""
-    _check(ignored={*ignored, monitor.pid or 0})
-    parts = None
-    if not nested and (kernel := getattr(shell, "kernel", None)) is not None:
-        try:
-            parts = KernelParts.of(kernel)
-        except UnknownKernelError as error:
-            raise HandoverError(f"this kernel is not one that ipytriage knows ({error})") from None
-    signals, history = HeldSignals(), HistoryFile(None if nested else shell.history_manager)
+    """Make this process the proxy, and return only in the child kernel.
+
+    A `nested` handover happens in a throwaway copy, which has no front end to keep.
+    """
+    kernel = None if nested else getattr(shell, "kernel", None)
+    try:
+        _check(ignored={*ignored, monitor.pid or 0})
+        cpython.check_for_takeover()
+        parts = None if kernel is None else KernelParts.of(kernel)
+        history = HistoryFile(None if nested else shell.history_manager)
+    except UnsupportedVersionError as error:
+        raise HandoverError(str(error).rstrip(".")) from None
+    signals = HeldSignals()
     signals.hold()
     try:
         with contextlib.ExitStack() as undo:
@@ -94,9 +98,9 @@ class _Handover:
     ) -> None:
         self._shell, self._parts, self._history = shell, parts, history
         self._proxy, self._timers = os.getpid(), cpython.read_timers()
-        self._link, self._proxys_link = PacketLink.pair()
+        self._link, self._proxy_link = PacketLink.pair()
         self._to_proxy, self._to_monitor = PacketLink.pair()
-        for link in (self._link, self._proxys_link, self._to_proxy, self._to_monitor):
+        for link in (self._link, self._proxy_link, self._to_proxy, self._to_monitor):
             undo.callback(link.close)
         self._line = MonitorLine(monitor, self._to_proxy)
         undo.callback(monitor.close)
@@ -108,10 +112,10 @@ class _Handover:
         for number in (*self._lifeline, *(end for ends in self._pipes.values() for end in ends)):
             undo.callback(os.close, number)
         undo.callback(adopt_orphans, False)
-        self._zeromqs = parts.waited_on_by_zeromq() if parts else set()
+        self._zeromq_fds = parts.waited_on_by_zeromq() if parts else set()
 
     def split(self) -> int:
-        """As `os.fork`, but the user's threads go to the child."""
+        """Copy this process and return as `os.fork` does. The user's threads move to the child."""
         for stream in (sys.stdout, sys.stderr, *(self._parts.streams.values() if self._parts else ())):
             with suppress(AttributeError, ValueError):
                 stream.flush()
@@ -151,24 +155,27 @@ class _Handover:
         return 0
 
     def become_child_kernel(self) -> ChildKernel:
+        set_role("child kernel")
         end_with_parent(self._proxy)
-        for link in (self._proxys_link, self._to_monitor):
+        for link in (self._proxy_link, self._to_monitor):
             link.close()
-        for number in (self._lifeline[1], *(outlet for outlet, _ in self._pipes.values())):
+        for number in (self._lifeline[1], *(read_end for read_end, _ in self._pipes.values())):
             os.close(number)
-        inlets = {number: inlet for number, (_, inlet) in self._pipes.items()}
-        ties = Ties(self._proxy, self._link.fileno(), self._to_proxy.fileno(), self._lifeline[0], inlets)
+        write_ends = {number: write_end for number, (_, write_end) in self._pipes.items()}
+        proxy_fds = ProxyDescriptors(
+            self._proxy, self._link.fileno(), self._to_proxy.fileno(), self._lifeline[0], write_ends
+        )
         if self._parts:
             self._lead_own_group()
         pools.adopt_finalizers(self._proxy)
         for timer, left in self._timers.items():
             signal.setitimer(timer, *left)
-        kernel = join_proxy(self._parts, ties, self._link, self._line, self._history, self._zeromqs)
+        kernel = join_proxy(self._parts, proxy_fds, self._link, self._line, self._history, self._zeromq_fds)
         kernel.listen()
         return kernel
 
     def _lead_own_group(self) -> None:
-        """The proxy passes each interrupt on, once. When it ends, Linux kills this group through the pipe."""
+        """Start a process group, so that each interrupt comes only from the proxy, whose end kills the group."""
         os.setsid()
         lifeline = self._lifeline[0]
         with suppress(OSError):
@@ -178,6 +185,7 @@ class _Handover:
 
     def become_proxy(self, pid: int) -> NoReturn:
         try:
+            set_role("proxy")
             gc.freeze()  # No finaliser of the user's may run here.
             stop_tracing()
             sys.setprofile(None)
@@ -187,11 +195,11 @@ class _Handover:
             self._close_users_descriptors()
             references.discard_buffers(self._shell.user_ns)
             self._make_proxy(pid).run()
+        except BaseException as error:
+            log_exception(error)
+            log = self._parts.logs.get("stderr", 2) if self._parts else 2
+            os.write(log, traceback.format_exc().encode())
         finally:
-            with suppress(OSError):
-                os.write(
-                    self._parts.logs.get("stderr", 2) if self._parts else 2, traceback.format_exc().encode()
-                )
             os._exit(1)
 
     def _make_proxy(self, pid: int) -> Any:
@@ -204,13 +212,13 @@ class _Handover:
 
             return JupyterFrontEnd(self._parts, pid, send)
 
-        outlets = {outlet: _STREAMS[number] for number, (outlet, _) in self._pipes.items()}
-        return proxy.Proxy(pid, self._proxys_link, self._to_monitor, outlets, self._history, make_front_end)
+        read_ends = {read_end: _STREAMS[number] for number, (read_end, _) in self._pipes.items()}
+        return proxy.Proxy(pid, self._proxy_link, self._to_monitor, read_ends, self._history, make_front_end)
 
     def _close_users_descriptors(self) -> None:
-        """Otherwise a pipe, a port or a lock would stay open here after the user has closed it."""
-        kept = {0, 1, 2, self._proxys_link.fileno(), self._to_monitor.fileno(), self._lifeline[1]}
-        kept.update(outlet for outlet, _ in self._pipes.values())
+        """Close the proxy's copies, or a pipe, a port or a lock would stay open after the user has closed it."""
+        kept = {0, 1, 2, self._proxy_link.fileno(), self._to_monitor.fileno(), self._lifeline[1]}
+        kept.update(read_end for read_end, _ in self._pipes.values())
         call, table = OwnSyscalls(), descriptors.read_table(self._proxy)
         if self._parts:
             kept |= {*self._parts.transport_descriptors(), *self._parts.logs.values()}
@@ -223,39 +231,40 @@ class _Handover:
 
 def join_proxy(
     parts: KernelParts | None,
-    ties: Ties,
+    proxy_fds: ProxyDescriptors,
     link: PacketLink,
     line: MonitorLine,
     history: HistoryFile,
-    zeromqs: Collection[int],
+    zeromq_fds: Collection[int],
 ) -> ChildKernel:
-    """In a fork of a whole kernel: put the ties in the place of its sockets, its streams and its history file."""
+    """In a fork of a whole kernel, connect its sockets, its streams and its history file to the proxy."""
     front: child.ChildFrontEnd = child.ChildTerminal()
     kept = []
     if parts:
         from ..compat.ipykernel_child import JupyterChild
 
-        theirs = parts.transport_descriptors() | set(zeromqs)
+        theirs = parts.transport_descriptors() | set(zeromq_fds)
         watched = [number for number, name in _STREAMS.items() if name in parts.logs]
         table = descriptors.read_table(os.getpid())
-        for number in watched:  # Each still leads to a thread that is not here, unless the user has moved it.
-            reader = table.get(parts.streams[_STREAMS[number]]._fid)
+        # Unless the user has moved the stream, it still leads to a thread that is not in this process.
+        for number in watched:
+            reader = table.get(parts.pipe_of(_STREAMS[number]))
             ends = [n for n, found in table.items() if reader and found.identity == reader.identity]
             if number in ends:
-                os.dup2(ties.pipes[number], number)
+                os.dup2(proxy_fds.pipes[number], number)
             for end in set(ends) - theirs - {number}:
-                os.dup2(ties.pipes[number], end, inheritable=False)
+                os.dup2(proxy_fds.pipes[number], end, inheritable=False)
                 kept.append(end)
         front = JupyterChild(parts, link.send, theirs)
     os.register_at_fork(before=dataloader.watch)
     kept += [n for n, found in descriptors.read_table(os.getpid()).items() if found.target == history.path]
-    kernel = ChildKernel(ties, link, line, front, kept)
+    kernel = ChildKernel(proxy_fds, link, line, front, kept)
     history.send_to(kernel.tell, kernel.ask)
     return kernel
 
 
 def _moving_threads() -> frozenset[int]:
-    """All but the main thread, the kernel's own, and Linux's helpers for io_uring."""
+    """Return the threads that move to the child kernel: all but the main one, the kernel's own and io_uring's."""
     pid, own = os.getpid(), kernel_threads()
     others = (tid for tid in thread_ids(pid) if tid != pid and tid not in own)
     names = {tid: read_text(f"/proc/self/task/{tid}/comm") for tid in others}

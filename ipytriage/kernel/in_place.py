@@ -1,9 +1,12 @@
-"""A cell's life on the `fork` back end.
+"""The steps of an isolated cell on the `fork` back end.
 
 take a standby ──> run the cell ──> it ends: drop the standby
       │                 └── checkpoint: take another, and go on
       └── in the standby, after a death: recover, then retry from here or unwind the cell;
           with CUDA, leave either to a new child kernel
+
+A standby resumes inside the cell's own stack, and cannot return to the runner before a retry. So the runner lends its
+Decider, to which this module gives the facts of each attempt.
 """
 
 from __future__ import annotations
@@ -12,9 +15,7 @@ import builtins
 import contextlib
 import functools
 import getpass
-import linecache
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -23,34 +24,37 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import blackbox
 from ..common import protocol
-from ..common.logs import suppress
+from ..common.logs import log, suppress
+from ..common.signal_handlers import HeldSignals, show_undisturbed
 from ..compat import dataloader, torch_cuda
+from ..compat.checks import UnsupportedVersionError
+from ..compat.ipython_shell import REQUEST_INPUT, SHOW_TRACEBACK
 from ..compat.pools import Pools
 from ..compat.shell_memory import frames_of
+from ..errors import IsolationError
 from ..fresh import IsolatedCell, Run, reraise
-from ..fresh.child.main import synchronise_cuda
 from ..fresh.child.shell import timed_sources
 from ..fresh.child.streams import unbuffer_native_stdout
-from ..fresh.held import HeldOutputs, ends_cell
-from ..fresh.room import IsolationError, room_for_descriptors
+from ..fresh.isolator import Resume
+from ..fresh.room import room_for_descriptors
+from ..fresh.scope import cache_sources
+from ..fresh.tracebacks import HeldOutputs, ends_cell, show_stop, synchronise_cuda
 from ..monitor import describe_exception
 from ..monitor.findings import Raised
-from ..outcome import OutcomeFacts, Retries, decide
 from ..report import Notice, Report
 from ..state import cuda_context_is_dead, is_sticky_cuda_error
 from ..views import show_notices
 from . import gpu, gpu_retry, gpu_takeover
 from .child import ChildKernel, ChildTerminal
-from .evidence import gather
-from .gpu_retry import Follower, Place, Sequel
+from .deaths import gather
+from .gpu_retry import InPlaceReplay, MovedCell
+from .outcome import Decider, OutcomeFacts
 from .program import Program, replaced
-from .proxy import as_cache_entries
 from .recovery import Recovery
-from .signals import HeldSignals, handled_by
 from .standby import Standbys
 
 if TYPE_CHECKING:
-    from .restart import Arrival
+    from .restart import RestartContext
 
 _NOTICES = {
     "checkpoint-skipped": "A checkpoint was skipped, because {}. After a death the cell goes back further.",
@@ -68,7 +72,7 @@ _NOTICES = {
 
 
 class NoStandbyError(Exception):
-    """None could be taken, so the cell has not run."""
+    """No standby could be taken, so the cell has not run."""
 
 
 class _Died(BaseException):
@@ -77,34 +81,40 @@ class _Died(BaseException):
 
 class InPlace:
     current: ClassVar[InPlace | None] = None
-    sequel: ClassVar[Sequel | None] = None  # For the next cell, which has died in an earlier process.
+    moved: ClassVar[MovedCell | None] = None  # The next cell has died in an earlier process, if this is set.
 
     def __init__(
-        self, shell: Any, kernel: ChildKernel, cell: IsolatedCell, program: Program, spares: Collection[int]
+        self,
+        shell: Any,
+        kernel: ChildKernel,
+        cell: IsolatedCell,
+        program: Program,
+        spares: Collection[int],
+        decider: Decider,
     ) -> None:
-        self._shell, self._kernel, self._line = shell, kernel, kernel.line
+        self._shell, self._kernel, self._line, self._decider = shell, kernel, kernel.line, decider
         self._cell, self._options, self._program, self._spares = cell, cell.options, program, spares
-        linecache.cache.update(as_cache_entries(timed_sources(cell.body)))
+        cache_sources(timed_sources(cell.body))
         self._standbys = Standbys(shell, kernel, lambda: spares)
-        self._retries = Retries(cell.options.retry, inherits_damage=True)
         self._signals, self.thread = HeldSignals(), threading.get_ident()
-        self._checkpoints = 0  # Of this attempt.
+        self._checkpoints = 0  # This counts the checkpoints of the current attempt.
         self._at_checkpoint = self._unwound = self._interrupted = False
-        self._lacks_gpu_copy = False  # Of the newest standby.
-        self._is_called = any(frames_of(shell, "run_cell_magic"))  # By other code, and not typed as a cell.
-        self._follower: Follower | None = None
+        self._lacks_gpu_copy = False  # The newest standby has no copy of the GPU's memory.
+        # Other code has called the magic, as opposed to the user typing it as a cell.
+        self._is_called = any(frames_of(shell, "run_cell_magic"))
+        self._replay: InPlaceReplay | None = None
         self._put_modes_back = gpu_retry.torch_modes()
         self._death: Report | None = None
         self._notices: list[Notice] = []
         self._held = HeldOutputs()
 
     async def run(self) -> Run:
-        sequel, InPlace.sequel = InPlace.sequel, None
-        if sequel:
-            self._retries, self._notices = sequel.retries, list(sequel.notices)
-            self._death, self._interrupted = sequel.death, sequel.interrupted
-        if sequel and self._death:
-            self._program.file = sequel.file
+        moved, InPlace.moved = InPlace.moved, None
+        if moved:
+            self._decider, self._notices = moved.decider, list(moved.notices)
+            self._death, self._interrupted = moved.death, moved.interrupted
+        if moved and self._death:
+            self._program.file = moved.file
             return self._dead()
         if not torch_cuda.is_capturing() and cuda_context_is_dead():
             raise IsolationError(f"The cell has not run, because {gpu.DEAD_CONTEXT}.")
@@ -117,19 +127,22 @@ class InPlace:
                         watching.enter_context(self._kernel.capturing())
                         watching.enter_context(self._watching())
                         if self._options.retry and gpu.may_start():
-                            place, file = sequel.place if sequel else Place(), self._program.file
-                            self._follower = Follower(self._shell, self._cell, file, place, self.checkpoint)
-                            watching.enter_context(self._follower.following())
-                        self._save_gpu(first=True)  # It must not count towards the cell's limits.
+                            resume, file = moved.resume if moved else Resume(), self._program.file
+                            self._replay = InPlaceReplay(
+                                self._shell, self._cell, file, resume, self.checkpoint
+                            )
+                            watching.enter_context(self._replay.following())
+                        # This comes first, so that it does not count towards the cell's limits.
+                        self._save_gpu(first=True)
                         self._begin()
-                        if sequel:
-                            self._kernel.tell(protocol.Status(self._retries.status))
+                        if moved:
+                            self._kernel.tell(protocol.Status(self._decider.status))
                         self._protect(first=True)
                 except _Died:
                     return self._dead()
-                except OSError as refusal:
+                except (OSError, UnsupportedVersionError) as refusal:
                     self._end(None)
-                    raise NoStandbyError(refusal.strerror or str(refusal)) from None
+                    raise NoStandbyError(getattr(refusal, "strerror", None) or str(refusal)) from None
                 error = await self._run_program()
                 return self._dead() if self._death else self._finished(error)
         finally:
@@ -155,7 +168,7 @@ class InPlace:
             except gpu.DeadContextError as error:  # CUDA reports errors late, and this one is the cell's.
                 self._checkpoints, self._at_checkpoint = before
                 raise (error.__cause__ or error).with_traceback(None) from None
-            except (OSError, IsolationError) as error:
+            except (OSError, IsolationError, UnsupportedVersionError) as error:
                 self._checkpoints, self._at_checkpoint = before
                 self._note("checkpoint-skipped", f"no standby could be taken ({error})")
             finally:
@@ -171,38 +184,38 @@ class InPlace:
         self._line.tell("begin", os.getpid(), self._options.limits, workers, self._spares)
 
     def _protect(self, first: bool) -> None:
-        """Take a standby. In that standby, after a death, this returns for a retry or else raises _Died."""
+        """Take a standby. If it takes over, this returns in it for a retry, or else raises _Died."""
         starts = first
-        while recovery := self._take(first, after_death=starts and bool(self._retries.attempts)):
+        while recovery := self._take(first, after_death=starts and bool(self._decider.attempts)):
             death, is_final = self._after_death(recovery)
             checkpoints, self._checkpoints, starts = self._checkpoints, 0, True
-            is_retried = not is_final and self._retries.follow(death, checkpoints, self._interrupted)
+            is_retried = not is_final and self._decider.retry_follows(death, checkpoints, self._interrupted)
             if gpu.is_out_of_reach():
-                self._move(None if is_retried else self._retries.sum_up(death))
+                self._move(None if is_retried else self._decider.sum_up(death))
                 if is_retried:  # The move has failed, and the cell cannot go on without the GPU.
-                    self._retries.attempts.pop()
+                    self._decider.attempts.pop()
                 is_retried = False
             if not is_retried:
-                self._death = death if is_final else self._retries.sum_up(death)
+                self._death = death if is_final else self._decider.sum_up(death)
                 if not first:  # The cell's own clean-up is about to run, and may die as well.
                     self._begin()
                     self._standbys.keep_only_first()
-                    self._kernel.tell(protocol.Testament(self._death, final=True))
+                    self._kernel.tell(protocol.DeathReport(self._death, final=True))
                     self._line.tell("start")
                 raise _Died
             self._begin()
-            self._kernel.tell(protocol.Status(self._retries.status))
+            self._kernel.tell(protocol.Status(self._decider.status))
         if starts:
             self._line.tell("start")
 
     def _take(self, first: bool, after_death: bool) -> Recovery | None:
         try:
-            return self._standbys.take(first, rewind=self._retries.are_left)
+            return self._standbys.take(first, rewind=self._decider.may_retry)
         except OSError:
             if not after_death:
                 raise
             # The standby that was just used is still there, but does not know of this attempt.
-            self._retries.allowed = 0
+            self._decider.retries = 0
             return None
 
     def _save_gpu(self, first: bool) -> None:
@@ -214,9 +227,9 @@ class InPlace:
         self._lacks_gpu_copy = problem is not None
 
     def _move(self, death: Report | None) -> None:
-        """A new child kernel shows the death, or with none, retries. This returns only if that fails."""
-        follower = self._follower
-        place, risks = (follower.place, follower.after_death) if follower else (Place(), ())
+        """Have a new child kernel show the death, or retry if it is None. This returns only on failure."""
+        replay = self._replay
+        resume, risks = (replay.resume, replay.after_death) if replay else (Resume(), ())
         if self._at_checkpoint:
             risks = risks or gpu_retry.blocks_left_open(self._program.file)
         if risks:
@@ -224,8 +237,8 @@ class InPlace:
         if self._is_called and not death:
             self._note("caller-ended")
         notices, file = (*self._notices, *risks), self._program.file
-        sequel = Sequel(self._retries, notices, death, file, self._interrupted, Place(place.position))
-        then, extras = functools.partial(_go_on, self._cell, sequel), None if death else dict(place.extras)
+        moved = MovedCell(self._decider, notices, death, file, self._interrupted, Resume(resume.position))
+        then, extras = functools.partial(_go_on, self._cell, moved), None if death else dict(resume.extras)
         self._signals.release(deliver=False)  # The move may take long, and Stop ends it.
         try:
             self._notices.append(gpu_takeover.move(self._shell, self._kernel, self._standbys, then, extras))
@@ -238,20 +251,17 @@ class InPlace:
             try:
                 self._signals.release()
                 error = await self._program.run()
-                if (
-                    self._kernel.pid != os.getpid()
-                ):  # The cell called os.fork(), and that copy ran on to its end.
-                    os._exit(0)
+                if self._kernel.pid != os.getpid():
+                    os._exit(0)  # The cell called os.fork(), and this copy ran on to its end.
                 publisher = self._shell.display_pub
                 with replaced(publisher, "publish", functools.partial(self._held.follow, publisher.publish)):
                     self._program.draw_figures()
                 error = synchronise_cuda(self._shell) or error
             finally:
                 self._signals.hold()
-        except KeyboardInterrupt as interrupt:  # It landed just outside the cell's own code.
+        except KeyboardInterrupt as stop:  # Stop landed just outside the cell's own code.
             self._signals.hold()
-            self._shell._showtraceback(KeyboardInterrupt, interrupt, ["KeyboardInterrupt"])
-            return interrupt
+            return show_stop(self._shell, stop)
         if self._death:
             self._end(None)
             if not self._unwound:
@@ -261,16 +271,16 @@ class InPlace:
     def _finished(self, error: BaseException | None) -> Run:
         raised = None if error is None else describe_exception(error, self._shell.user_ns)
         fatal = error is not None and is_sticky_cuda_error(error)
-        report, died = decide(*self._end(os.getpid(), completed=True, raised=raised, fatal=fatal)[:2])
+        report, facts, _ = self._end(os.getpid(), completed=True, raised=raised, fatal=fatal)
+        report, died = self._decider.decide(report, facts)
         if died and self._line.ask("has_standby"):  # Only a standby has the state to go back to.
             if not report.signal:
                 self._held.release()
-            self._kernel.tell(protocol.Testament(report))
-            os.kill(os.getpid(), signal.SIGKILL)
+            self._kernel.die_with(report)
         if error is not None:
             dataloader.forget_dead_workers()
-        self._notices += self._follower.notices if self._follower else ()
-        report = self._retries.sum_up(replace(report, state="committed"))
+        self._notices += self._replay.notices if self._replay else ()
+        report = self._decider.sum_up(report, stayed_in_place=True)
         return self._as_run(report, exception=error, show_held=self._held.release)
 
     def _dead(self) -> Run:
@@ -282,22 +292,18 @@ class InPlace:
         return Run(report, interrupted=self._interrupted, **facts)
 
     def _after_death(self, recovery: Recovery) -> tuple[Report, bool]:
-        """Returns the death's report, and whether it is that of a cell which is already being unwound."""
+        """Return the death's report, and whether the cell died while it was already being unwound."""
         self._notices += recovery.finish(own=self._spares)
-        if self._follower:
-            self._follower.took_over()
+        if self._replay:
+            self._replay.took_over()
         if self._kernel.monitor.pid:
             self._line.connect()
         report, facts, summary = self._end(None)
         self._kernel.front.resend_widgets(summary.comms)
-        if summary.testament is None:
-            return decide(report, facts)[0], False
-        report = summary.testament.report
-        if summary.testament.final:
+        left = summary.death_report
+        if is_final := bool(left and left.final):
             self._note("clean-up-died")
-        return replace(
-            report, state="checkpoint" if self._at_checkpoint else "rolled-back"
-        ), summary.testament.final
+        return self._decider.after_takeover(report, facts, left.report if left else None), is_final
 
     def _end(
         self, pid: int | None, completed: bool = False, raised: Raised | None = None, fatal: bool = False
@@ -310,28 +316,26 @@ class InPlace:
             interrupted=summary.interrupts > 0,
             unanswered=findings.stopped_by == "interrupt",
             fatal=fatal,
-            retries_left=self._retries.are_left and not self._interrupted,
             checkpointed=self._at_checkpoint,
         )
         return report, facts, summary
 
     def _note(self, code: str, detail: str = "") -> None:
         if (notice := Notice(code, (), _NOTICES[code].format(detail))) not in self._notices:
+            log("notice: %s", code)
             self._notices.append(notice)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """The few things that have to be seen from inside while the cell runs."""
+        """Install the few hooks that see the cell's prompts, tracebacks and compiled code while it runs."""
         shell, kernel = self._shell, getattr(self._shell, "kernel", None)
-        asking = [(kernel, "_input_request")] if kernel else [(builtins, "input"), (getpass, "getpass")]
+        asking = [(kernel, REQUEST_INPUT.name)] if kernel else [(builtins, "input"), (getpass, "getpass")]
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-            (owner, name, self._ask_user) for owner, name in asking
-        ]
-        hooks += [
+            *((owner, name, self._ask_user) for owner, name in asking),
             (shell, "showtraceback", self._format_traceback),
-            (shell, "_showtraceback", self._show_traceback),
+            (shell, SHOW_TRACEBACK.name, self._show_traceback),
+            (shell.compile, "cache", self._compile),
         ]
-        hooks += [(shell.compile, "cache", self._compile)]
         if isinstance(self._kernel.front, ChildTerminal) and hasattr(sys.stdout, "__dict__"):
             hooks += [(sys.stdout, "write", self._print)]
         unbuffer_native_stdout()
@@ -342,7 +346,7 @@ class InPlace:
             yield
 
     def _ask_user(self, ask: Callable[..., str], *arguments: Any, **named: Any) -> str:
-        """The time limits do not run while the cell waits for the user."""
+        """Pause the time limits while the cell waits for the user."""
         is_ours = InPlace.current is self and threading.get_ident() == self.thread and ChildKernel.here()
         self._line.tell("pause", True) if is_ours else None
         try:
@@ -353,10 +357,8 @@ class InPlace:
     def _format_traceback(self, show: Callable[..., None], *arguments: Any, **named: Any) -> None:
         if isinstance(sys.exc_info()[1], _Died):
             self._unwound = True
-            return
-        # IPython gives up on a traceback if anything is raised meanwhile, as torch does for each dead worker.
-        with handled_by(lambda *_: None, *filter(lambda n: callable(signal.getsignal(n)), [signal.SIGCHLD])):
-            show(*arguments, **named)
+        else:
+            show_undisturbed(show, *arguments, **named)
 
     def _show_traceback(self, show: Callable[..., None], kind: type, error: object, lines: list[str]) -> None:
         self._held.release()
@@ -373,7 +375,7 @@ class InPlace:
         return file
 
     def _print(self, write: Callable[[str], int], text: str) -> int:
-        """In a terminal the proxy does not see stdout, and a buffer would lose the last of it."""
+        """Flush each write in a terminal, where the proxy does not see stdout and a death would lose the buffer."""
         count = write(text)
         with suppress(AttributeError):
             sys.__stdout__.flush()  # type: ignore[union-attr]
@@ -381,13 +383,11 @@ class InPlace:
         return count
 
 
-async def _go_on(cell: IsolatedCell, sequel: Sequel, arrival: Arrival) -> None:
-    """In the new child kernel."""
-    shell, position = arrival.shell, sequel.place.position
-    if position:
-        position = replace(position, lost=position.lost.union(*(notice.names for notice in arrival.notices)))
-    place = Place(position, arrival.kept or {})
-    InPlace.sequel = replace(sequel, notices=(*sequel.notices, *arrival.notices), place=place)
-    error = await arrival.controller.isolate(cell, lambda: Program.of_cell(shell, cell, may_wait=True))
+async def _go_on(cell: IsolatedCell, moved: MovedCell, context: RestartContext) -> None:
+    """In the new child kernel, show the cell's death or retry it."""
+    shell, position = context.shell, moved.resume.position
+    resume = Resume(position.without(context.notices) if position else None, context.kept or {})
+    InPlace.moved = replace(moved, notices=(*moved.notices, *context.notices), resume=resume)
+    error = await context.controller.isolate(cell, lambda: Program.of_cell(shell, cell, may_wait=True))
     if error is not None:
         reraise(shell, error)

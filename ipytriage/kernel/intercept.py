@@ -1,7 +1,7 @@
 """Takes each isolated cell from IPython at the point where its statements would run.
 
-A magic is an ordinary call, so a cell that it ran could not wait on the kernel's event loop. Here it can, and
-the tasks that it starts outlive it.
+A magic is an ordinary call, so a cell that it ran could not await on the kernel's event loop. A cell that is taken
+here can, and the tasks that it starts outlive it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ..fresh import IsolatedCell, Options, is_for_the_kernel
 from ..monitor.stacks.cell_lines import as_comments
 from .program import Program, isolate_arguments, replaced
 
-# It runs a cell, and returns any exception whose traceback it has shown.
+# Such a function runs a cell, and returns any exception whose traceback it has shown.
 Isolate = Callable[[IsolatedCell, Callable[[], Program]], Awaitable[BaseException | None]]
 
 
@@ -54,7 +54,7 @@ class Interceptor:
         self._pending = None
 
     def _explicit(self, source: str | None) -> tuple[str, str] | None:
-        """A throwaway copy has another magic under the same name."""
+        """Return the line and the body of an `%%isolate` cell. In a throwaway copy that name is another magic's."""
         is_ours = self._shell.magics_manager.magics["cell"].get("isolate") == self._magic
         return isolate_arguments(source) if source and is_ours else None
 
@@ -65,14 +65,14 @@ class Interceptor:
         return self._should_run_async(raw_cell, **known)
 
     def _show(self, failure: BaseException) -> None:
-        """A death has no traceback, and leaves that of the last exception as it leaves the variables."""
+        """Show the failure. A death has no traceback, so `sys.last_traceback` stays as it was."""
         earlier = vars(sys).get("last_traceback")
         self._shell.showtraceback()
         if earlier and isinstance(failure, CellCrashed):
             sys.last_traceback = earlier
 
     def _move_below_header(self, cell: IsolatedCell, nodes: list[ast.stmt], file: str) -> str:
-        """Give back the blank lines that IPython has dropped from the top of a cell. Returns its new file."""
+        """Restore the blank lines that IPython has dropped from the top of a cell, and return its new file name."""
         for node in nodes:
             ast.increment_lineno(node, cell.offset)
         source = as_comments(cell.header) + "".join(linecache.getlines(file))

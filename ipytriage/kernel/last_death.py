@@ -1,4 +1,4 @@
-"""What can still be had from the last death: a debugger in its frames, and its variables."""
+"""Gives access to the last death: a debugger in its frames, and its variables."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..fresh.isolator import with_notices
 from ..fresh.scope import scope_of
 from ..monitor import is_user_file
 from ..monitor.agent.source import user_files
@@ -37,12 +38,13 @@ class LastDeath:
         """`keeper` gives the process that was started as the kernel."""
         self._shell, self._keeper = shell, keeper
         self.death: Report | None = None
-        self.is_debuggable = False  # Otherwise the failure was an exception, whose frames IPython has.
+        # If this is False, the failure was an exception, whose frames IPython has.
+        self.is_debuggable = False
         self._had_copy = False
-        self._error = 0  # The id of that exception. Holding it would hold its frames' memory.
+        self._error = 0  # The id of that exception. A reference to it would keep its frames' memory.
 
     def record(self, report: Report, died: bool, error: BaseException | None) -> Report:
-        """Drop the copies that this report has no use for. It lists nothing to keep if it has none.
+        """Record a report, and end the post-mortem copies that it does not need. Without a copy, nothing is keepable.
 
         A plain exception, such as a typing mistake in the next cell, does not count as the next failure.
         """
@@ -61,9 +63,7 @@ class LastDeath:
         if has_failed:
             self._had_copy = bool(present)
             self.is_debuggable = died or bool(present or report.signal)
-            self.death = report = replace(
-                report, notices=(*report.notices, *(_risks(report) if report.keepable else ()))
-            )
+            self.death = report = with_notices(report, *(_risks(report) if report.keepable else ()))
         return report
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ class LastDeath:
         ]
 
     def _keep_from_traceback(self, names: Sequence[str]) -> list[Notice]:
-        """The cell only raised, so all that it has lost is the variables of the functions that it was in."""
+        """Keep variables of a cell that only raised. It has lost only the locals of the functions that it was in."""
         error, namespace = getattr(sys, "last_value", None), self._shell.user_ns
         steps = traceback.walk_tb(error.__traceback__) if error and id(error) == self._error else ()
         frames = [frame for frame, _ in steps if is_user_file(frame.f_code.co_filename)]
@@ -177,7 +177,7 @@ class LastDeath:
 
 
 def _as_compiled(report: Report) -> Frame | None:
-    """The user's frame as Python has it. An isolated cell was compiled in a file that has its header too."""
+    """Return the user's frame as Python has it. An isolated cell was compiled in a file that has its header too."""
     frame = report.user_frame
     if frame and frame.line and frame.file and frame.file == report.cell_file:
         for file in user_files([]) if report.cell_offset else ():
@@ -191,7 +191,7 @@ def _own_pid(report: Report) -> int | None:
 
 
 def _debugged_pid(report: Report) -> int | None:
-    """That of the process whose line the report shows."""
+    """Return the pid of the process whose line the report shows."""
     frame = report.user_frame
     threads = (thread for thread in report.threads if any(one is frame for one in thread.frames))
     return next((thread.pid for thread in threads), report.culprit.pid if report.culprit else None)
@@ -207,7 +207,7 @@ def _risks(report: Report, is_heap_damaged: bool = False) -> Iterator[Notice]:
 
 
 def _left_behind(old: dict[str, Any], taken: Collection[str], namespace: dict[str, Any]) -> Iterator[Notice]:
-    """An optimiser that is not kept along with its model would go on training the old weights."""
+    """Warn of variables that still refer to a replaced object, such as an optimiser of a model that was kept."""
     replaced = {
         id(found): name
         for name, value in old.items()

@@ -32,16 +32,16 @@ def announced(shell: Any, leave: Callable[[], None]) -> Iterator[None]:
     def wrap(function: Callable[..., Any], ends: Callable[..., bool]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:
-            with suppress(TypeError, ValueError):  # The function itself says what is wrong.
+            with suppress(TypeError, ValueError):  # If the arguments are wrong, the function itself says so.
                 if is_user_file(sys._getframe(1).f_code.co_filename) and ends(*arguments, **named):
                     leave()
             try:
                 return function(*arguments, **named)
-            except BaseException as error:  # The user's traceback shows no frame of ours.
+            except BaseException as error:  # Keep this wrapper out of the user's traceback.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
 
-        call.__module__ = "os" if function.__module__ == "posix" else "signal"  # Where pickle finds it.
+        call.__module__ = "os" if function.__module__ == "posix" else "signal"  # pickle looks for it there.
         return call
 
     def on_exit(change: Any) -> None:

@@ -1,19 +1,37 @@
-"""What is decided as the extension loads, before most of it has been imported."""
+"""The first steps of `%load_ext`, before most of the package has been imported."""
 
+import functools
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log_problem, suppress
 from ..monitor.watch import Monitor
 
 
+@dataclass(frozen=True)
+class ProtectionSettings:
+    """The settings for the protection of ordinary cells."""
+
+    protect: bool
+    trace: bool
+    gpu_copy_limit: int
+
+
+@functools.cache
+def show_log_problem() -> None:
+    """Say why the log cannot be written, if it cannot. Loading the extension again does not repeat that."""
+    if problem := log_problem():
+        print(problem, file=sys.stderr)
+
+
 def hands_over_at_once(shell: Any) -> bool:
-    """A program that only embeds a shell keeps its process until a cell is isolated."""
+    """Whether the handover happens on loading. A program that only embeds a shell waits for an isolated cell."""
     return getattr(shell, "kernel", None) is not None or type(shell).__name__ == "TerminalInteractiveShell"
 
 
 def ready_monitor(shell: Any) -> Monitor:
-    """The monitor for this shell. It starts while the rest is imported, so that the first cell need not wait."""
+    """Return the shell's monitor. It starts while the rest is imported, so that the first cell need not wait."""
     if sys.platform != "linux":
         return Monitor()
     from .child import ChildKernel

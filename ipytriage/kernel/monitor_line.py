@@ -1,8 +1,7 @@
-"""The child kernel's line to the monitor. If the monitor has gone, calls do nothing and answer None."""
+"""The child kernel's connection to the monitor. If the monitor has gone, calls do nothing and return None."""
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import faulthandler
 import functools
@@ -18,10 +17,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..common.channel import Channel
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..common.packets import PacketLink
 from ..common.protocol import MAILBOX_BODY, MAILBOX_SIZE, MAILBOX_SLOTS, REVIVED, SERVE, SnapshotRequest
-from ..common.threads import in_main_thread
+from ..common.signal_handlers import in_main_thread
 from ..compat import cpython
 from ..monitor.agent import allocator, query_handler
 from ..monitor.agent.arming import allow_tracing
@@ -29,7 +28,7 @@ from ..monitor.agent.channels import DUMP_SIGNAL, Sender, open_channels
 from ..monitor.watch import Monitor
 from ..postmortem.copy import Copier
 
-_PATIENCE = 120  # Seconds. A monitor that is silent for longer is taken for dead.
+_TIMEOUT = 120  # Seconds. A monitor that is silent for longer is taken for dead.
 
 
 class MonitorLine:
@@ -89,7 +88,7 @@ class MonitorLine:
             query_handler.install(self._sender, self.copier)
 
     def _answer_between_bytecodes(self, *_: object) -> None:
-        """That this runs tells the monitor that Stop can be handled. At a limit, it is where CUDA can be used."""
+        """Tell the monitor that Stop can be handled. At a limit, also save the GPU, which is safe to do here."""
         self._sender.send("stop", None)
         if self._sender.question(peek=True).save_devices:
             try:
@@ -120,7 +119,7 @@ class MonitorLine:
         *arguments: Any,
         error: type[BaseException] = SystemExit,
     ) -> Any:
-        """Have the monitor copy this process. It returns a Revival in the copy, and raises OSError if refused.
+        """Have the monitor copy this process. This returns a Revival in the copy, and raises OSError if refused.
 
         `facts` are the caller's fields of the SnapshotRequest.
 
@@ -134,7 +133,7 @@ class MonitorLine:
         started = (thread for thread in cpython.all_threads() if not cpython.is_foreign(thread))
         pythons = frozenset(thread.native_id or 0 for thread in started)
         request = SnapshotRequest(*where, cpython.runtime_addresses(), pythons, **facts)
-        steps = [functools.partial(self._poll, source, 1, 1000 * _PATIENCE), *self._raise_in_threads(error)]
+        steps = [functools.partial(self._poll, source, 1, 1000 * _TIMEOUT), *self._raise_in_threads(error)]
         number = time.monotonic_ns()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.tell(method, request, *arguments, number=number)
@@ -145,29 +144,31 @@ class MonitorLine:
             return pickle.loads(memoryview(self._mailbox)[MAILBOX_BODY:])
         if os.getpid() != request.pid:  # The monitor died as it made this copy.
             os._exit(1)
-        answer = self._answer(number, patience=0 if polled == 0 else _PATIENCE)
+        answer = self._answer(number, timeout=0 if polled == 0 else _TIMEOUT)
         if self._link is None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # It may have died with our signals blocked.
+            # The monitor may have died with our signals blocked.
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             raise ConnectionError("the monitor has ended")
         if isinstance(answer, OSError):
             raise answer
         return answer
 
     def _raise_in_threads(self, error: type[BaseException]) -> Collection[functools.partial[Any]]:
-        count = min(_thread._count() + 1, MAILBOX_SLOTS)
+        count = min(cpython.thread_count(), MAILBOX_SLOTS)
         self._mailbox[: 8 * count] = b"\xff" * (8 * count)
         made = self._raisers.setdefault(error, [])
         slots = (ctypes.c_ulong.from_address(self._address + 8 * slot) for slot in range(len(made), count))
         made += [cpython.raise_in_thread(slot, error) for slot in slots]
         return made[:count]
 
-    def _answer(self, number: int, patience: float = _PATIENCE) -> Any:
+    def _answer(self, number: int, timeout: float = _TIMEOUT) -> Any:
         try:
             while self._link:
-                answered, result = self._link.receive(patience)
+                answered, result = self._link.receive(timeout)
                 if answered == number:
                     return result
         except TimeoutError:
+            log("the monitor has not answered in time, and is ended")
             self.monitor.kill()
             self.reset()
         except (EOFError, OSError):

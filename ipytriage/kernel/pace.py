@@ -10,8 +10,8 @@ from collections import deque
 from ..common.processes.procfs import ProcTable, read_text
 from ..monitor import Ceiling
 
-_SHARE = 0.1  # Of the time, at most, goes to standbys that are not cheap.
-_CREDIT = 1.0  # Seconds that may be spent at once, however dear they are.
+_SHARE = 0.1  # At most this share of the time goes to standbys that are not cheap.
+_CREDIT = 1.0  # This many seconds may be spent at once, however costly standbys are.
 
 
 class Pace:
@@ -23,7 +23,7 @@ class Pace:
 
     @property
     def cost(self) -> float:
-        """The least of the last few, so that one slow moment of the machine does not count."""
+        """The least of the last few costs, so that one slow moment of the machine does not count."""
         return min(self._costs, default=0.0)
 
     @property
@@ -31,7 +31,7 @@ class Pace:
         return self.cost <= self.cheap
 
     def wait(self, now: float) -> float:
-        """The seconds until another is affordable."""
+        """Return the seconds until another standby is affordable."""
         return max(self.cost - self._credit_at(now), 0.0) / _SHARE
 
     def spend(self, began: float, ended: float) -> None:
@@ -43,7 +43,7 @@ class Pace:
 
 
 def check_room() -> None:
-    """Raises OSError if a standby could be what makes memory run out. It has page tables of its own."""
+    """Raise OSError if a standby, which has page tables of its own, could be what makes memory run out."""
     ceiling, is_strict = _limits()
     if is_strict:
         raise OSError("the system does not overcommit memory, and a standby would count twice")

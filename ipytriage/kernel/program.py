@@ -18,6 +18,8 @@ from ..compat.cpython import outside_event_loop
 from ..fresh import IsolatedCell
 from ..fresh.child.outputs import ends_in_semicolon
 from ..fresh.child.shell import run_on_loop
+from ..fresh.settings import is_plotting_hook
+from ..fresh.tracebacks import error_of
 from ..monitor.stacks.cell_lines import as_comments, source_below
 
 Result = TypeVar("Result")
@@ -25,17 +27,28 @@ _ISOLATE_CALL = re.compile(r"get_ipython\(\)\.run_cell_magic\('isolate', (.*)\)\
 
 
 class StoppedEarly(KeyboardInterrupt):
-    """Stop came while the cell was being prepared."""
+    """Stop came during ipytriage's own work. IPython shows it as one line."""
+
+    def __init__(self, what: str = "the cell was stopped before it started.") -> None:
+        super().__init__()
+        self._what = what
 
     def _render_traceback_(self) -> list[str]:
-        return ["KeyboardInterrupt: the cell was stopped before it started."]
+        return [f"KeyboardInterrupt: {self._what}"]
 
 
 StoppedEarly.__name__ = "KeyboardInterrupt"
 
 
+def as_python(shell: Any, cell: str) -> str:
+    """Return the cell with its magics turned into calls, or unchanged if that fails."""
+    with suppress(Exception):  # Input transformers are the user's to extend, so they can raise anything.
+        return str(shell.transform_cell(cell))
+    return cell
+
+
 def isolate_arguments(source: str) -> tuple[str, str] | None:
-    """The line and the body, if this is what IPython makes of an `%%isolate` cell."""
+    """Return the line and the body, if this source is what IPython makes of an `%%isolate` cell."""
     if found := _ISOLATE_CALL.fullmatch(source):
         with suppress(SyntaxError, ValueError, TypeError):
             line, body = ast.literal_eval(found[1])
@@ -44,7 +57,7 @@ def isolate_arguments(source: str) -> tuple[str, str] | None:
 
 
 def finish_now(work: Coroutine[Any, Any, Result]) -> Result:
-    """For a coroutine that waits for nothing."""
+    """Run a coroutine that awaits nothing, and return its result."""
     try:
         work.send(None)
     except StopIteration as done:
@@ -75,7 +88,7 @@ class Program:
 
     @classmethod
     def of_cell(cls, shell: Any, cell: IsolatedCell, result: Any = None, may_wait: bool = False) -> Program:
-        """`may_wait` says that IPython runs it on the kernel's own loop. A magic's caller does not."""
+        """Compile a cell. `may_wait` says that it runs on the kernel's own loop, which a magic's caller does not."""
         result = result or ExecutionResult(None)
         body, failure = cell.body, None
         try:
@@ -107,19 +120,15 @@ class Program:
         return cls(shell, file, result, run)
 
     async def run(self) -> BaseException | None:
-        """Returns the cell's exception, whose traceback has been shown."""
+        """Run the cell, and return its exception, whose traceback has been shown."""
         await self._run()
-        error: BaseException | None = self._result.error_in_exec
-        return self._result.error_before_exec if error is None else error
+        return error_of(self._result)
 
     def draw_figures(self) -> None:
-        """IPython would do so just after the cell, and so outside its protection."""
+        """Draw the cell's figures now. IPython would do so just after the cell, and so outside its protection."""
         hooks = self._shell.events.callbacks
         every = hooks["post_execute"]
-        drawing = [
-            hook for hook in every if (getattr(hook, "__module__", None) or "").startswith("matplotlib")
-        ]
-        if drawing:
+        if drawing := list(filter(is_plotting_hook, every)):
             hooks["post_execute"] = drawing
             try:
                 self._shell.events.trigger("post_execute")

@@ -24,33 +24,35 @@ from typing import Any, Protocol
 
 from .. import blackbox
 from ..common import protocol
+from ..common.logs import log
 from ..common.protocol import Request
-from ..common.threads import in_main_thread
+from ..common.signal_handlers import HeldSignals, in_main_thread
 from ..compat import cpython, torch_cuda
+from ..compat.checks import UnsupportedVersionError
 from ..compat.ipykernel_requests import Requests
-from ..errors import CellCrashed
-from ..fresh.room import IsolationError, room_for_descriptors
+from ..errors import CellCrashed, IsolationError
+from ..fresh.isolator import with_notices
+from ..fresh.room import room_for_descriptors
 from ..monitor import Limits
 from ..monitor.stacks.cell_lines import header_of
-from ..outcome import OutcomeFacts, decide
 from ..report import Notice, Report
 from ..state import cuda_context_is_dead
 from ..views import headline, show_notices
 from . import deaths, gpu, gpu_takeover, leaving
 from .child import ChildKernel, kernel_threads
-from .deaths import Moment, UnisolatedDeath
-from .evidence import gather
+from .deaths import Moment, UnisolatedDeath, gather
+from .loading import ProtectionSettings
+from .outcome import OutcomeFacts, decide
 from .pace import Pace, check_room
 from .program import StoppedEarly, replaced
 from .recovery import Recovery
-from .runner import ProtectionSettings
-from .signals import HeldSignals
 from .standby import Standbys
 
-_RECENT = 0.25  # Seconds for which the standby from one cell's end also serves the start of the next.
-_SOON = 0.02  # Seconds in which the next cell of a Run All arrives.
-_QUIET = 0.1  # Seconds without a request, after which the kernel counts as idle.
-_MOST_SHARED = 2**20  # Bytes of shared memory that are rolled back. That is enough for locks and counters.
+_RECENT = 0.25  # For this many seconds, the standby from one cell's end also serves the start of the next.
+_SOON = 0.02  # The next cell of a Run All arrives within this many seconds.
+_QUIET = 0.1  # After this many seconds without a request, the kernel counts as idle.
+# This many bytes of shared memory are rolled back, which is enough for locks and counters.
+_MOST_SHARED = 2**20
 _UNPROTECTED = "No standby could be taken ({}), so until one can, a death ends the kernel."
 
 
@@ -72,20 +74,20 @@ class Protection:
         self._settings, self._spares = settings, spares
         self._requests = Requests(parts) if (parts := getattr(kernel.front, "parts", None)) else None
         self._standbys: Standbys | None = None
-        self._moment: Moment | None = None  # That of the standby, if there is one.
+        self._moment: Moment | None = None  # When the standby was taken, if there is one.
         self._taken = 0.0
         self._is_inside = False  # Whether the standby was taken within a cell.
         self._is_behind = False  # Whether a cell, or a request that can change variables, has run since.
         self.pace = Pace()
         self._gate = threading.RLock()  # A subshell's request waits here while a standby is taken.
         self._number = self._active = self._depth = self._suspended = self._repeats = 0
-        self._ended: set[str] = set()  # The requests that a predecessor has dealt with.
+        self._ended: set[str] = set()  # An earlier child kernel has ended the requests with these ids.
         self._last_cell = self._requests.current() if self._requests else None
         self._last_count: int | None = None
         running = shell.displayhook.exec_result
-        # IPython's result for the cell that is running.
+        # This is IPython's result for the cell that is running.
         self._cell: Any = running if _is_cell(running) else None
-        self._is_stopped = self._is_watched = self._refusal_told = self._is_closed = False
+        self._is_stopped = self._is_watched = self._refusal_shown = self._is_closed = False
         self._reminder: Notice | None = None
         self._hooks = contextlib.ExitStack()
         self._install()
@@ -96,13 +98,13 @@ class Protection:
         self._drop()
 
     def apply_settings(self) -> None:
-        """The next statement, or the end of this cell, gets a standby under the new ones."""
+        """Drop the standby. The next statement, or the end of this cell, takes one under the new settings."""
         if self._is_ours() and not self._suspended:
             self._drop()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """For an isolated cell, which has standbys of its own."""
+        """Keep no standby within the block. This is for an isolated cell, which has standbys of its own."""
         is_counted = False
         try:  # A Stop can land as the gate is left.
             with self._gate:
@@ -116,7 +118,7 @@ class Protection:
 
     @contextlib.contextmanager
     def delegating(self) -> Iterator[None]:
-        """For a cell that runs in another process. Its memory is not the kernel's, and has a watch of its own."""
+        """Pause the watch while a cell runs in another process, which has its own watch and its own memory."""
         is_watched = self._moment is not None and self._may_take()
         if is_watched:
             self._kernel.line.tell("pause", True)
@@ -128,7 +130,7 @@ class Protection:
                 self._kernel.line.tell("pause", False)
 
     def protect_now(self, code: Any) -> BaseException | None:
-        """For `%triage restart`, which survives a death even where protection is off. Returns the cell's error."""
+        """Take a standby for `%triage restart`, even if protection is off. After a takeover, return the error."""
         is_needed = not self._moment and not self._suspended and self._cell is not None
         return self._protect_rest(code, self._cell, is_first=False) if is_needed else None
 
@@ -173,7 +175,7 @@ class Protection:
             hooks.enter_context(replaced(shell, "prompt_for_code", functools.partial(self._prompt, prompt)))
 
     def _is_ours(self) -> bool:
-        """A worker and a throwaway copy have inherited the hooks."""
+        """Whether the hooks apply in this process. A worker and a throwaway copy have inherited them too."""
         return self._kernel.pid == os.getpid() and not self._is_closed
 
     def _may_take(self) -> bool:
@@ -183,7 +185,7 @@ class Protection:
         if self._is_ours() and not self._suspended:
             self._kernel.tell(protocol.Leaving())
 
-    # Requests, in Jupyter.
+    # The next methods handle requests, in Jupyter.
 
     @contextlib.contextmanager
     def _around_request(self, message: dict[str, Any], idents: list[bytes]) -> Iterator[bool]:
@@ -232,6 +234,7 @@ class Protection:
     def _begin_request(self, request: Request) -> None:
         self._number, self._active = self._number + 1, self._active + 1
         if request.code is not None:
+            log("cell [%s] starts, %s a standby", request.count, "with" if self._moment else "without")
             self._last_cell = request
             if reminder := self._reminder:
                 self._reminder = None
@@ -257,14 +260,14 @@ class Protection:
         elif request.code is None:
             self._renew_when_idle(max(_QUIET, wait))
         elif self._moment is None and not _has_background_work():
-            self._renew_when_idle(_SOON)  # An isolated cell that follows would not use it.
+            self._renew_when_idle(_SOON)  # Wait, since an isolated cell that follows would not use it.
         elif self.pace.is_cheap or not wait:
             self._renew()
         else:
             self._renew_when_idle(_QUIET)
 
     def _when_idle(self, delay: float, action: Callable[[], None]) -> None:
-        """The action is dropped if another request starts first."""
+        """Run an action after a delay, unless another request starts first."""
         number = self._number
 
         def act() -> None:
@@ -284,7 +287,7 @@ class Protection:
         self._when_idle(delay, renew)
 
     def _renew(self) -> bool:
-        """Take a standby between requests. Returns whether this process is one that has taken over."""
+        """Take a standby between requests, and return whether this process is one that has taken over."""
         assert self._requests
         if self._active or not self._may_take():
             return False
@@ -300,7 +303,7 @@ class Protection:
         cell = "the last cell" if self._last_count is None else f"cell [{self._last_count}]"
         return f"after {cell}"
 
-    # Statements and the prompt, in any shell.
+    # The next methods handle statements and the prompt, in any shell.
 
     async def _run_statement(self, run_code: Any, code: Any, result: Any = None, **named: Any) -> Any:
         if not in_main_thread() or not self._is_ours():
@@ -329,7 +332,7 @@ class Protection:
             not self._moment
             and self._active <= 1
             and self._may_take()
-            and (is_first or not self._refusal_told)
+            and (is_first or not self._refusal_shown)
         ):
             return self._protect_rest(code, result, is_first)
         is_stopped, self._is_stopped = self._is_stopped, False
@@ -354,7 +357,7 @@ class Protection:
                 self._renew_when_idle(0)
 
     def _prompt(self, prompt: Callable[[], str]) -> str:
-        """In a terminal, the standby from before the prompt serves completions and background threads."""
+        """Prompt in a terminal. The standby that is taken first covers completions and background threads."""
         if not self._may_take():
             return prompt()
         modes = termios.tcgetattr(0) if os.isatty(0) else None
@@ -369,7 +372,7 @@ class Protection:
             self._repeats = 0
             self._drop()
 
-    # The standby.
+    # The rest take, revive and drop the standby.
 
     def _watch(self, request: Request | None) -> None:
         line, self._is_watched = self._kernel.line, True
@@ -382,12 +385,12 @@ class Protection:
             self._watch(None)
 
     def _check_cuda(self, error: BaseException | None = None, has_run: bool = True) -> None:
-        """A dead CUDA context counts as a death."""
+        """Treat a dead CUDA context as a death."""
         if self._moment and self._may_take():
             gpu_takeover.end_if_context_is_dead(self._shell, self._kernel, error, has_run)
 
     def _take(self, moment: Moment, inside: Request | None = None) -> UnisolatedDeath | None:
-        """Returns None now, and the death in the standby if it takes over. `inside` is the cell that is running."""
+        """Take a standby. Return None now, and the death if it takes over. `inside` is the running cell."""
         began = time.monotonic()
         if self._moment and not torch_cuda.is_capturing() and cuda_context_is_dead():
             return None  # Only the older standby has the GPU's tensors.
@@ -407,14 +410,15 @@ class Protection:
                 if inside or not (self._is_watched and self._kernel.line.is_connected):
                     self._watch(inside)
                 recovery = self._standbys.take(first=True, rewind=False, repeats=self._repeats)
-        except (OSError, IsolationError) as refusal:
+        except (OSError, IsolationError, UnsupportedVersionError) as refusal:
+            log("no standby could be taken: %s", refusal)
             self._drop()
-            if not self._refusal_told:
-                self._refusal_told = True
+            if not self._refusal_shown:
+                self._refusal_shown = True
                 reason = getattr(refusal, "strerror", None) or refusal
                 show_notices([Notice("no-standby", (), _UNPROTECTED.format(reason))])
             return None
-        self._moment, self._is_inside, self._refusal_told = moment, inside is not None, False
+        self._moment, self._is_inside, self._refusal_shown = moment, inside is not None, False
         if recovery:
             death = self._recover(recovery, moment, inside)
             if gpu.is_out_of_reach():
@@ -430,22 +434,22 @@ class Protection:
 
     def _recover(self, recovery: Recovery, moment: Moment, inside: Request | None) -> UnisolatedDeath:
         self._is_watched = False
-        cpython.discard_native_stdout()  # It may have been written since.
+        cpython.discard_native_stdout()  # The process that died may have written it since.
         notices = recovery.finish(own=self._spares())
         self._kernel.line.connect()
         report, findings, summary = gather(self._kernel)
         self._kernel.front.resend_widgets(summary.comms)
         self._kernel.line.arm(fatal_dump=not blackbox.descriptors())
-        if summary.testament:
-            report = summary.testament.report
+        if summary.death_report:
+            report = summary.death_report.report
         report, _ = decide(
             report, OutcomeFacts(completed=False, unanswered=findings.stopped_by == "interrupt")
         )
         cancelled = tuple(deaths.cancel_crashed_tasks(report))
-        # The monitor ends more threads, and at last gives up, while the cause of a death in idle time is still there.
+        # While the cause of an idle death remains, the monitor ends more threads each time, and at last gives up.
         self._repeats = 0 if cancelled or recovery.has_ended_thread else self._repeats + 1
         since = tuple(request for request in summary.requests if request.number > moment.number)
-        report = replace(report, notices=(*report.notices, *notices, *cancelled))
+        report = with_notices(report, *notices, *cancelled)
         death = UnisolatedDeath(report, (inside,) if inside else since, summary.finished)
         if death.unfinished:
             self._repeats = 0
@@ -462,7 +466,7 @@ class Protection:
 
 
 def _is_cell(result: Any) -> bool:
-    """Code that a front end or a program runs silently is no cell, and IPython does not tell of its end."""
+    """Whether this result is a cell's. Code that is run silently is none, and IPython does not tell of its end."""
     return result is not None and result.info is not None and not result.info.silent
 
 

@@ -7,7 +7,6 @@ or a standby does. Then it ends as the last child kernel did.
 from __future__ import annotations
 
 import codecs
-import linecache
 import os
 import queue
 import resource
@@ -22,11 +21,13 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from ..common import protocol
-from ..common.logs import suppress
+from ..common.logs import log, log_exception, suppress
 from ..common.packets import PacketLink
 from ..common.processes.tree import send_signal
+from ..common.signal_handlers import drain
 from ..compat.cpython import start_hidden_thread
 from ..compat.history import HistoryFile
+from ..fresh.scope import cache_sources
 from ..fresh.streams import PIPE_SIZE, Streams
 from ..monitor.findings import Progress, Stalled
 from ..monitor.watch import for_user, start_monitor
@@ -42,7 +43,7 @@ _CLOSING_TIME = 2.0
 
 class ProxyFrontEnd(Protocol):
     interrupts_all: bool  # Whether its interrupt reaches the child kernel without the proxy's help.
-    comms: set[str]  # Those on which something has been sent.
+    comms: set[str]  # The comms on which something has been sent.
     finished: dict[str, None]  # The ids of the latest requests that have ended.
 
     def wait(self, descriptors: Iterable[int]) -> None: ...
@@ -50,13 +51,13 @@ class ProxyFrontEnd(Protocol):
     def echo(self, name: str, data: bytes) -> None: ...
     def flush(self, only: str | None = None) -> None: ...
     def handle(self, message: Any) -> None: ...
-    def greet(self, hello: protocol.Hello, taken_care_of: Collection[str]) -> None: ...
+    def resend(self, hello: protocol.Hello, taken_care_of: Collection[str]) -> None: ...
     def start_over(self, restarted: protocol.Restarted) -> str | None: ...
     def close(self) -> None: ...
 
 
 class ProxyTerminal:
-    """The child kernel reads and writes the terminal itself. Only an isolated cell's stderr passes here."""
+    """The proxy's front end in a terminal. The child kernel uses the terminal itself, except for a cell's stderr."""
 
     interrupts_all = True
 
@@ -78,17 +79,17 @@ class ProxyTerminal:
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    write = flush = handle = greet = start_over = close = _nothing
+    write = flush = handle = resend = start_over = close = _nothing
 
 
 class _RequestNotes:
-    """What the proxy notes while an isolated cell runs, or another request, or between two of them."""
+    """What the proxy records during an isolated cell, another request, or the idle time between two."""
 
     def __init__(self, begin: protocol.Begin | protocol.Protecting, front: ProxyFrontEnd) -> None:
         self.monitor = begin.monitor
         self.is_isolated = isinstance(begin, protocol.Begin)
         limit = begin.output_limit if isinstance(begin, protocol.Begin) else sys.maxsize
-        self.parent: bytes | None = None  # Of the text that is being written.
+        self.parent: bytes | None = None  # The header of the request whose text is being written.
         self.streams = Streams((), limit, False, lambda name, text: front.write(name, text, self.parent))
         self.gauge = Gauge()
         self.interrupts = 0
@@ -109,11 +110,12 @@ class Proxy:
         self._pipes = {
             fd: (name, codecs.getincrementaldecoder("utf-8")("replace")) for fd, name in pipes.items()
         }
-        self._returncode: int | None = None  # Of the first death that no child kernel has been told of.
+        self._returncode: int | None = None  # The return code of the first death that has not been reported.
         self._last_returncode = 0
-        self._testament: protocol.Testament | None = None
+        self._testament: protocol.DeathReport | None = None
         self._attempt: _RequestNotes | None = None
-        self._requests: list[protocol.Request] = []  # These two hold what came after the standby.
+        # This and `_sources` hold what came after the standby was taken.
+        self._requests: list[protocol.Request] = []
         self._sources: dict[str, str] = {}
         self._touched = 0.0
         self._signals: list[int] = []
@@ -135,8 +137,7 @@ class Proxy:
         while self._has_kernel():
             links = [link.fileno() for link in (self._link, self._monitor) if not link.ended]
             self._front.wait([self._wakeup, *links, *self._pipes])
-            with suppress(BlockingIOError):
-                os.read(self._wakeup, 2**16)
+            drain(self._wakeup)
             self._take_output()
             while self._signals:
                 self._take_signal(self._signals.pop(0))
@@ -156,18 +157,19 @@ class Proxy:
             send_signal(self._succession.kernel, number)
 
     def _interrupt(self, attempt: _RequestNotes | None) -> None:
-        """During an isolated cell the monitor passes it on, once it has seen where the cell is."""
+        """Pass Stop on. During an isolated cell the monitor does so, once it has seen where the cell is."""
+        log("the user has pressed Stop")
         delivered = self._front.interrupts_all
         if attempt:
             attempt.interrupts += 1
-        if attempt and not attempt.is_isolated:  # The monitor only looks whether it is answered.
+        if attempt and not attempt.is_isolated:  # Here the monitor only watches whether Stop is answered.
             if not delivered:
                 send_signal(-self._group, signal.SIGINT)
             if attempt.monitor:
                 self._monitor.send(protocol.Stop(delivered=True), wait=False)
         elif attempt and attempt.monitor:
             self._monitor.send(protocol.Stop(delivered), wait=False)
-        elif attempt and attempt.interrupts > 1 and self._succession.heirs:
+        elif attempt and attempt.interrupts > 1 and self._succession.standbys:
             send_signal(self._succession.kernel, signal.SIGKILL)
         elif not delivered:
             send_signal(-self._group, signal.SIGINT)
@@ -178,12 +180,14 @@ class Proxy:
                 pid, returncode = ended[0], os.waitstatus_to_exitcode(ended[1])
                 self._take_output()  # The monitor has said by now who the child kernel is.
                 if pid == self._succession.kernel:
+                    log("the child kernel, process %d, has ended with return code %d", pid, returncode)
                     self._succession.is_vacant, self._last_returncode = True, returncode
                     self._returncode = returncode if self._returncode is None else self._returncode
                     self._ending = self._leaving or (self._ending and -returncode in _ENDING)
                     if not self._ending:
                         self._monitor.send(protocol.Reaped(pid, returncode), wait=False)
                 elif self._attempt and pid == self._attempt.monitor:
+                    log("the monitor, process %d, has ended with return code %d", pid, returncode)
                     self._attempt.monitor = None
 
     def _has_kernel(self) -> bool:
@@ -193,13 +197,13 @@ class Proxy:
             self._take_output()
             if succession.is_vacant:
                 succession.fill_vacancy()
-            if succession.heirs:
+            if succession.standbys:
                 return True
             self._take_output()  # A new child kernel may have dropped them since we last heard.
         return not succession.is_vacant
 
     def _take_output(self) -> None:
-        """What Python printed comes before what is in the pipes, and both before any other message."""
+        """Take all that is waiting: first what Python printed, then the pipes' text, and then other messages."""
         for message in self._monitor.waiting():
             self._take_message(message)
         for message in self._link.waiting():
@@ -216,7 +220,7 @@ class Proxy:
                 data = os.read(descriptor, PIPE_SIZE)
             except BlockingIOError:
                 continue
-            except OSError:  # A terminal ends in this way.
+            except OSError:  # A pseudo-terminal gives EIO in the place of EOF.
                 data = b""
             if not data:
                 del self._pipes[descriptor]
@@ -262,11 +266,11 @@ class Proxy:
             case protocol.Leaving():
                 self._leaving = True
             case protocol.Hello():
-                self._front.greet(message, {request.id for request in self._requests})
+                self._front.resend(message, {request.id for request in self._requests})
             case protocol.Sources(texts):
-                linecache.cache.update(as_cache_entries(texts))
+                cache_sources(texts)
                 self._sources |= texts
-            case protocol.Testament():
+            case protocol.DeathReport():
                 self._testament = message
             case protocol.HistoryRows():
                 self._history.write(message, lambda: None)
@@ -278,7 +282,10 @@ class Proxy:
                 try:
                     if attempt:
                         self._show(attempt.gauge, message)
-                except Exception:  # The proxy's end would be the kernel's, and a gauge is not worth that.
+                except (
+                    Exception
+                ) as error:  # The proxy's end would be the kernel's, and no gauge is worth that.
+                    log_exception(error)
                     self._front.echo("stderr", traceback.format_exc().encode(errors="replace"))
             case _:
                 self._touch()
@@ -311,10 +318,10 @@ class Proxy:
             answer(self._summarise())
 
     def _summarise(self) -> protocol.Summary:
-        attempt, returncode, testament = self._attempt, self._returncode, self._testament
+        attempt, returncode, death_report = self._attempt, self._returncode, self._testament
         self._attempt = self._returncode = self._testament = None
         summary = protocol.Summary(
-            comms=frozenset(self._front.comms), returncode=returncode, testament=testament
+            comms=frozenset(self._front.comms), returncode=returncode, death_report=death_report
         )
         if attempt:
             attempt.parent = None
@@ -342,6 +349,7 @@ class Proxy:
             gauge.stalled(shown.seconds, shown.threads)
 
     def _end(self) -> NoReturn:
+        log("no child kernel is left, so the proxy ends with return code %d", self._last_returncode)
         self._succession.drop_all()
         timer = threading.Timer(_CLOSING_TIME, end_like, [self._last_returncode])
         timer.daemon = True
@@ -356,11 +364,8 @@ class Proxy:
 
 def end_like(returncode: int) -> NoReturn:
     if returncode < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the child kernel's.
+        # The proxy's core file would overwrite the child kernel's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.raise_signal(-returncode)
     os._exit(returncode if returncode >= 0 else 128 - returncode)
-
-
-def as_cache_entries(texts: Mapping[str, str]) -> dict[str, Any]:
-    return {file: (len(text), None, text.splitlines(keepends=True), file) for file, text in texts.items()}

@@ -1,4 +1,4 @@
-"""The first thing that a revived copy does: put Python's own state in step, and name what was lost."""
+"""The first thing that a revived copy does: it corrects Python's own state, and names what was lost."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, memory_file
-from ..compat import cpython, databases, dataloader, pools
+from ..compat import cpython, dataloader, pools
 from ..fencing.descriptors import main_file
 from ..monitor import is_user_file
 from ..report import Notice
-from . import references
+from . import databases, references
 
 _AFTER_DEATH = "belonged to the kernel as it was before it died. Make it anew."
 _IN_COPY = "belongs to the kernel, and cannot be used in a cell whose changes are discarded."
@@ -55,7 +55,7 @@ _TEXTS = {
 
 
 @dataclass(frozen=True)
-class Before:
+class BeforeSnapshot:
     """What has to be read before a snapshot, since the copy cannot find it out."""
 
     pid: int = field(default_factory=os.getpid)
@@ -66,14 +66,14 @@ class Before:
 
 
 class Recovery:
-    def __init__(self, shell: Any, before: Before, revival: Revival, is_copy: bool) -> None:
-        """This part comes first and does no I/O, so that it is done before the other threads get far."""
+    def __init__(self, shell: Any, before: BeforeSnapshot, revival: Revival, is_copy: bool) -> None:
+        """Do the urgent part. It does no I/O, so that it is done before the other threads get far."""
         self._shell, self._before, self._revival, self._is_copy = shell, before, revival, is_copy
         self._why = _IN_COPY if is_copy else _AFTER_DEATH
-        self._labels: dict[int, str] = {}  # By the object that was lost.
+        self._labels: dict[int, str] = {}  # The key is the id of an object that was lost.
         self._busy = threads_in_users_code()
         self.logs: list[Any] = []
-        self._executors: list[object] = []  # Those that start new processes by themselves.
+        self._executors: list[object] = []  # The executors that start new processes by themselves.
         cpython.adopt_running_loops(before.pid)
         cpython.adopt_threads(revival.absent)
         self._loaders = dataloader.restart_when_used()
@@ -83,8 +83,13 @@ class Recovery:
         return bool(self._revival.crashed)
 
     def finish(self, own: Collection[object] = ()) -> tuple[Notice, ...]:
-        """`own` are ipytriage's processes, which it starts again by itself."""
+        """Do the rest, and return the notices. `own` are ipytriage's processes, which it starts again by itself."""
         before, losses = self._before, self._revival.losses
+        log(
+            "the copy recovers: %d descriptors were fenced, and %d threads are absent",
+            len(losses.fenced),
+            len(self._revival.absent),
+        )
         lost, self._executors = before.pools.lose(self._why)
         if before.has_children:
             pools.forget_reused_pools()
@@ -106,7 +111,7 @@ class Recovery:
         return (*self._lost_notices(), *(() if self._is_copy else self._other_notices()))
 
     def _drop_written_buffers(self, objects: Iterable[Any]) -> None:
-        """What waited in a log's buffer at the snapshot may have been written since."""
+        """Drop what waited in a log's buffer at the snapshot, if the process that died has written it since."""
         written = self._revival.losses.written
         kinds = (io.TextIOWrapper, io.BufferedWriter)
         self.logs = [
@@ -151,11 +156,8 @@ class Recovery:
         return None
 
     def _lost_notices(self) -> list[Notice]:
-        fenced, namespace, hidden = (
-            self._revival.losses.fenced,
-            self._shell.user_ns,
-            self._shell.user_ns_hidden,
-        )
+        fenced = self._revival.losses.fenced
+        namespace, hidden = self._shell.user_ns, self._shell.user_ns_hidden
         if not fenced and not self._labels:
             return []
         variables = {
@@ -169,11 +171,11 @@ class Recovery:
         files = {main_file(target) for target in fenced.values() if target.startswith("/")}
         labels = [*owners, *sorted(path for path in files - owners.keys() if os.path.isfile(path))]
         return [
-            Notice("lost", tuple(owners.get(label, ())), self._tell(label, owners.get(label)))
+            Notice("lost", tuple(owners.get(label, ())), self._lost_text(label, owners.get(label)))
             for label in labels
         ]
 
-    def _tell(self, label: str, names: list[str] | None) -> str:
+    def _lost_text(self, label: str, names: list[str] | None) -> str:
         kind = label if label in (_PROCESSES, _CONNECTION) else "file"
         text = _TEXTS[f"{kind} in a copy" if self._is_copy else kind]
         return text.format(names=_quoted(names) if names else "what had it open", path=label)
@@ -186,7 +188,7 @@ class Recovery:
             "thread-ended": _quoted(names.get(ident, "a native thread") for ident in revival.crashed),
             "threads-lost": _quoted(names[ident] for ident in revival.forked_away if ident in names),
             "threads-rewound": _quoted(names[ident] for ident in rewound if ident in names),
-            "workers-restarted": any(iterator._persistent_workers for iterator in self._loaders),
+            "workers-restarted": any(map(dataloader.is_persistent, self._loaders)),
             # Less than this is a lock or a queue's count, whose owner has a notice of its own.
             "shared-memory": losses.still_shared >= 2**16 and f"{losses.still_shared / 2**20:.3g} MiB",
             "memory-lost": losses.unmapped and f"{losses.unmapped / 2**20:.3g} MiB",
@@ -212,12 +214,13 @@ def threads_in_users_code() -> set[int]:
 
 
 def _number_of(file: Any) -> int:
-    """It asks only the standard library's own classes."""
+    """Return a file's descriptor, or -1. Only the standard library's classes are asked, so no user's code runs."""
     try:
         while issubclass(type(file), (io.TextIOWrapper, io.BufferedWriter)):
             file = file.buffer if issubclass(type(file), io.TextIOWrapper) else file.raw
-        is_plain = issubclass(type(file), (io.FileIO, socket.socket)) or type(file).__module__.startswith(
-            "multipro"
+        kind = type(file)
+        is_plain = issubclass(kind, (io.FileIO, socket.socket)) or kind.__module__.startswith(
+            "multiprocessing"
         )
         return int(file.fileno()) if is_plain else -1
     except (OSError, ValueError):

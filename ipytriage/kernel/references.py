@@ -1,4 +1,4 @@
-"""What the user's variables lead to. It follows references as the garbage collector does, and runs no code."""
+"""Finds what the user's variables lead to. It follows references as the garbage collector does, and runs no code."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LARGE = 2**20
 
 
 def reachable(root: object, namespace: Mapping[str, Any], stop: Collection[int] = ()) -> Iterator[Any]:
-    """The nearest objects, nearest first. The libraries' own classes and functions are not entered."""
+    """Yield the objects nearest to `root`, nearest first. Libraries' classes and functions are not entered."""
     seen, queue = {id(root), id(namespace), *stop}, deque([(root, 0)] if id(root) not in stop else [])
     while queue:
         found, depth = queue.popleft()
@@ -44,15 +44,13 @@ def _inside(found: Any, namespace: Mapping[str, Any]) -> list[Any]:
         return []
     if kind in (list, tuple) and len(found) > _LONGEST:
         return list(found[:_LONGEST])
-    return (
-        []
-        if kind in (dict, set, deque) and len(found) > 100 * _LONGEST
-        else gc.get_referents(found)[:_LONGEST]
-    )
+    if kind in (dict, set, deque) and len(found) > 100 * _LONGEST:
+        return []
+    return gc.get_referents(found)[:_LONGEST]
 
 
 def names_used(source: str, namespace: Mapping[str, Any]) -> frozenset[str]:
-    """The variables that some code names, and those named by the notebook's functions that they lead to."""
+    """Return the variables that some code names, and those named by the notebook's functions that they lead to."""
     names = list(in_source(source).variables)
     if WIDENERS.intersection(names):  # A magic or `eval` has its code in a string.
         names = list(set(re.findall(r"\w+", source)))
@@ -69,7 +67,7 @@ def holders(
     label: Callable[[Any], str | None],
     stop: Collection[int],
 ) -> dict[str, list[str]]:
-    """For each label that an object has, the variables that lead to such an object."""
+    """Return, for each label that an object has, the variables that lead to such an object."""
     names: dict[str, list[str]] = {}
     for name, value in variables.items():
         is_code = issubclass(type(value), (type, types.FunctionType))
@@ -79,7 +77,7 @@ def holders(
 
 
 def all_objects() -> Iterator[object]:
-    """Those that the collector tracks, and those that it does not but that they hold."""
+    """Yield the objects that the collector tracks, and the untracked ones that those hold."""
     tracked = gc.get_objects()
     yield from tracked
     level, seen = tracked, set[int]()
@@ -91,7 +89,7 @@ def all_objects() -> Iterator[object]:
 
 
 def discard_buffers(namespace: Mapping[str, Any]) -> None:
-    """For the proxy: free the contents of the user's large arrays, without running their finalisers."""
+    """In the proxy, free the contents of the user's large arrays without running their finalisers."""
     advise = ctypes.CDLL(None).madvise
     for value in list(namespace.values()):
         for start, size in filter(None, map(_buffer, reachable(value, namespace))):
@@ -104,14 +102,13 @@ def discard_buffers(namespace: Mapping[str, Any]) -> None:
 def _buffer(found: Any) -> tuple[int, int] | None:
     kind = type(found)
     if kind is bytes:
-        return id(found) + sys.getsizeof(b"") - 1, len(found)
+        return ctypes.cast(found, ctypes.c_void_p).value or 0, len(found)
     if kind is bytearray and found:
         return ctypes.addressof(ctypes.c_char.from_buffer(found)), len(found)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         owner = found.base if type(found.base) is kind else found
-        return (
-            (owner.ctypes.data, owner.nbytes) if owner.flags.owndata and not owner.dtype.hasobject else None
-        )
+        is_plain = owner.flags.owndata and not owner.dtype.hasobject
+        return (owner.ctypes.data, owner.nbytes) if is_plain else None
     torch = sys.modules.get("torch")
     if (
         torch
@@ -121,6 +118,6 @@ def _buffer(found: Any) -> tuple[int, int] | None:
     ):
         try:
             return found.untyped_storage().data_ptr(), found.untyped_storage().nbytes()
-        except RuntimeError:  # It only wraps another tensor.
+        except RuntimeError:  # This tensor only wraps another.
             return None
     return None

@@ -31,25 +31,26 @@ from .. import views
 from ..common.channel import Channel
 from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..common.processes.tree import send_signal
-from ..common.threads import in_main_thread
+from ..common.signal_handlers import HeldSignals, in_main_thread
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
+from ..compat.cpython import interpreter_flags
 from ..compat.shell_memory import RunningCell, ShellMemory
+from ..errors import BriefError
 from ..fresh.child.streams import flush_native_streams
-from ..fresh.registrations import registrations
 from ..fresh.room import room_for_descriptors
-from ..fresh.scope import scope_of
-from ..fresh.settings import ShellSettings
+from ..fresh.scope import registrations, scope_of
+from ..fresh.settings import ShellSettings, search_path
 from ..monitor import Ceiling
 from ..report import Latest, Notice
 from ..state import Scope, StateError
 from ..state.handlers import ipywidgets
 from ..state.moving import Manifest, Move
 from . import gpu
-from .child import ChildKernel, Ties
-from .signals import HeldSignals
+from .child import ChildKernel, ProxyDescriptors
+from .program import StoppedEarly
 
 _GOES_ON = "The kernel goes on as it was."
 _NOT_A_STATEMENT = (
@@ -58,20 +59,17 @@ _NOT_A_STATEMENT = (
 )
 
 
-class RestartError(RuntimeError):
+class RestartError(BriefError, RuntimeError):
     """The variables were not moved, and this process is still the kernel."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"RestartError: {self}"]
 
 
 @dataclass
-class Arrival:
+class RestartContext:
     """What a continuation is given in the new process."""
 
     shell: Any
     controller: Any
-    notices: tuple[Notice, ...]  # They have not been shown.
+    notices: tuple[Notice, ...]  # These have not been shown yet.
     kept: Any
     statements: Callable[[int], Awaitable[object]] | None = None
 
@@ -86,13 +84,13 @@ class Arrival:
         await self.statements(start)
 
 
-Continuation = Callable[[Arrival], Awaitable[None] | None]
+Continuation = Callable[[RestartContext], Awaitable[None] | None]
 
 
 @dataclass(frozen=True)
 class Plan:
     application: Application
-    ties: Ties
+    proxy_fds: ProxyDescriptors
     trackers: dict[str, int]
 
 
@@ -122,12 +120,13 @@ class Ready:
 
 @dataclass(frozen=True)
 class Go:
-    ending: list[int] = field(default_factory=list)  # The monitor, and the old process.
+    # The processes to end: the monitor, and the old child kernel.
+    ending: list[int] = field(default_factory=list)
     typed_ahead: str = ""
 
 
 def command(shell: Any) -> None:
-    """`%triage restart`. The rest of its cell runs in the new process."""
+    """Run `%triage restart`. The rest of its cell runs in the new process."""
     _check(shell)
     code, start = _calling_statement(shell)
     protection = magics_of(shell).controller.runner.protection
@@ -141,7 +140,7 @@ def command(shell: Any) -> None:
 def restart(
     shell: Any, then: Continuation, *, keep: object = None, late: bool = False, replay: bool = True
 ) -> NoReturn:
-    """Move the variables, and `keep`, to a new child kernel, and call `then` there. It must be picklable.
+    """Move the variables and `keep` to a new child kernel, and call `then` there. `then` must be picklable.
 
     If that fails or is stopped, this raises RestartError or KeyboardInterrupt. It needs no other thread.
 
@@ -170,12 +169,10 @@ def restart(
             late,
             replay,
         )
-        undo.callback(
-            send_signal,
-            _receive(channel, "as it started", "The kernel's log may say why.").pid,
-            signal.SIGKILL,
-        )
-        process.wait()  # It has left a fork of itself, which the proxy has now adopted.
+        successor = _receive(channel, "as it started", "The kernel's log may say why.").pid
+        undo.callback(send_signal, successor, signal.SIGKILL)
+        process.wait()  # That process has left a fork of itself, which the proxy has now adopted.
+        log("the variables move to process %d", successor)
         channel.send(load, packed.fds)
         _receive(channel, "while it loaded the variables", "If one is damaged, delete it and try again.")
         _flush()
@@ -192,13 +189,9 @@ def magics_of(shell: Any) -> Any:
 
 
 def whole_scope(shell: Any) -> Scope:
-    """The buttons of a report that is on the screen lead to the desk, and work with the new one afterwards."""
-    scope = scope_of(shell)
-    anchors = {
-        **scope.anchors,
-        **shell_memory.own_containers(shell),
-        "controller": magics_of(shell).controller,
-    }
+    """Return a restart's scope. The controller is an anchor, so that a shown report's buttons get the new one."""
+    scope, controller = scope_of(shell), magics_of(shell).controller
+    anchors = {**scope.anchors, **shell_memory.own_containers(shell), "controller": controller}
     return Scope(scope.module, scope.namespace, anchors, scope.ignored, scope.history)
 
 
@@ -215,7 +208,7 @@ def _check(shell: Any) -> ChildKernel:
 
 
 def _calling_statement(shell: Any) -> tuple[CodeType, int]:
-    """Its code, and the index of the cell's next statement. Nothing else of the old stack can go on."""
+    """Return the code of the statement that called the magic, and the index of the next. No deeper call can move."""
     cell, call = RunningCell.of(shell), next(shell_memory.frames_of(shell, "run_line_magic"), None)
     caller = call and call.f_back
     is_scripted = not hasattr(shell, "kernel") and not any(shell_memory.frames_of(shell, "interact"))
@@ -230,10 +223,10 @@ def _calling_statement(shell: Any) -> tuple[CodeType, int]:
     raise UsageError(_NOT_A_STATEMENT)
 
 
-async def _finish_cell(start: int, arrival: Arrival) -> None:
-    views.show_notices(arrival.notices)
-    if arrival.in_cell:
-        await arrival.run_cell(start)
+async def _finish_cell(start: int, context: RestartContext) -> None:
+    views.show_notices(context.notices)
+    if context.in_cell:
+        await context.run_cell(start)
 
 
 @contextlib.contextmanager
@@ -241,7 +234,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        raise _Stopped from None
+        raise StoppedEarly(f"the restart was stopped. {_GOES_ON}") from None
     except (RestartError, UsageError):
         raise
     except Exception as error:  # Taking the variables apart runs their own code, which can raise anything.
@@ -253,22 +246,15 @@ def describe(error: BaseException) -> str:
     return text.rstrip(".: ")
 
 
-class _Stopped(KeyboardInterrupt):
-    def _render_traceback_(self) -> list[str]:
-        return [f"KeyboardInterrupt: the restart was stopped. {_GOES_ON}"]
-
-
-_Stopped.__name__ = "KeyboardInterrupt"
-
-
 def _start(
     shell: Any, kernel: ChildKernel, undo: contextlib.ExitStack
 ) -> tuple[Channel, subprocess.Popen[bytes]]:
-    plan = Plan(Application.of(shell), kernel.ties, pools.trackers())
+    plan = Plan(Application.of(shell), kernel.proxy_fds, pools.trackers())
     channel, theirs = Channel.pair()
     undo.callback(channel.close)
-    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Stop is this process's to answer.
+    options = interpreter_flags()
+    # The new process inherits the mask, so only this one answers Stop.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         with not_followed(), contextlib.closing(theirs):
             process = subprocess.Popen(
@@ -276,19 +262,19 @@ def _start(
                 cwd=_folder(),
                 stdout=kernel.first_stream(1),
                 stderr=kernel.first_stream(2),
-                pass_fds=[theirs.fileno(), *plan.ties.descriptors, *plan.trackers.values()],
+                pass_fds=[theirs.fileno(), *plan.proxy_fds.descriptors, *plan.trackers.values()],
             )
         undo.callback(process.wait)
         undo.callback(process.kill)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    channel.send([os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))])
+    channel.send(search_path())
     channel.send(plan)
     return channel, process
 
 
 def _folder() -> str | None:
-    """IPython does not start in a directory that has been removed."""
+    """Return another folder to start in, if the current one has been removed. IPython would not start there."""
     try:
         os.getcwd()
     except FileNotFoundError:
@@ -307,12 +293,12 @@ def _receive(channel: Channel, when: str, advice: str = "") -> Any:
 
 
 def _extras(shell: Any, keep: object) -> dict[str, Any]:
-    """Each is a list, which arrives even if something in it does not."""
+    """Return what moves besides the variables. Each container arrives even if something in it does not."""
     kernel = getattr(shell, "kernel", None)
     return registrations(shell) | {
         "kept": [keep],
         "results": shell_memory.results(shell),
-        "controller": magics_of(shell).controller.keepsakes(),
+        "controller": magics_of(shell).controller.state(),
         # A widget that is shown lives on without a variable.
         "widgets": list(ipywidgets.registry().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
         "comms": list(kernel.comm_manager.comms.values()) if kernel else [],
@@ -337,7 +323,7 @@ def _flush() -> None:
 
 
 def _typed_ahead(shell: Any) -> str:
-    """Where IPython reads its cells from a pipe or a file, the next ones may be in this process's buffer."""
+    """Return what `sys.stdin` has buffered. If IPython reads its cells from a pipe, that holds the next ones."""
     if hasattr(shell, "kernel") or os.isatty(0):
         return ""
     source = os.dup(0)

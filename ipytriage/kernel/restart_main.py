@@ -16,7 +16,7 @@ from typing import Any
 
 from ..common import protocol
 from ..common.channel import Channel
-from ..common.logs import suppress
+from ..common.logs import log_exception, set_role, suppress
 from ..common.packets import PacketLink
 from ..common.processes.procfs import ProcTable, read_text
 from ..common.processes.tree import is_janitor, send_signal
@@ -24,9 +24,8 @@ from ..compat import cpython, pools, shell_memory
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts
 from ..fencing import processes
-from ..fresh.commit import as_notices
-from ..fresh.launch.fork import end_with_parent
-from ..fresh.registrations import register
+from ..fresh.launch.process import end_with_parent
+from ..fresh.scope import as_notices, register
 from ..monitor import Monitor
 from ..report import Latest, Notice
 from ..state import PackedMessage
@@ -37,10 +36,10 @@ from .child import ChildKernel
 from .handover import join_proxy
 from .monitor_line import MonitorLine
 from .program import finish_now, replaced
-from .restart import Arrival, Go, Load, Plan, Ready, RestartReady, describe, magics_of, whole_scope
+from .restart import Go, Load, Plan, Ready, RestartContext, RestartReady, describe, magics_of, whole_scope
 
 _PACKAGE = __name__.partition(".")[0]
-_PATIENCE = 60.0  # Seconds. A process that is stuck in a driver may never end.
+_TIMEOUT = 60.0  # Seconds. A process that is stuck in a driver may never end.
 _RESTARTED = (
     "Your variables were copied to a new process. Libraries' own state started afresh, and the old process's "
     "threads, tasks and workers have ended."
@@ -48,6 +47,7 @@ _RESTARTED = (
 
 
 def main(handle: int) -> None:
+    set_role("restart")
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     channel = Channel.adopt(handle)
@@ -67,7 +67,7 @@ def main(handle: int) -> None:
 
 @contextlib.contextmanager
 def _reported(channel: Channel) -> Iterator[None]:
-    """No finaliser may run in a process that gives up, since the objects' originals live on."""
+    """Report a failure to the old process, and exit. No finaliser may run, since the objects' originals live on."""
     try:
         yield
     except BaseException as error:
@@ -91,11 +91,12 @@ class _Successor:
             end_with_parent(kernel.proxy)
             packed, then = PackedMessage(load.packed, descriptors), pickle.loads(load.then)
             self._prepare(load)
-            self._rehearse(load, packed) if load.late else self._load(load, packed, "raise")
+            self._load_in_fork(load, packed) if load.late else self._load(load, packed, "raise")
             self._channel.send(Ready())
             go: Go = self._channel.receive()
         self.has_taken_over = True
         _replace(kernel, go.ending)
+        set_role("child kernel")
         self._channel.close()
         if load.late:
             with self._attempting("The variables"):
@@ -106,32 +107,32 @@ class _Successor:
         self._finish(load, kernel)
         kept = self._extras.pop("kept", [None])[0]
         self._extras.clear()
-        arrival = Arrival(shell, magics_of(shell).controller, tuple(self._notices), kept)
+        context = RestartContext(shell, magics_of(shell).controller, tuple(self._notices), kept)
         if hasattr(shell, "kernel"):
-            _go_on_in_jupyter(load, then, arrival, pending)
+            _go_on_in_jupyter(load, then, context, pending)
         else:
-            _go_on_in_terminal(load, then, arrival, go.typed_ahead)
+            _go_on_in_terminal(load, then, context, go.typed_ahead)
 
     def _join_proxy(self) -> ChildKernel:
-        """A fork leaves the kernel's own threads behind, as at the handover, and makes the proxy its parent."""
-        shell, ties = self._shell, self._plan.ties
+        """Fork, and connect to the proxy. The fork has none of the kernel's threads, and the proxy adopts it."""
+        shell, proxy_fds = self._shell, self._plan.proxy_fds
         parts = KernelParts.of(shell.kernel) if hasattr(shell, "kernel") else None
-        zeromqs = parts.waited_on_by_zeromq() if parts else set()
+        zeromq_fds = parts.waited_on_by_zeromq() if parts else set()
         history = HistoryFile(shell.history_manager)
         history.stop_saving()
         if cpython.fork_as_is():
             os._exit(0)
-        for number in (*ties.descriptors, *self._plan.trackers.values()):
+        for number in (*proxy_fds.descriptors, *self._plan.trackers.values()):
             os.set_inheritable(number, False)
-        line = MonitorLine(Monitor(), PacketLink.adopt(ties.monitors_link))
-        kernel = join_proxy(parts, ties, PacketLink.adopt(ties.link), line, history, zeromqs)
+        line = MonitorLine(Monitor(), PacketLink.adopt(proxy_fds.monitor_link))
+        kernel = join_proxy(parts, proxy_fds, PacketLink.adopt(proxy_fds.link), line, history, zeromq_fds)
         self._plan.application.take_identity(shell)
         sys.path[:] = self._path
         pools.adopt_trackers(self._plan.trackers)
         return kernel
 
     def _prepare(self, load: Load) -> None:
-        """All that comes before the variables."""
+        """Set up all that comes before the variables."""
         shell, memory = self._shell, load.memory
         memory.give_history(shell)
         shell.config["TriageMagics"].black_box = False  # The record is still the old process's.
@@ -150,7 +151,7 @@ class _Successor:
         for name, value in load.latest.items():
             setattr(Latest, name, value)
 
-    def _rehearse(self, load: Load, packed: PackedMessage) -> None:
+    def _load_in_fork(self, load: Load, packed: PackedMessage) -> None:
         """Make the variables in a fork that sees no GPU, to learn whether that kills a process."""
         if not (pid := cpython.fork_as_is()):
             with _reported(self._channel):
@@ -167,18 +168,16 @@ class _Successor:
         self._notices += as_notices(notices)
         register(shell, self._extras)
         shell_memory.give_results(shell, self._extras["results"])
-        magics_of(shell).controller.take_keepsakes(self._extras["controller"])
+        magics_of(shell).controller.restore(self._extras["controller"])
         if self._extras["widgets"]:
             import_all(["ipywidgets"])
             ipywidgets.registry().update(self._extras["widgets"])
-        shell.user_ns_hidden.update(
-            {name: shell.user_ns[name] for name in load.settings.hidden if name in shell.user_ns}
-        )
+        load.settings.hide_variables(shell)
         with silence():
             load.memory.give_reloading(shell)
 
     def _finish(self, load: Load, kernel: ChildKernel) -> None:
-        """All that only the one true child kernel may do."""
+        """Do what had to wait until this process was the only child kernel."""
         shell, magics = self._shell, magics_of(self._shell)
         kernel.line.connect()
         kernel.line.ask("has_standby")  # The wait for a new monitor must not count as the cost of a standby.
@@ -193,83 +192,86 @@ class _Successor:
         try:
             yield
         except (Exception, SystemExit) as error:
+            log_exception(error)
             text = f"{subject} could not be carried over to the new process ({describe(error)})."
             self._notices.append(Notice("setting-lost", (), text))
 
 
 def _replace(kernel: ChildKernel, ending: list[int]) -> None:
-    """Become the child kernel. It returns once the old one, its standbys and its workers have freed all they held."""
+    """Become the child kernel, and return once the old one, its standbys and its workers have freed all they held."""
     table, own = ProcTable(), {os.getpid(), *processes.descendants(os.getpid())}
     kernel.tell(protocol.Succeeded(os.getpid()))
-    doomed, deadline = dict.fromkeys(ending), time.monotonic() + _PATIENCE
-    while doomed and time.monotonic() < deadline:
+    remaining, deadline = dict.fromkeys(ending), time.monotonic() + _TIMEOUT
+    while remaining and time.monotonic() < deadline:
         # A standby, and a worker whose parent has died, are the proxy's children and stay in the kernel's group.
         entries = {pid: table.entry(pid) for pid in processes.descendants(kernel.proxy) if pid not in own}
         for pid, entry in entries.items():
-            if entry and (entry.group == os.getpgrp() or entry.parent in doomed):
-                doomed.setdefault(pid) if not is_janitor(table.command(pid)) else None
-        for pid in doomed:
+            is_old = entry and (entry.group == os.getpgrp() or entry.parent in remaining)
+            if is_old and not is_janitor(table.command(pid)):
+                remaining.setdefault(pid)
+        for pid in remaining:
             send_signal(pid, signal.SIGKILL)
         time.sleep(0.002)
-        doomed = {pid: None for pid in doomed if table.entry(pid)}
+        remaining = {pid: None for pid in remaining if table.entry(pid)}
     kernel.tell(protocol.Heirs(()))
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write(read_text(f"/proc/{kernel.proxy}/oom_score_adj"))  # A running cell's was inherited.
+        # This process had inherited the higher score of a running cell.
+        score.write(read_text(f"/proc/{kernel.proxy}/oom_score_adj"))
 
 
-def _go_on_in_jupyter(load: Load, then: Any, arrival: Arrival, pending: str | None) -> None:
-    """`pending` is the id of a request that the proxy sends again."""
-    shell = arrival.shell
+def _go_on_in_jupyter(load: Load, then: Any, context: RestartContext, pending: str | None) -> None:
+    """Run the continuation. `pending` is the id of a request that the proxy sends again, if there is one."""
+    shell = context.shell
     if pending is None:
-        _TASKS.append(asyncio.ensure_future(_call(then, arrival)))
+        _TASKS.append(asyncio.ensure_future(_call(then, context)))
         return
     if load.cell and load.settings.request and load.settings.request.get("msg_id") == pending:
         load.cell.take_back(shell)
-    _run_instead_of_cell(then, arrival, lambda: shell.get_parent()["header"]["msg_id"] == pending)
+    _run_instead_of_cell(then, context, lambda: shell.get_parent()["header"]["msg_id"] == pending)
 
 
 _TASKS: list[asyncio.Future[Any]] = []  # A loop holds its tasks only weakly.
 
 
-def _go_on_in_terminal(load: Load, then: Any, arrival: Arrival, typed_ahead: str) -> None:
-    shell = arrival.shell
+def _go_on_in_terminal(load: Load, then: Any, context: RestartContext, typed_ahead: str) -> None:
+    shell = context.shell
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if typed_ahead:
         raw = _Prefixed(typed_ahead.encode(sys.stdin.encoding, sys.stdin.errors or "strict"))
         sys.stdin = io.TextIOWrapper(io.BufferedReader(raw), sys.stdin.encoding, sys.stdin.errors)
     if load.cell and load.replay:
         load.cell.take_back(shell)
-        _run_instead_of_cell(then, arrival, lambda: True)
+        _run_instead_of_cell(then, context, lambda: True)
         shell.run_cell(load.cell.raw, store_history=load.cell.is_stored)
     else:
-        finish_now(_call(then, arrival))
+        finish_now(_call(then, context))
 
 
-def _run_instead_of_cell(then: Any, arrival: Arrival, is_pending: Callable[[], bool]) -> None:
-    """For the next cell only. A standby from before it may take over, and then the next cell is another."""
-    shell, hook = arrival.shell, contextlib.ExitStack()
+def _run_instead_of_cell(then: Any, context: RestartContext, is_pending: Callable[[], bool]) -> None:
+    """Run the continuation in the place of the next cell, unless a takeover has made that another cell."""
+    shell, hook = context.shell, contextlib.ExitStack()
 
     async def run(nodes: list[Any], file: str, *rest: Any, result: Any = None, **named: Any) -> Any:
         hook.close()
         if not is_pending():
             return await shell.run_ast_nodes(nodes, file, *rest, result=result, **named)
-        arrival.statements = lambda start: shell.run_ast_nodes(
+        context.statements = lambda start: shell.run_ast_nodes(
             nodes[start:], file, *rest, result=result, **named
         )
-        if error := await _call(then, arrival):
+        if error := await _call(then, context):
             result.error_in_exec = error
         return not result.success
 
     hook.enter_context(replaced(shell, "run_ast_nodes", run))
 
 
-async def _call(then: Any, arrival: Arrival) -> BaseException | None:
-    """Returns what the continuation raised, which has been shown."""
+async def _call(then: Any, context: RestartContext) -> BaseException | None:
+    """Run the continuation, and return what it raised, which has been shown."""
     try:
-        if inspect.isawaitable(work := then(arrival)):
+        if inspect.isawaitable(work := then(context)):
             await work
     except BaseException as error:
-        arrival.shell.showtraceback()
+        context.shell.showtraceback()
         return error
     return None
 

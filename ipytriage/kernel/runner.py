@@ -1,10 +1,11 @@
-"""Runs an isolated cell, from the choice of its back end to its report.
+"""An isolated cell's life, from the choice of its back end to its report.
 
-    choose a back end ──┬── fork ─────────> `in_place`: here, beside a standby
-                        ├── fork, discard ─> `isolation`: in a throwaway copy
-                        └── fresh ─────────> `isolation`: in a new interpreter, and copy the changes back
+    choose a back end ──┬── fork ──────────> `in_place`: here, beside a standby
+                        ├── fork, discard ─> `fresh`: in a throwaway copy
+                        └── fresh ─────────> `fresh`: in a new interpreter
+    decide the outcome ──> keep the changes or roll back ──> retry, or describe the cell in its report
 
-Each gathers the facts, and `outcome` decides what they come to.
+A back end only gathers the facts. The runner decides what they come to, by the rules in `outcome`.
 """
 
 from __future__ import annotations
@@ -14,21 +15,23 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .. import blackbox
-from ..common.logs import suppress
+from ..common.logs import log
 from ..fresh import IsolatedCell, Isolator, Options, ProgressDisplay, Run, RunRequest
-from ..fresh.launch import Child, Choice
+from ..fresh.isolator import Choice, with_notices
+from ..fresh.launch.process import Child
 from ..fresh.variables import describe_variables
 from ..monitor import Monitor
 from ..monitor.agent.holders import with_earlier_sizes
 from ..monitor.stacks.cell_lines import counted_in_body
-from ..outcome import Retries
 from ..report import Notice, Report
 from ..state import cuda_fork_hazard
-from .program import Program
+from .loading import ProtectionSettings as ProtectionSettings
+from .outcome import Decider, OutcomeFacts, decide
+from .program import Program, as_python
 from .references import names_used
 
 if TYPE_CHECKING:  # These need Linux, so they are imported where they are used.
@@ -46,23 +49,14 @@ _FRESH = (
 )
 
 
-@dataclass(frozen=True)
-class ProtectionSettings:
-    """Those for the protection of ordinary cells."""
-
-    protect: bool
-    trace: bool
-    gpu_copy_limit: int
-
-
 def running_cell() -> InPlace | None:
-    """The isolated cell that runs in this process now."""
+    """Return the isolated cell that runs in this process now, if there is one."""
     module = sys.modules.get(f"{__package__}.in_place")
     return module.InPlace.current if module else None
 
 
 class Runner:
-    """There is one for each time that the extension is loaded. The child kernel outlives it."""
+    """Runs isolated cells. Each `%load_ext` makes a new runner, and the child kernel outlives it."""
 
     def __init__(self, shell: Any, monitor: Monitor, nested: bool = False) -> None:
         self._shell, self._nested = shell, nested
@@ -70,7 +64,7 @@ class Runner:
         self.protection: Protection | None = None
         self._protect: Callable[[ChildKernel], Protection] | None = None
         self._refusal = None if sys.platform == "linux" else _NOT_LINUX
-        self._refusal_told, self._fresh_told = self._refusal is not None, False
+        self._refusal_shown, self._fresh_shown = self._refusal is not None, False
         if self._refusal is None:
             from .child import ChildKernel
 
@@ -79,7 +73,7 @@ class Runner:
 
     @property
     def first_pid(self) -> int:
-        """That of the process which was started as the kernel."""
+        """The pid of the process that was started as the kernel."""
         return self._kernel.proxy if self._kernel else os.getpid()
 
     @property
@@ -101,6 +95,7 @@ class Runner:
                 blackbox.take_over()
             except HandoverError as error:
                 self._refusal = str(error)
+                log("there is no handover, because %s", error)
         if self._kernel and self._protect and not self.protection:
             self.protection = self._protect(self._kernel)
 
@@ -116,13 +111,6 @@ class Runner:
 
     def is_in_place(self, options: Options) -> bool:
         return self.choose(options).backend == "fork" and not options.discard
-
-    def describe_death(self, report: Report, cell: IsolatedCell | None, file: str | None) -> Run:
-        """For one outside an isolated cell."""
-        choice = Choice("fork", "every cell is protected")
-        if cell is None:
-            return Run(replace(report, backend=choice.backend, backend_reason=choice.reason), died=True)
-        return self._describe(Run(report, died=True, file=file), cell, choice)
 
     def close(self) -> None:
         if self.protection:
@@ -147,57 +135,82 @@ class Runner:
     async def run(
         self, cell: IsolatedCell, program: Callable[[], Program], observer: ProgressDisplay | None
     ) -> Run:
-        """With no observer, the output of a cell that runs in another process is not shown."""
+        """Run a cell with its retries. With no observer, the output of a cell in another process is not shown."""
         choice, notices = self.choose(cell.options), []
+        log("an isolated cell starts on the %s back end, because %s", choice.backend, choice.reason)
         if self._kernel and choice.backend == "fork" and not cell.options.discard:
-            from .in_place import InPlace, NoStandbyError
+            from .in_place import NoStandbyError
 
-            code = program()
             try:
-                with self.protection.suspended() if self.protection else contextlib.nullcontext():
-                    run = await InPlace(
-                        self._shell, self._kernel, cell, code, self.isolator.spares.pids
-                    ).run()
-                return replace(self._describe(replace(run, file=code.file), cell, choice), in_place=True)
+                return await self._run_in_place(self._kernel, cell, program(), choice)
             except NoStandbyError as error:
                 choice = Choice("fresh", f"no standby could be taken ({error})")
-                self._fresh_told = True
+                log("the cell falls back to the fresh back end, because %s", choice.reason)
+                self._fresh_shown = True
                 notices.append(Notice("no-standby", (), _FRESH.format(choice.reason)))
-        elif self._refusal and choice.reason == self._refusal and not self._refusal_told:
-            self._refusal_told = self._fresh_told = True
+        elif self._refusal and choice.reason == self._refusal and not self._refusal_shown:
+            self._refusal_shown = self._fresh_shown = True
             reason = f"ipytriage could not keep a standby: {self._refusal}"
             notices.append(Notice("no-handover", (), f"{_FRESH.format(reason)} {_LOAD_FIRST}"))
-        elif choice.backend == "fresh" and cell.options.backend != "fresh" and not self._fresh_told:
-            self._fresh_told = True
+        elif choice.backend == "fresh" and cell.options.backend != "fresh" and not self._fresh_shown:
+            self._fresh_shown = True
             notices.append(Notice("fresh", (), _FRESH.format(choice.reason)))
-        request = RunRequest(
-            cell, observer, muted=observer is None, keeper=self.first_pid if observer else None
-        )
-        retries = Retries(cell.options.retry)
-        while True:
-            run = self.run_elsewhere(replace(request, retries_left=retries.are_left), choice)
-            if not run.died or not retries.follow(run.report, run.checkpoints, run.interrupted):
-                report = retries.sum_up(run.report)
-                return replace(run, report=replace(report, notices=(*report.notices, *notices)))
-            request = replace(request, resume=run.resume)
-            if observer:
-                observer.status(retries.status)
+        keeper = self.first_pid if observer else None
+        run = self._retry_elsewhere(RunRequest(cell, observer, muted=observer is None, keeper=keeper), choice)
+        return replace(run, report=with_notices(run.report, *notices))
 
-    def run_elsewhere(self, request: RunRequest, choice: Choice | None = None) -> Run:
-        """One attempt, in a throwaway copy or a new interpreter."""
+    async def _run_in_place(
+        self, kernel: ChildKernel, cell: IsolatedCell, program: Program, choice: Choice
+    ) -> Run:
+        from .in_place import InPlace
+
+        decider = Decider(cell.options.retry, inherits_damage=True)
+        with self.protection.suspended() if self.protection else contextlib.nullcontext():
+            run = await InPlace(self._shell, kernel, cell, program, self.isolator.spares.pids, decider).run()
+        return self._describe(replace(run, file=program.file, in_place=True), cell, choice)
+
+    def _retry_elsewhere(self, request: RunRequest, choice: Choice) -> Run:
+        decider = Decider(request.cell.options.retry)
+        while True:
+            run = self.run_elsewhere(request, choice, decider.may_retry)
+            if not run.died or not decider.retry_follows(run.report, run.checkpoints, run.interrupted):
+                return replace(run, report=decider.sum_up(run.report))
+            request = replace(request, resume=run.resume)
+            if request.observer:
+                request.observer.status(decider.status)
+
+    def run_elsewhere(
+        self, request: RunRequest, choice: Choice | None = None, may_retry: bool = False
+    ) -> Run:
+        """Make one attempt, in a throwaway copy or a new interpreter."""
         choice = choice or self.choose(request.cell.options)
-        with self.protection.delegating() if self.protection else contextlib.nullcontext():
-            run = self.isolator.run(request, choice)
+        delegating = self.protection.delegating() if self.protection else contextlib.nullcontext()
+        with delegating, self.isolator.attempt(request, choice) as attempt:
+            report, result = attempt.run(), attempt.result
+            facts = OutcomeFacts(
+                completed=result.ended is not None,
+                phase=result.phase,
+                interrupted=attempt.interrupts.count > 0,
+                unanswered=result.stopped,
+                fatal=bool(result.ended and result.ended.fatal),
+                has_changes=result.packed is not None,
+                checkpointed=result.checkpoint is not None,
+            )
+            run = attempt.settle(*decide(report, facts, may_retry))
         return self._describe(run, request.cell, choice)
 
+    def describe_death(self, report: Report, cell: IsolatedCell | None, file: str | None) -> Run:
+        """Complete the report of a death outside an isolated cell."""
+        choice = Choice("fork", "every cell is protected")
+        if cell is None:
+            return Run(replace(report, backend=choice.backend, backend_reason=choice.reason), died=True)
+        return self._describe(Run(report, died=True, file=file), cell, choice)
+
     def _describe(self, run: Run, cell: IsolatedCell, choice: Choice) -> Run:
-        """Add what is known of the cell before it runs."""
+        """Add the cell's text, its options, its back end and its variables to the report."""
         report, names = run.report, run.names
         if report.outcome != "finished" and choice.backend == "fork":
-            source = cell.body
-            with suppress(Exception):  # Input transformers are the user's, and can raise anything.
-                source = self._shell.transform_cell(source)
-            names = names_used(source, self._shell.user_ns)
+            names = names_used(as_python(self._shell, cell.body), self._shell.user_ns)
             report = replace(report, variables=describe_variables(self._shell.user_ns, names))
         if run.died and report.state == "rolled-back" and report.memory.holders:
             holders = with_earlier_sizes(report.memory.holders, self._shell.user_ns)
@@ -216,14 +229,13 @@ class Runner:
         return replace(run, report=counted_in_body(report, cell.header, body_file), names=names)
 
     def _cache_body(self, cell: IsolatedCell, file: str) -> str:
-        """Returns a file that holds the body alone, in which the lines of the report's frames can be looked up."""
+        """Return a file that holds the body alone, in which the lines of the report's frames can be looked up."""
         source = "".join(linecache.getlines(file)[cell.offset :])
         name: str = self._shell.compile.cache(
             source, self._shell.displayhook.prompt_count, raw_code=cell.body
         )
-        if (
-            file in linecache.cache
-        ):  # Searches of earlier cells start at the end, and are to meet the typed one.
+        # Searches of earlier cells start at the end of the cache, and have to meet the typed cell first.
+        if file in linecache.cache:
             linecache.cache[file] = linecache.cache.pop(file)
         return name
 

@@ -1,4 +1,7 @@
-"""The one primitive: take a standby here; return None now, and a Recovery in the standby if it takes over."""
+"""Takes standbys, and makes throwaway copies.
+
+`Standbys.take` returns twice, as `fork` does: with None now, and with a Recovery in the standby if that takes over.
+"""
 
 from __future__ import annotations
 
@@ -14,24 +17,24 @@ from typing import Any
 
 from .. import blackbox
 from ..common.debugger import stop_tracing
-from ..common.logs import suppress
+from ..common.logs import log, log_exception, set_role, suppress
 from ..common.protocol import DropOrphans, Heirs, Revival
 from ..common.syscalls import OwnSyscalls
 from ..compat import cpython, dataloader, pools
 from ..fencing import descriptors, devices, fence, processes, shared_memory
-from ..fresh.launch import Child, fork_child, openmp
-from ..fresh.launch.fork import end_with_parent, run_as_child
+from ..fresh.launch import openmp
+from ..fresh.launch.process import Child, end_with_parent, fork_child, run_as_child
 from ..report import Notice
 from . import gpu
 from .child import ChildKernel, kernel_threads
-from .recovery import Before, Recovery
+from .recovery import BeforeSnapshot, Recovery
 from .succession import PROMOTION
 
 _READY_SECONDS = 10
 
 
 class Standbys:
-    """The first one, from before a cell, and the one from its last checkpoint."""
+    """Holds two standbys at most: the first, from before a cell, and the one from its last checkpoint."""
 
     def __init__(
         self,
@@ -46,21 +49,22 @@ class Standbys:
         copier = self._line.copier
         copier.shell, copier.keeper = shell, kernel.proxy
         copier.save_gpu = functools.partial(gpu.save_at_death, shell.user_ns)
-        self._forked: list[int] | None = None  # A list, once it is known that the monitor cannot take them.
-        self._monitors: set[int] = set()  # Those that have taken any of them.
+        # This becomes a list once it is known that the monitor cannot take them.
+        self._forked: list[int] | None = None
+        self._monitors: set[int] = set()  # The monitors that have taken any of the standbys.
 
     @property
     def are_forked(self) -> bool:
         return self._forked is not None
 
     def take(self, first: bool, rewind: bool, repeats: int = 0) -> Recovery | None:
-        """Raises OSError if none can be taken. With `rewind`, a takeover takes back what was written to logs."""
+        """Take a standby, or raise OSError. With `rewind`, a takeover takes back what was written to logs."""
         dataloader.watch()
         self._monitors.update(filter(None, [self._line.linked_to]))
         for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
             with suppress(AttributeError, OSError, ValueError):
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
-        before = Before()
+        before = BeforeSnapshot()
         kept = frozenset({*self._kernel.descriptors, *blackbox.descriptors(), *pools.tracker_descriptors()})
         workers = before.pools.workers | set(self._spares())
         revival = None
@@ -74,7 +78,8 @@ class Standbys:
             facts |= {"most_saved": self._most_saved, "repeats": repeats, "own_threads": kernel_threads()}
             try:
                 revival = self._line.ask_for_copy("snapshot", facts, first)
-            except OSError:
+            except OSError as error:
+                log("the monitor cannot take a standby: %s", error)
                 if not first:
                     raise
                 self._line.ask("drop_standbys")
@@ -82,6 +87,7 @@ class Standbys:
         if self._forked is not None:
             revival = self._fork(first, kept, workers, rewind)
         if revival is None:
+            log("a standby has been taken%s", "" if self._forked is None else " by a plain fork")
             return None
         recovery = Recovery(self._shell, before, revival, is_copy=False)
         self._kernel.take_over()
@@ -109,7 +115,7 @@ class Standbys:
     def _fork(
         self, first: bool, kept: frozenset[int], workers: frozenset[int], rewind: bool
     ) -> Revival | None:
-        """Without ptrace or with CUDA, a standby is a plain fork: no other threads, and its own descriptor table."""
+        """Take a standby without ptrace, or with CUDA: a plain fork, with one thread and its own descriptors."""
         assert self._forked is not None
         older = [] if first else self._forked[:1]
         most_saved = shared_memory.MOST_SAVED if self._most_saved is None else self._most_saved
@@ -118,11 +124,11 @@ class Standbys:
         own = kernel_threads()
         others = {thread.ident or 0 for thread in cpython.all_threads() if thread.native_id not in own}
         openmp.pause(openmp.gnu_runtimes())
-        outlet, inlet = os.pipe()
+        read_end, write_end = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            with open(outlet, "rb", buffering=0):
-                with open(inlet, "wb", buffering=0) as announce:
+            with open(read_end, "rb", buffering=0):
+                with open(write_end, "wb", buffering=0) as announce:
                     with blackbox.kept_in_forks():
                         pid = gpu.fork() if has_cuda else cpython.fork_as_is()
                     if not pid:
@@ -131,7 +137,7 @@ class Standbys:
                 if pid:
                     # Until it is ready, the standby holds the ports and pipes that the cell may close.
                     poller = select.poll()
-                    poller.register(outlet, select.POLLIN)
+                    poller.register(read_end, select.POLLIN)
                     poller.poll(1000 * _READY_SECONDS)
                     self._keep_forked([*older, pid])
                     self._line.tell("adopt", pid, first)
@@ -150,55 +156,60 @@ class Standbys:
     ) -> None:
         proxy = self._kernel.proxy
         try:
+            set_role("standby")
             for number in record.table.keys() - set(descriptors.open_numbers(call.pid)):
                 del record.table[number]  # A library has closed it at the fork.
             if has_cuda:
-                gpu.let_go(call, record)
+                gpu.release_devices(call, record)
             fence.let_go(call, record)
             announce()
             while not (sent := signal.sigtimedwait([PROMOTION], 1)) or sent.si_pid != proxy:
                 os.kill(proxy, 0)
             end_with_parent(proxy)
-            while signal.sigtimedwait(signal.valid_signals(), 0):  # They were meant for the dead cell.
+            # Drop the signals that were meant for the dead cell.
+            while signal.sigtimedwait(signal.valid_signals(), 0):
                 pass
-        except BaseException:
+        except BaseException as error:
+            log_exception(error)
             os._exit(1)
 
 
 def throwaway_copy(
     shell: Any, kernel: ChildKernel, kept: Collection[int], serve: Callable[[tuple[Notice, ...]], None]
 ) -> Child:
-    """Run `serve` in a copy of the child kernel that cannot put it out of step. It is told what it lacks."""
+    """Run `serve` in a copy of the child kernel that cannot disturb it. `serve` gets the notices of what it lacks."""
     dataloader.watch()
     kernel.line.connect()
-    before, all_kept = Before(), frozenset({0, 1, 2, *kept, *pools.tracker_descriptors()})
+    before, all_kept = BeforeSnapshot(), frozenset({0, 1, 2, *kept, *pools.tracker_descriptors()})
     debuggers = (t.native_id or 0 for t in before.threads if getattr(t, "is_pydev_daemon_thread", False))
     facts = {"kept": all_kept, "left_out": before.pools.threads | kernel_threads() | set(debuggers)}
     ours = {*kernel.descriptors, *blackbox.descriptors()}
 
-    def live(revival: Revival) -> None:
+    def serve_in_copy(revival: Revival) -> None:
         losses = revival.losses
         for number in ours:
             losses.fenced.pop(number, None)
             losses.written.pop(number, None)
         recovery = Recovery(shell, before, revival, is_copy=True)
+        set_role("throwaway copy")
         blackbox.disown()
         stop_tracing()
         with cpython.outside_event_loop():
             serve(recovery.finish())
         recovery.flush_logs()
 
-    def live_as_fork() -> None:
+    def serve_in_fork() -> None:
         others = fence.Others.find(set(processes.descendants(before.pid)) - {os.getpid()}, ())
         inherited = set(descriptors.open_numbers(os.getpid()))  # A library may have closed some at the fork.
-        table = {number: found for number, found in kernels_table.items() if number in inherited}
-        live(Revival(fence.for_copy(OwnSyscalls(), table, all_kept, others, ())))
+        table = {number: found for number, found in kernel_table.items() if number in inherited}
+        serve_in_copy(Revival(fence.for_copy(OwnSyscalls(), table, all_kept, others, ())))
 
     try:
         answer = kernel.line.ask_for_copy("copy", facts, error=cpython.Parked)
-    except OSError:
-        kernels_table = descriptors.read_table(before.pid)
-        return fork_child(openmp.gnu_runtimes(), live_as_fork)
+    except OSError as error:
+        log("the throwaway copy is a plain fork: %s", error)
+        kernel_table = descriptors.read_table(before.pid)
+        return fork_child(serve_in_fork)
     if isinstance(answer, Revival):
-        run_as_child(before.pid, lambda: live(answer))
+        run_as_child(before.pid, lambda: serve_in_copy(answer))
     return Child(answer)

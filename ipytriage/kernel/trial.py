@@ -37,16 +37,16 @@ def main(_: int) -> NoReturn:
         if pid == succession.kernel and returncode < 0:
             succession.is_vacant = True
             to_monitor.send(Reaped(pid, returncode))
-        if pid == monitor or (succession.is_vacant and not succession.heirs):
+        if pid == monitor or (succession.is_vacant and not succession.standbys):
             sys.exit("no standby took over")
         if pid == succession.kernel and returncode >= 0:
             sys.exit(returncode)
 
 
-def _run_cell(line: MonitorLine, monitor: int, proxys: PacketLink) -> NoReturn:
+def _run_cell(line: MonitorLine, monitor: int, proxy_link: PacketLink) -> NoReturn:
     problem = "the trial failed"
     try:
-        proxys.close()
+        proxy_link.close()
         allow_tracing(monitor)
         state, pool = ["before"], ThreadPoolExecutor(1)
         pool.submit(int).result()

@@ -1,16 +1,15 @@
-"""`checkpoint()` and `resumable()` where a retry is a replay in a new process: on `fresh`, and after CUDA.
+"""`checkpoint()` and `resumable()` where a retry replays the cell in a new process: on `fresh`, and with CUDA.
 
 A retry starts from the last checkpoint's variables, at the cell's statement that holds the loop. Code inside
 that statement but before the loop (a function's first lines, say) runs again, with the random generators wound
 back so that it draws what it drew before. On reaching the innermost loop the variables, the locals of the
 functions around it and the random generators are put back as they were at the checkpoint.
 
-A replay cannot always be exact. It is refused where it would empty a file, and `doubts` has a notice for the rest.
+A replay cannot always be exact. It is refused where it would empty a file. `replay_risks` has notices for the rest.
 """
 
 import abc
 import ast
-import ctypes
 import functools
 import itertools
 import os
@@ -18,6 +17,7 @@ import pickle
 import re
 import sys
 import time
+import traceback
 import types
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -25,6 +25,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ... import state
+from ...common.logs import log_exception
+from ...compat import cpython
 from ...monitor import is_user_file
 from ...report import Notice
 from ..messages import Checkpoint, Job, Position
@@ -34,11 +36,12 @@ from .rng_states import RngStates, start_workers, started_loaders
 from .wrappers import catch_up, open_blocks, overwriting_call, overwriting_calls, skip
 
 Item = TypeVar("Item")
-LOCAL = "local "  # Starts the name of an extra that a retry gets back, such as a function's variable.
+# An extra whose name starts with this is given back to a retry. A function's variable is one.
+LOCAL = "local "
 ITEMS, MID_ITEM, STARTED = f"{LOCAL}items ", f"{LOCAL}mid-item", f"{LOCAL}started loaders"
 CHECKSUMS, LENGTH = f"{LOCAL}checksums ", f"{LOCAL}length "
-RISKS, OVERWRITES, STATEMENT = f"{LOCAL}doubts", f"{LOCAL}overwrites", f"{LOCAL}statement"
-TOP_LEVEL = ("<module>", "<cell line")  # IPython 8.0 to 8.4 used the second.
+RISKS, OVERWRITES, STATEMENT = f"{LOCAL}risks", f"{LOCAL}overwrites", f"{LOCAL}statement"
+TOP_LEVEL = ("<module>", "<cell line")  # IPython 8.0 to 8.4 gave a cell's code the second name.
 _SEQUENCES = ("range", "list", "tuple", "dict", "set", "ndarray", "Tensor")
 # Checkpoints get a notice once there are this many, and they have taken this long and half of the cell's time.
 _SLOW_COUNT, _SLOW_SECONDS = 10, 2.0
@@ -46,16 +49,20 @@ _SLOW_COUNT, _SLOW_SECONDS = 10, 2.0
 
 @dataclass(eq=False)
 class _Loop:
-    number: int = 0  # Among the loops of one statement, or of one item of the loop around it.
-    lead_in: RngStates | None = None  # At the start of that statement or item.
+    """One running `resumable()` loop."""
+
+    number: int = 0  # Its place among the loops of one statement, or of one item of the outer loop.
+    lead_in: RngStates | None = None  # The random state at the start of that statement or item.
     start: RngStates | None = None
-    items: object = None  # Kept if it is a sequence: made again, `range(len(history), n)` would be another.
+    # A sequence is kept, since `range(len(history), n)` would differ if it were made again.
+    items: object = None
     finished: int = 0
     inner_loops: int = 0
     item_start: RngStates | None = None
     source: object = None
     length: int | None = None
-    # If `items` is not kept, each item has one from before its turn and one from after, since the loop may change it.
+    # If `items` is not kept, each item has a checksum from before its turn and one from after, since the loop's body
+    # may change it.
     checksums: "array[int]" = field(default_factory=lambda: array("I"))
 
 
@@ -79,12 +86,13 @@ class Replay(abc.ABC):
         self._position = position
         self._target = position if position and position.numbers else None
         self._extras = {name: value for name, value in extras.items() if name.startswith(LOCAL)}
-        self._risks: list[str] = list(self._extras.pop(RISKS, ()))  # Those of the earlier attempts.
+        self._risks: list[str] = list(self._extras.pop(RISKS, ()))  # These come from the earlier attempts.
         self._risks += [replay_risks.TURN_REPEATED] if self._extras.pop(MID_ITEM, False) else []
         self._reached: int = self._extras.get(STATEMENT, 0)  # The statements before this line have run once.
-        self._grad_enabled = False  # At the start of the statement, if statements are watched.
+        # Grad mode at the statement's start. It is read only if statements are watched.
+        self._grad_enabled = False
         self._began = self._last_sent = time.monotonic()
-        self._count, self._seconds = 0, 0.0  # Of the checkpoints that `every` could have spared.
+        self._count, self._seconds = 0, 0.0  # These count the checkpoints that `every` could have spared.
         self._slow = False
         self._statements: list[ast.stmt] | None = None
         self._saved = self._namespace | self._extras if self._target else {}
@@ -107,20 +115,20 @@ class Replay(abc.ABC):
 
     @abc.abstractmethod
     def _lead_in_risks(self) -> list[str]:
-        """About the code that has run again on the way back to the innermost loop."""
+        """Return the risks from the code that has run again on the way back to the innermost loop."""
 
     @abc.abstractmethod
     def _skipping_risks(self) -> list[str]:
-        """About having skipped the finished items of an iterable that was made again."""
+        """Return the risks from skipping the finished items of an iterable that was made again."""
 
     @property
     def notices(self) -> tuple[Notice, ...]:
         return self._notices([*self._risks, *([replay_risks.NOT_REACHED] if self._target else [])])
 
     def visit(self, module: ast.Module) -> ast.Module:
-        """As an IPython AST transformer: drop the statements whose effects the checkpoint holds."""
+        """Drop the statements whose effects the checkpoint holds. IPython calls this, as on any AST transformer."""
         if self._statements is not None or not isinstance(module, ast.Module):
-            return module  # Not the cell itself, but code that one of its magics runs.
+            return module  # This is not the cell itself, but code that one of its magics runs.
         self._statements = module.body
         if position := self._position:
             module.body = [
@@ -137,7 +145,7 @@ class Replay(abc.ABC):
         return module
 
     def save(self) -> None:
-        """For a plain `checkpoint()`."""
+        """Take the checkpoint of a plain `checkpoint()` call."""
         line = self._enter_statement()
         if self._target:  # The code before the loop is running again, and the kernel holds a later state.
             return
@@ -159,7 +167,7 @@ class Replay(abc.ABC):
         lead_in = parent.item_start if depth else self._statement_start
         loop = _Loop(parent.inner_loops, lead_in, self._rng_states(), source=iterable)
         if type(iterable) is set:
-            iterable = list(iterable)  # A set may have another order once it has travelled.
+            iterable = list(iterable)  # A set may have another order in another process.
         loop.items = iterable if type(iterable).__name__ in _SEQUENCES else None
         parent.inner_loops += 1
         if target and (self._line, loop.number) < (target.line, target.numbers[depth]):
@@ -191,7 +199,7 @@ class Replay(abc.ABC):
 
     def _begin_item(self, loop: _Loop, item: object) -> None:
         checksum = replay_risks.checksum(item)
-        unfinished = loop.checksums[2 * loop.finished :]  # The item that an earlier attempt was in.
+        unfinished = loop.checksums[2 * loop.finished :]  # This is the item that an earlier attempt died in.
         if unfinished and unfinished[0] != checksum:
             self._risks.append(replay_risks.OTHER_ITEMS)
         loop.checksums[2 * loop.finished :] = array("I", [checksum])
@@ -209,7 +217,7 @@ class Replay(abc.ABC):
             )
 
     def guard_file(self, arguments: tuple[Any, ...]) -> None:
-        """For the audit event `open`: stop code that is running for the second time before it empties a file."""
+        """Handle the audit event `open`: stop code that is running for the second time before it empties a file."""
         if not arguments[2] & os.O_TRUNC or self._in_worker:
             return
         path, line = arguments[0], self._running_statement()
@@ -224,7 +232,7 @@ class Replay(abc.ABC):
         self._grad_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
 
     def _enter_statement(self) -> int:
-        """Note which statement of the cell is running. A loop that an earlier one left by `break` is over."""
+        """Record which statement is running. Any loop that an earlier statement left by `break` is over."""
         line = self._running_statement()
         if line != self._line and (line or not self._loops):
             self._line, self._statement, self._loops = line, _Loop(), []
@@ -233,7 +241,7 @@ class Replay(abc.ABC):
         return line
 
     def _running_statement(self) -> int:
-        """Its first line, or 0 in a thread that is not running the cell."""
+        """Return the first line of the running statement, or 0 in a thread that is not running the cell."""
         frames = self._frames()
         running = frames[0].f_lineno if frames and frames[0].f_code.co_filename == self._file else 0
         return max((s.lineno for s in self._statements or () if s.lineno <= running), default=0)
@@ -283,7 +291,7 @@ class Replay(abc.ABC):
         return items
 
     def _skip_finished(self, loop: _Loop, items: Iterator[Item], by_place: bool) -> Iterator[Item]:
-        """Unless `by_place`, stop at the first item that differs, since to repeat one is better than to lose one."""
+        """Skip the finished items. Unless `by_place`, stop at one that differs, so as not to lose it."""
         skipped, rest = 0, items
         for item in itertools.islice(items, loop.finished):
             known = loop.checksums[2 * skipped : 2 * skipped + 2]
@@ -315,8 +323,7 @@ class Replay(abc.ABC):
             for name in frame.f_code.co_varnames + frame.f_code.co_cellvars:
                 if (key := f"{LOCAL}{index} {name}") in names:
                     variables[name] = self._saved[key]
-            if sys.version_info < (3, 13):  # From 3.13, f_locals writes through.
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+            cpython.store_locals(frame)
 
     def _mark(self) -> None:
         self._position = Position(
@@ -341,7 +348,7 @@ class Replay(abc.ABC):
             calls = (overwriting_call(frame, self._line) for frame in frames if self._is_users(frame))
             self._extras[OVERWRITES] = next(filter(None, calls), None)
         blocks = (block for frame in frames for block in open_blocks(frame, self._grad_enabled))
-        # These hold only if the cell dies before the next checkpoint, so they go with this one alone.
+        # These risks apply only if the cell dies before the next checkpoint, so they are sent with this one alone.
         texts = tuple(dict.fromkeys([*self._risks, *map(replay_risks.BLOCK_LEFT_OPEN.format, blocks)]))
         self._keep(self._extras | {RISKS: texts}, self._notices(texts))
         self._last_sent = time.monotonic()
@@ -364,24 +371,14 @@ class Replay(abc.ABC):
         }
 
     def _frames(self) -> list[types.FrameType]:
-        """The frames of the notebook and of the user's modules in this thread, outermost first."""
-        return list(filter(self._is_users, self._callers()))
-
-    def _callers(self) -> list[types.FrameType]:
-        """This thread's frames from the cell's own inwards."""
-        frames, frame = [], sys._getframe()
-        while frame is not None:
-            frames.append(frame)
-            if frame.f_code.co_filename == self._file and frame.f_code.co_name.startswith(TOP_LEVEL):
-                break
-            frame = frame.f_back  # type: ignore[assignment]
-        return frames[::-1]
+        """Return the frames of the notebook and of the user's modules in this thread, outermost first."""
+        return list(filter(self._is_users, frames_in_cell(self._file)))
 
     def _stack(self) -> list[types.FrameType]:
-        """The frames that a checkpoint is in: a library's decorator too, and a generator that gives the items."""
+        """Return the frames that a checkpoint is in, with a library's decorators and the items' generator."""
         sources = (loop.source for loop in self._loops)
         paused = [one.gi_frame for one in sources if isinstance(one, types.GeneratorType) and one.gi_frame]
-        callers = (one for one in self._callers() if not _is_machinery(one))
+        callers = itertools.filterfalse(is_machinery, frames_in_cell(self._file))
         return [*callers, *filter(self._is_users, paused)]
 
     def _is_users(self, frame: types.FrameType) -> bool:
@@ -392,7 +389,7 @@ class Replay(abc.ABC):
 
 
 class Checkpoints(Replay):
-    """In a fresh child, which sends each checkpoint to the kernel."""
+    """The replay of a fresh child, which sends each checkpoint to the kernel."""
 
     def __init__(self, shell: Any, link: KernelLink, child_side: state.ChildSide, job: Job) -> None:
         self._link, self._child_side, self._job = link, child_side, job
@@ -419,7 +416,7 @@ class Checkpoints(Replay):
         return self._link.in_worker
 
     def _keep(self, extras: dict[str, Any], notices: tuple[Notice, ...]) -> None:
-        packed = self._child_side.changes(extras, map(_for_packed, notices))
+        packed = self._child_side.changes(extras, map(_as_state_notice, notices))
         try:
             self._link.send(Checkpoint(packed.data, self._position), packed.fds)
         finally:
@@ -434,7 +431,7 @@ class Checkpoints(Replay):
 
 @functools.cache
 def _guard_files_from_now() -> None:
-    """An audit hook cannot be removed, so one serves every cell."""
+    """Install the audit hook. It cannot be removed, so one serves every cell."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and Replay.current:
@@ -444,7 +441,7 @@ def _guard_files_from_now() -> None:
 
 
 def _may_resume(body: str, namespace: dict[str, Any]) -> bool:
-    """Other cells are spared the reading of the random generators before each statement."""
+    """Whether the cell may call `resumable()`. Only then are the random generators read before each statement."""
     package = sys.modules[__name__.partition(".")[0]]
     modules = (vars(value) for value in namespace.values() if type(value) is types.ModuleType)
     homes = (namespace, *(found for found in modules if is_user_file(found.get("__file__"))))
@@ -452,18 +449,29 @@ def _may_resume(body: str, namespace: dict[str, Any]) -> bool:
     return "resumable" in body or any(named)
 
 
-def _is_machinery(frame: types.FrameType) -> bool:
+def frames_in_cell(file: str) -> list[types.FrameType]:
+    """Return this thread's frames, from that of the cell with this file name inwards."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        frames.append(frame)
+        if frame.f_code.co_filename == file and frame.f_code.co_name.startswith(TOP_LEVEL):
+            break
+    return frames[::-1]
+
+
+def is_machinery(frame: types.FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipytriage")
 
 
 def _length(iterable: Any) -> int | None:
     try:
         return len(iterable)
-    except Exception:  # A `__len__` that has no answer may raise anything, and a plain loop would not ask it.
+    except Exception as error:  # A `__len__` may raise anything, and a plain loop would not have called it.
+        log_exception(error)
         return None
 
 
-def _for_packed(notice: Notice) -> state.StateNotice:
+def _as_state_notice(notice: Notice) -> state.StateNotice:
     return state.StateNotice(notice.code, notice.names, notice.text)
 
 

@@ -1,17 +1,16 @@
-"""What a cell leaves running or lying about when it ends."""
+"""Finds the threads and programs that a cell leaves running, and keeps its temporary files in one folder."""
 
 import multiprocessing
-import multiprocessing.util
 import os
-import subprocess
 import threading
 
 from ...common.logs import suppress
+from ...compat import cpython, pools
 from ...report import Notice
 
 
 def keep_temporary_files_in(scratch: str) -> None:
-    """multiprocessing removes its folder at a normal exit only. The kernel removes `scratch` in any case."""
+    """Give multiprocessing a folder that the kernel removes. It removes its own only at a normal exit."""
 
     def folder() -> str:
         with suppress(FileExistsError):
@@ -20,11 +19,11 @@ def keep_temporary_files_in(scratch: str) -> None:
             raise PermissionError(f"{scratch} belongs to another user")
         return scratch
 
-    multiprocessing.util.get_temp_dir = folder
+    pools.set_temporary_folder(folder)
 
 
 def unfinished_work() -> tuple[Notice, ...]:
-    """The user's own threads and programs that still run, and so will end with the child."""
+    """Return a notice of the user's own threads and programs that still run, and so will end with the child."""
     running = [
         f"the thread {thread.name!r}"
         for thread in threading.enumerate()
@@ -33,8 +32,7 @@ def unfinished_work() -> tuple[Notice, ...]:
     running += [
         f"the process {process.name!r}" for process in multiprocessing.active_children() if _is_users(process)
     ]
-    abandoned: list[subprocess.Popen[bytes]] = subprocess._active or []  # type: ignore[attr-defined]
-    running += [f"the program {program.args!r}" for program in abandoned if program.poll() is None]
+    running += [f"the program {one.args!r}" for one in pools.abandoned_programs() if one.poll() is None]
     if not running:
         return ()
     text = (
@@ -44,11 +42,6 @@ def unfinished_work() -> tuple[Notice, ...]:
     return (Notice("left-running", (), text),)
 
 
-def release_shared_resources() -> None:
-    """Unlink the named semaphores and stop the pools that a normal exit would."""
-    multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
-
-
 def _is_users(worker: object) -> bool:
-    target = getattr(worker, "_target", None) or getattr(worker, "function", None) or type(worker)
+    target = worker.function if isinstance(worker, threading.Timer) else cpython.target_of(worker)
     return getattr(target, "__module__", None) == "__main__"

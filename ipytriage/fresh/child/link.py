@@ -1,4 +1,4 @@
-"""The child's line to the kernel, shared by all its threads."""
+"""The child's connection to the kernel, which all its threads share."""
 
 import itertools
 import os
@@ -31,11 +31,11 @@ class KernelLink:
         return self._channel.receive_with_descriptors()
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> Any:
-        """Hand a message over, and wait until the kernel has dealt with it. A worker's are dropped."""
+        """Send a message, and wait until the kernel has dealt with it. A worker's messages are dropped."""
         if self.in_worker:
             return None
         with self._lock:
-            if self._busy:  # A finaliser or a signal handler has cut into this thread's own exchange.
+            if self._busy:  # A finaliser or a signal handler has interrupted this thread's own exchange.
                 self._queued.append(message)
                 return None
             self._busy = True
@@ -50,7 +50,7 @@ class KernelLink:
         return reply.value
 
     def turn_to(self, stream: str) -> None:
-        """Before a write: what went to the other stream must reach the notebook first."""
+        """Call this before a write. It waits until what went to the other stream has reached the notebook."""
         if self._last_stream not in (stream, None):
             self.send(Sync())
         self._last_stream = stream

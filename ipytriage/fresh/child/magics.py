@@ -1,17 +1,21 @@
-"""Magics that mean something else in a child."""
+"""The magics that a child defers to the kernel, or that the kernel repeats after it."""
 
+import contextlib
 import functools
+import io
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.magic import no_var_expand
 
+from ...compat.ipython_shell import FIND_MAGIC
 from ..messages import MagicCall
-from ..reraise import reraise
+from ..tracebacks import error_of, reraise
 
-# They work only in the kernel, so they wait until the cell has come back.
+# These work only in the kernel, so they wait until the cell has ended.
 DEFERRED = frozenset({"debug", "isolate", "triage", "history", "hist", "logstart", "logstop", "store"})
-# They change the shell and not the variables, so the kernel repeats them.
+# These change the shell and not the variables, so the kernel repeats them.
 REPEATED = frozenset(
     {"load_ext", "reload_ext", "unload_ext", "aimport", "autoreload", "config", "matplotlib"}
     | {"alias", "alias_magic", "unalias", "autoawait", "autocall", "automagic", "bookmark"}
@@ -21,7 +25,7 @@ EXTENSION_MAGICS = frozenset({"load_ext", "reload_ext", "unload_ext"})
 
 
 def is_for_the_kernel(cell: str) -> bool:
-    """Whether a cell only asks for help or sets up the shell, so that `%isolate on` should leave it be."""
+    """Whether a cell only asks for help or sets up the shell, so that `%isolate on` should not isolate it."""
     lines = [line.strip() for line in cell.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     if lines and re.match(r"%%(isolate|triage)\b", lines[0]):
         return True
@@ -30,9 +34,9 @@ def is_for_the_kernel(cell: str) -> bool:
 
 
 def adapt_magics(shell: Any) -> list[MagicCall]:
-    """Returns the list that collects the calls for the kernel to make."""
+    """Change a child's magics, and return the list that collects the calls for the kernel to make."""
     calls: list[MagicCall] = []
-    find = shell._find_with_lazy_load  # `run_line_magic` asks this, which may go past `find_line_magic`.
+    find = FIND_MAGIC.of(shell)
 
     def find_magic(kind: str, name: str) -> Any:
         if kind == "line" and name in DEFERRED:
@@ -55,9 +59,17 @@ def adapt_magics(shell: Any) -> list[MagicCall]:
     def isolate(_line: str, cell: str) -> None:
         """The cell is isolated already, so it just runs."""
         result = shell.run_cell(cell)
-        if error := result.error_before_exec or result.error_in_exec:
+        if error := error_of(result):
             reraise(shell, error)
 
-    shell._find_with_lazy_load = find_magic
+    FIND_MAGIC.replace(shell, find_magic)
     shell.magics_manager.magics["cell"]["isolate"] = isolate
     return calls
+
+
+def repeat_magics(shell: Any, calls: Iterable[MagicCall]) -> None:
+    """Make those calls in the kernel."""
+    for call in calls:
+        with contextlib.redirect_stdout(io.StringIO()) if call.shown else contextlib.nullcontext():
+            # `run_line_magic` would expand the line's variables, which the child has done already.
+            FIND_MAGIC.of(shell)("line", call.name)(call.line)

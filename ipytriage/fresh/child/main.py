@@ -1,5 +1,6 @@
 """A child's life: take the job and the variables, run the cell, and send back what changed."""
 
+import functools
 import os
 import signal
 import sys
@@ -7,37 +8,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...common.channel import Channel
+from ...common.logs import log, log_exception, set_role
+from ...common.signal_handlers import ignore, show_undisturbed
+from ...compat import pools
 from ...monitor import arm, describe_exception
 from ...report import Latest, Notice
-from ...state import ChildSide, PackedMessage, StateError, arrive, is_sticky_cuda_error, pending_cuda_error
+from ...state import ChildSide, PackedMessage, StateError, arrive, is_sticky_cuda_error
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
-from ..registrations import register, registrations
 from ..room import set_descriptor_limit
-from ..scope import scope_of
+from ..scope import register, registrations, scope_of
 from ..settings import is_notebook, plots_inline
+from ..tracebacks import error_of, show_stop, synchronise_cuda
 from . import leftovers
 from .checkpoints import Checkpoints
 from .link import KernelLink
 from .magics import adapt_magics
 from .outputs import Outputs, plain
 from .shell import run_body
-from .signals import mute_handlers, shield_tracebacks
 from .streams import flush_native_streams, redirect_descriptors, redirect_input, redirect_streams
 
 if sys.platform == "linux":
     from ...postmortem.copy import Copier
 
-OWN_DESCRIPTORS = 4  # Channel, stdout, stderr and answers. The monitor's descriptors follow them.
+OWN_DESCRIPTORS = 4  # The channel, stdout, stderr and the pipe for answers to Stop. The monitor's follow.
 
 
 def serve_copy(
     shell: Any, ticket: Any, fds: Sequence[int], older: Sequence[Any], lacks: tuple[Notice, ...]
 ) -> None:
-    """In a throwaway copy of the kernel. It has the variables already, and sends nothing back."""
+    """Run the cell in a throwaway copy of the kernel, which has the variables already and sends nothing back."""
     _serve(shell, ticket, fds, older, lambda *_: None, lacks)
 
 
 def serve_fresh(shell: Any, ticket: Any, fds: Sequence[int]) -> None:
+    """Run the cell in a fresh child, which gets the variables from the kernel."""
+    set_role("fresh child")
+
     def take_state(job: Job, descriptors: tuple[int, ...]) -> ChildSide:
         assert job.settings is not None
         assert job.packed is not None
@@ -47,9 +53,7 @@ def serve_fresh(shell: Any, ticket: Any, fds: Sequence[int]) -> None:
         child_side = arrive(scope_of(shell), packed)
         packed.close()
         register(shell, child_side.extras)
-        shell.user_ns_hidden.update(
-            {name: shell.user_ns[name] for name in job.settings.hidden if name in shell.user_ns}
-        )
+        job.settings.hide_variables(shell)
         return child_side
 
     _serve(shell, ticket, fds, (), take_state)
@@ -87,6 +91,7 @@ def _serve(
         )
         return
     except Exception as error:
+        log_exception(error)
         link.send(
             Failed(f"The variables could not be loaded in the child ({type(error).__name__}: {error}).")
         )
@@ -95,7 +100,7 @@ def _serve(
         set_descriptor_limit(job.descriptor_limit)
     signal.signal(signal.SIGURG, lambda *_: os.write(answers, b"!"))
     _run(shell, link, child_side, job, shown, lacks)
-    leftovers.release_shared_resources()
+    pools.run_finalizers()
 
 
 def _run(
@@ -117,6 +122,7 @@ def _run(
     flush_native_streams()
     error = synchronise_cuda(shell) or error
     raised = None if error is None else describe_exception(error, shell.user_ns)
+    log("the cell has ended%s", f" with {type(error).__name__}" if error else "")
     link.send(Sending())
     fatal = error is not None and is_sticky_cuda_error(error)
     extras: dict[str, Any] = {f"result {index}": result for index, result in enumerate(shown.results)}
@@ -129,6 +135,7 @@ def _run(
         blame = child_side.blame_for(error) if child_side and not fatal else None
         packed = None if not child_side or job.discard or fatal or blame else child_side.changes(extras)
     except Exception as failure:
+        log_exception(failure)
         link.send(
             Failed(f"The cell ran, but its changes could not be sent ({type(failure).__name__}: {failure}).")
         )
@@ -150,7 +157,7 @@ def _run(
 
 def _run_interruptibly(shell: Any, link: KernelLink, job: Job) -> BaseException | None:
     shell.payload_manager.clear_payload()
-    shield_tracebacks(shell)
+    shell.showtraceback = functools.partial(show_undisturbed, shell.showtraceback)
     try:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -159,22 +166,15 @@ def _run_interruptibly(shell: Any, link: KernelLink, job: Job) -> BaseException 
                 job.probe(shell)
             result = run_body(shell, job, link)
         finally:
-            mute_handlers()
-    except KeyboardInterrupt as interrupt:  # It landed just outside the cell's own code.
-        mute_handlers()
-        shell._showtraceback(KeyboardInterrupt, interrupt, ["KeyboardInterrupt"])
-        return interrupt
-    error: BaseException | None = result.error_in_exec
-    return result.error_before_exec if error is None else error
+            _mute_handlers()
+    except KeyboardInterrupt as stop:  # Stop landed just outside the cell's own code.
+        _mute_handlers()
+        return show_stop(shell, stop)
+    return error_of(result)
 
 
-def synchronise_cuda(shell: Any) -> BaseException | None:
-    """CUDA reports errors late. One that the cell's last kernels cause belongs to the cell."""
-    error = pending_cuda_error()
-    if error is None:
-        return None
-    last: BaseException | None = getattr(sys, "last_value", None)
-    if last is not None and str(error).partition("\n")[0] in str(last):  # The cell has raised it already.
-        return last
-    shell._showtraceback(type(error), error, shell.InteractiveTB.get_exception_only(type(error), error))
-    return error
+def _mute_handlers() -> None:
+    """Keep the cell's signal handlers out of the work that follows it."""
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number in (signal.SIGINT, signal.SIGCHLD):
+        signal.signal(number, ignore)

@@ -1,4 +1,4 @@
-"""Why a retry may not end as a run that never died would."""
+"""The notices for a replayed retry that may differ from an unbroken run, and the checksums that detect some."""
 
 import os
 import pickle
@@ -10,16 +10,15 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from ...common.logs import suppress
+from ...common.logs import log_exception, suppress
+from ...errors import BriefError
 from ...report import Notice
 
 UNKNOWN = 0  # The checksum of an item that cannot be pickled.
 _MOST_BYTES = 2**20
 _MOST_ELEMENTS = 1024
 
-OR_USE_FORK = (
-    ", or use `--backend fork`"  # With CUDA, a retry on `fork` is a replay too, and leaves this out.
-)
+OR_USE_FORK = ", or use `--backend fork`"  # With CUDA, `fork` replays too, so its notices leave this out.
 RAN_AGAIN = (
     "On its way back to the resumable() loop, the retry ran code again that changes your objects. Put that code "
     "in a statement of its own before the loop, or make the loop that it is in resumable() too."
@@ -63,8 +62,8 @@ SKIPPING_CHANGED = (
 )
 
 
-class RetryRefusedError(InputRejected):
-    """A retry would have emptied a file. IPython lets an AST transformer raise only this base class."""
+class RetryRefusedError(BriefError, InputRejected):
+    """A retry would have emptied a file. IPython lets an AST transformer raise only an InputRejected."""
 
     @classmethod
     def before(cls, action: str) -> "RetryRefusedError":
@@ -73,9 +72,6 @@ class RetryRefusedError(InputRejected):
             "erase what the cell has written. The last checkpoint's variables are kept. Open the file in an "
             "earlier cell, or for each item in append mode, or use `--backend fork`."
         )
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"RetryRefusedError: {self}"]
 
 
 def notices(texts: Iterable[str]) -> tuple[Notice, ...]:
@@ -91,12 +87,13 @@ def slow_checkpoints(count: int, seconds: float) -> Notice:
 
 
 def checksum(item: object) -> int:
-    """A number that is the same for an equal item in another process, or UNKNOWN."""
+    """Return a number that is the same for an equal item in another process, or UNKNOWN."""
     total = _Total()
     try:
         with suppress(_EnoughError):
             _Sampler(total).dump(item)
-    except Exception:  # An item's own pickling methods can raise anything.
+    except Exception as error:  # An item's own pickling methods can raise anything.
+        log_exception(error)
         return UNKNOWN
     return total.crc or UNKNOWN + 1
 
@@ -119,7 +116,7 @@ class _Total:
 
 
 class _Sampler(pickle.Pickler):
-    """Its output is only summed, so it leaves out what differs between processes."""
+    """A pickler whose output is only checksummed. It leaves out what differs between processes."""
 
     def __init__(self, total: _Total) -> None:
         super().__init__(total, protocol=5)

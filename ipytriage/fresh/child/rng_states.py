@@ -7,20 +7,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...compat.dataloader import has_persistent_workers
 from ...state import instance_attributes, restore_random, save_random
 
 Place = tuple[str, str | None]  # A variable, and the attribute or key in it.
 Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
-_SMALL_DICT = 100  # A larger one holds data.
+_SMALL_DICT = 100  # A larger dict holds data, and is not searched for generators.
 
 
 @dataclass(frozen=True)
 class RngStates:
-    """A generator is known by its place, since the code before a loop may make it anew."""
+    """The generators' states. Each is known by its place, since the code before a loop may make it anew."""
 
     shared: Any
     own: dict[Place, bytes]
-    started: frozenset[Place]  # Loaders with persistent workers, which draw a seed on their first pass only.
+    started: frozenset[Place]  # These loaders have persistent workers, and draw no further seed.
 
     @classmethod
     def read(cls, variables: Mapping[str, Any]) -> "RngStates":
@@ -40,12 +41,14 @@ class RngStates:
 
 
 def started_loaders(variables: Mapping[str, Any]) -> frozenset[Place]:
-    return frozenset(place for place, loader in _loaders(variables) if loader._iterator is not None)
+    return frozenset(
+        place for place, loader in _loaders(variables) if has_persistent_workers(instance_attributes(loader))
+    )
 
 
 def start_workers(started: frozenset[Place], variables: Mapping[str, Any]) -> None:
     for place, loader in _loaders(variables):
-        if place in started and loader._iterator is None:
+        if place in started and not has_persistent_workers(instance_attributes(loader)):
             iter(loader)
 
 
@@ -59,12 +62,12 @@ def _generators(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any, Acce
 def _loaders(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
     if kind := getattr(sys.modules.get("torch.utils.data"), "DataLoader", None):
         for place, found in held_objects(variables):
-            if issubclass(type(found), kind) and "_iterator" in instance_attributes(found):
+            if issubclass(type(found), kind):
                 yield place, found
 
 
 def held_objects(variables: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
-    """The variables, and their attributes or items."""
+    """Yield the variables, and the attributes or items of each."""
     for name, value in variables.items():
         yield (name, None), value
         members = value if type(value) is dict and len(value) <= _SMALL_DICT else instance_attributes(value)

@@ -1,7 +1,6 @@
 """The shell in which a child runs its cell."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import os
@@ -13,15 +12,17 @@ from typing import Any
 from IPython.core import interactiveshell
 from traitlets.config import Config, Configurable
 
+from ...compat.ipython_shell import leave_records_to_the_kernel
 from ...monitor.stacks.cell_lines import source_below
 from ..messages import Job, Source
+from ..settings import is_plotting_hook
 from .link import KernelLink
 
 _TIMED = re.compile(r"%%time\b.*\n\s*")
 
 
 def make_shell(notebook: bool) -> Any:
-    """For a spare: a shell of the kernel's kind, so that libraries draw for the same front end."""
+    """Make a spare's shell. It is of the kernel's kind, so that libraries draw for the same front end."""
     config = Config({"HistoryManager": {"enabled": False, "hist_file": ":memory:"}})
     environment = dict(os.environ)
     shell: Any = (
@@ -62,18 +63,13 @@ def run_body(shell: Any, job: Job, link: KernelLink) -> Any:
     asyncio.set_event_loop(loop)
     if str(shell.loop_runner) == "asyncio":
         shell.loop_runner = functools.partial(run_on_loop, loop)
-    shell._tee = lambda channel: contextlib.nullcontext()  # The kernel keeps the history.
+    leave_records_to_the_kernel(shell)
     shell.call_pdb = shell.call_pdb and not job.discard
-    warn = interactiveshell.warn  # type: ignore[attr-defined]
-    # The kernel gives IPython's advice on SystemExit itself, when it raises the exception again.
-    vars(interactiveshell)["warn"] = lambda text, *rest, **named: (
-        "To exit" in text or warn(text, *rest, **named)
-    )
     return shell.run_cell(job.body, store_history=False)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
-    """Without the line that asyncio would add to the user's debug log."""
+    """Make an event loop without the line that asyncio would add to the user's debug log."""
     logger = logging.getLogger("asyncio")
     disabled, logger.disabled = logger.disabled, True
     try:
@@ -88,22 +84,21 @@ def run_on_loop(loop: asyncio.AbstractEventLoop, cell: Coroutine[Any, Any, Any])
         try:
             return loop.run_until_complete(task)
         except KeyboardInterrupt:
-            task.cancel()  # As a notebook does: the cell's own line gets the error.
+            task.cancel()  # ipykernel does the same, so that the cell's own line gets the error.
 
 
 def _keep_only_plotting_events(shell: Any) -> None:
-    """The kernel fires IPython's events around the cell. Only the child can show the figures that it drew."""
+    """Run only matplotlib's hooks. The kernel fires the events too, but only the child has the figures."""
 
     def trigger(event: str, *arguments: Any, **named: Any) -> None:
-        for hook in list(shell.events.callbacks[event]):
-            if (getattr(hook, "__module__", None) or "").startswith("matplotlib"):
-                hook(*arguments, **named)
+        for hook in list(filter(is_plotting_hook, shell.events.callbacks[event])):
+            hook(*arguments, **named)
 
     shell.events.trigger = trigger
 
 
 def _name_cells(shell: Any, job: Job, link: KernelLink) -> None:
-    """The first to be compiled is the cell itself. Any later one is a magic's."""
+    """Give the cell, which is compiled first, the kernel's file name. Send the kernel any later code."""
     compiler = shell.compile
     cache: Callable[..., str] = compiler.cache
 
@@ -125,7 +120,7 @@ def _name_cells(shell: Any, job: Job, link: KernelLink) -> None:
 
 
 def _number_lines(shell: Any, job: Job) -> None:
-    """The first to be transformed is the cell itself."""
+    """Give the cell, which is transformed first, the line numbers that it has in the editor."""
     transform = shell.transform_cell
 
     def transform_first(body: str) -> str:
@@ -136,6 +131,6 @@ def _number_lines(shell: Any, job: Job) -> None:
 
 
 def timed_sources(body: str) -> dict[str, str]:
-    """`%%time` compiles its body under these names, and keeps no source for them."""
+    """Return the sources of a `%%time` cell. That magic compiles its body under these names, and keeps no source."""
     timed = _TIMED.match(body)
     return dict.fromkeys(("<timed exec>", "<timed eval>"), body[timed.end() :]) if timed else {}

@@ -18,7 +18,7 @@ UNBUFFERED = 2  # _IONBF
 
 
 def flush_native_streams() -> None:
-    """Before a fork, what is still buffered would be written twice. Before `os._exit`, never."""
+    """Flush Python's and C's buffers. Otherwise a fork would write their contents twice, and `os._exit` never."""
     for stream in (sys.__stdout__, sys.__stderr__):
         with suppress(OSError, ValueError):  # The user may have closed it.
             if stream:
@@ -58,7 +58,7 @@ def redirect_streams(
 
 
 def _as_method(stream: object, action: Callable[..., Any]) -> types.MethodType:
-    """Bound to the stream, so that an object which keeps `sys.stdout.write` gets the kernel's own back."""
+    """Bind the action to the stream. A variable that keeps `sys.stdout.write` then returns as the kernel's own."""
 
     def method(_: object, *arguments: Any) -> Any:
         return action(*arguments)

@@ -1,11 +1,10 @@
-"""The code around a `resumable()`.
+"""Examines the code around a `resumable()` for what a replay would get wrong.
 
 An `enumerate` or `zip` does not see the items that a retry skips. A `with` block is entered twice and left once.
 A call that opens a file for writing empties it when it runs again.
 """
 
 import ast
-import ctypes
 import dis
 import functools
 import gc
@@ -14,11 +13,11 @@ import itertools
 import linecache
 import os
 import re
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ...compat.cpython import advance_count
 from ...monitor import is_user_file
 
 _WRAPPERS = (enumerate, zip, itertools.islice)
@@ -33,18 +32,18 @@ def skip(items: Iterator[Any], count: int) -> None:
 
 
 def catch_up(own: types.FrameType, skipped: int, came_advanced: Callable[[object], bool]) -> bool:
-    """Advance what wraps the generator that runs in `own`. False if that could not be done exactly.
+    """Advance the iterators that wrap the generator which runs in `own`, and return whether that was exact.
 
     A for loop keeps its iterator where Python cannot look, so the wrappers are found on the heap.
     """
-    frames = [own]  # Then those of the generators that pass its items on, as tqdm's does.
+    frames = [own]  # The generators that pass its items on, as tqdm's does, are added.
     while (caller := frames[-1].f_back) and caller.f_code.co_flags & inspect.CO_GENERATOR:
         frames.append(caller)
     one_for_one = not any(is_user_file(frame.f_code.co_filename) for frame in frames)
     objects: list[Any] = [obj for obj in gc.get_objects() if type(obj) in (types.GeneratorType, *_WRAPPERS)]
     chain = [o for o in objects if type(o) is types.GeneratorType and o.gi_running and o.gi_frame in frames]
     exact = caller is None or _in_for_statement(caller)
-    for link in chain:  # It grows as wrappers are found.
+    for link in chain:  # The chain grows as wrappers are found.
         for wrapper in (obj for obj in objects if type(obj) in _WRAPPERS):
             first, *others = _sources(wrapper) or [None]
             if not any(source is link for source in (first, *others)):
@@ -53,14 +52,14 @@ def catch_up(own: types.FrameType, skipped: int, came_advanced: Callable[[object
             if not one_for_one or first is not link or type(wrapper) is itertools.islice:
                 exact = False  # A zip has already taken an item from each source before ours.
             elif type(wrapper) is enumerate:
-                exact &= _add_to_count(wrapper, skipped)
+                exact &= advance_count(wrapper, skipped)
             for source in itertools.filterfalse(came_advanced, others if first is link else ()):
                 skip(source, skipped)
     return exact
 
 
 def _in_for_statement(frame: types.FrameType) -> bool:
-    """A comprehension, or a function such as `sum`, loses what it had collected from the skipped items."""
+    """Whether a `for` statement takes the items. A comprehension or `sum` loses what the skipped ones gave it."""
     instructions = list(dis.get_instructions(frame.f_code))
     running = [step for step in instructions if step.offset <= frame.f_lasti][-1]
     if running.opname != "FOR_ITER":
@@ -77,19 +76,8 @@ def _sources(wrapper: Any) -> list[Any]:
     return list(arguments if type(wrapper) is zip else arguments[:1])
 
 
-def _add_to_count(counter: Any, amount: int) -> bool:
-    """enumerate has no `__setstate__`. Its count is its first field, which is checked before it is written."""
-    if sys.implementation.name != "cpython":
-        return False
-    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-    if field.value != counter.__reduce__()[1][1]:
-        return False
-    field.value += amount
-    return True
-
-
 def open_blocks(frame: types.FrameType, grad_enabled: bool) -> tuple[str, ...]:
-    """The `with` blocks that the frame is in, in words, less those that are known to leave nothing behind.
+    """Describe the `with` blocks that the frame is in, except those that are known to leave nothing behind.
 
     `grad_enabled` says that torch's grad mode was on when the cell's statement began.
     """
@@ -97,7 +85,7 @@ def open_blocks(frame: types.FrameType, grad_enabled: bool) -> tuple[str, ...]:
 
 
 def overwriting_call(frame: types.FrameType, statement: int) -> str | None:
-    """A call that opens a file to overwrite it, in the lines that lead up to where the frame is.
+    """Return any call that overwrites a file, in the lines that lead up to where the frame is.
 
     `statement` is the line at which the cell's running statement starts.
     """
@@ -107,7 +95,7 @@ def overwriting_call(frame: types.FrameType, statement: int) -> str | None:
 
 
 def overwriting_calls(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
-    """They are known by name and mode, as `h5py.File(path, "w")` is, since a native `open` cannot be seen."""
+    """Find such calls by their name and mode, as in `h5py.File(path, "w")`. No audit event shows a native `open`."""
     for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.Call) and _OPENER.search(_callee(node)):
             given = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg == "mode")]

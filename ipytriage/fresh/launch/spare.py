@@ -1,4 +1,4 @@
-"""The kernel's hold on its spares: interpreters that have imported what it has, and fork once a cell."""
+"""The kernel's side of its spares: interpreters that have imported what it has, and fork a child for each cell."""
 
 import os
 import secrets
@@ -13,23 +13,26 @@ from typing import Any
 
 from ...common.channel import Channel
 from ...common.debugger import not_followed
-from ...common.logs import suppress
+from ...common.logs import log, suppress
+from ...common.maps import read_maps
+from ...compat.cpython import interpreter_flags
+from ...compat.ipython_shell import autoreload_times
 from ...options import Options
 from ...state.origins import is_users
 from ..interrupts import Interrupts
-from ..settings import is_notebook
-from .guard import guard_variables
+from ..messages import Prepare, Start
+from ..settings import is_notebook, search_path
 from .process import Child
-from .requests import Prepare, Start
 
 PACKAGE_PARENT = str(Path(__file__).parents[3])
 BOOT = "import sys; sys.path[:] = sys.argv[3:]; from ipytriage.fresh.launch.spare_main import main; main()"
-# These run or debug the kernel itself, or act when imported.
+# A spare does not import these. They run or debug the kernel itself, or act when they are imported.
 NOT_IMPORTED = frozenset(
     {"__main__", "__mp_main__", "antigravity", "this", "ipykernel_launcher", "colab_kernel_launcher"}
     | {"debugpy", "pydevd", "pydev_ipython", "IPython", "ipykernel", "ipytriage", "jedi", "parso"}
     | {"prompt_toolkit", "jupyter_client", "tornado", "zmq", "readline", "rlcompleter"}
 )
+MALLOC_DEBUG = "libc_malloc_debug.so.0"  # From glibc 2.34, MALLOC_CHECK_ acts only with this preloaded.
 
 
 class SpareChild(Child):
@@ -63,20 +66,11 @@ class Spare:
         self._times: dict[str, float] = {}
         self.channel, theirs = Channel.pair()
         kind = "notebook" if is_notebook(shell) else "terminal"
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        arguments = ["-c", BOOT, str(theirs.fileno()), kind, *search_path(), PACKAGE_PARENT]
         try:
             with not_followed():
                 self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        *flags,
-                        "-c",
-                        BOOT,
-                        str(theirs.fileno()),
-                        kind,
-                        *_path(),
-                        PACKAGE_PARENT,
-                    ],
+                    [sys.executable, *interpreter_flags(), *arguments],
                     env={"PYTHONHASHSEED": hash_seed, **os.environ, **variables},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -92,17 +86,18 @@ class Spare:
         self.pid = self._process.pid
 
     def is_usable(self) -> bool:
-        """False once it has ended, or the kernel has reloaded or dropped a module that it holds."""
-        # After a takeover the spare has been ended, and is no child of this process. `poll` tells both.
+        """Whether the spare is alive, and holds no module that the kernel has since reloaded or dropped."""
+        # After a takeover the spare has been ended, and is no child of this process. `poll` covers that too.
         if self.channel.ended or self._process.poll() is not None:
             return False
-        specs, times = _module_specs(), _autoreload_times(self._shell)
+        # autoreload may swap in new code and keep the module's spec.
+        specs, times = _module_specs(), autoreload_times(self._shell)
         if any(times.get(name, time) != time for name, time in self._times.items()):
             return False
         return all(specs.get(name) is spec for name, spec in self._specs.items())
 
     def prepare(self, idle: bool) -> None:
-        """The user's own modules may load a model, so they wait until a child is needed, which can take it."""
+        """Have the spare import what is new. While `idle`, it skips the user's modules, which may load a model."""
         specs = _module_specs() if self._preload else {}
         new = [name for name in specs if name not in self._specs]
         loaded = sorted(self._shell.extension_manager.loaded - {"ipytriage"}) if self._preload else []
@@ -112,17 +107,17 @@ class Spare:
             [name for name in names if _package(name) not in left_out] for names in (new, loaded)
         )
         self._specs |= {name: specs[name] for name in modules}
-        self._times = _autoreload_times(self._shell)
+        self._times = autoreload_times(self._shell)
         try:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = None
         self.channel.send(
-            Prepare({**os.environ, **self.variables}, _path(), directory, modules, extensions, own)
+            Prepare({**os.environ, **self.variables}, search_path(), directory, modules, extensions, own)
         )
 
     def start(self, ticket: object, descriptors: Sequence[int], interrupts: Interrupts) -> Child:
-        """EOFError means that the spare died first."""
+        """Start a child. This raises EOFError if the spare dies first."""
         self.prepare(idle=False)
         self.channel.send(Start(ticket), descriptors)
         poller = select.poll()
@@ -136,7 +131,7 @@ class Spare:
         if received[0].pid != self.pid:
             return SpareChild(received[0].pid, self.channel)
         self._large |= received[0].large
-        self._process.returncode = 0  # Its end is for the Child to collect.
+        self._process.returncode = 0  # The Child reaps it, so Popen must not.
         return Child(self.pid)
 
     def close(self) -> None:
@@ -151,7 +146,7 @@ class Spares:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._spares: dict[bool, Spare] = {}  # By whether it has variables of its own.
+        self._spares: dict[bool, Spare] = {}  # The key says whether the spare has its own environment.
         self._large: set[str] = set()
         # The kernel's own seed cannot be passed on. With this one, at least all fresh children order sets alike.
         self._hash_seed = str(1 + secrets.randbelow(2**32 - 1))
@@ -175,6 +170,7 @@ class Spares:
             try:
                 return self._spares[special].start(ticket, fds, interrupts)
             except EOFError:
+                log("the spare ended before it had started a child")
                 self._drop(special)
             except BaseException:
                 self._drop(special)
@@ -206,18 +202,8 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _path() -> list[str]:
-    return [os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))]
-
-
-def _autoreload_times(shell: Any) -> dict[str, float]:
-    """When each module was last changed, as autoreload has it. It may swap in new code and keep the spec."""
-    reloader = getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
-    return dict(getattr(reloader, "modules_mtimes", {}))
-
-
 def _module_specs() -> dict[str, object]:
-    """The modules worth importing, in the kernel's order. Reloading one gives it a new spec."""
+    """Return the specs of the modules that are worth importing, in the kernel's order. A reload makes a new spec."""
     specs = {}
     for name, module in sys.modules.copy().items():
         top = _package(name)
@@ -229,3 +215,26 @@ def _module_specs() -> dict[str, object]:
             if spec is not None:
                 specs[name] = spec
     return specs
+
+
+def guard_variables() -> dict[str, str]:
+    """Return the environment of `--guard`: allocators that check themselves, and synchronous CUDA errors."""
+    variables = {"PYTHONMALLOC": "malloc_debug", "CUDA_LAUNCH_BLOCKING": "1"}
+    if sys.platform == "darwin":
+        return variables | {"MallocScribble": "1", "MallocGuardEdges": "1"}
+    # The per-thread cache hands blocks out again without checking or perturbing them.
+    tunables = _appended("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+    variables |= {"MALLOC_CHECK_": "3", "MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": tunables}
+    if _has_malloc_debug():
+        variables["LD_PRELOAD"] = _appended("LD_PRELOAD", MALLOC_DEBUG)
+    return variables
+
+
+def _appended(name: str, item: str) -> str:
+    return ":".join(filter(None, [os.environ.get(name), item]))
+
+
+def _has_malloc_debug() -> bool:
+    """Whether that library lies beside the C library. Loading it to find out would change the kernel's allocator."""
+    libraries = map(Path, read_maps(os.getpid()).libraries())
+    return any(path.with_name(MALLOC_DEBUG).exists() for path in libraries if path.name == "libc.so.6")

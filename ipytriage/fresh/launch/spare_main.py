@@ -1,4 +1,4 @@
-"""The spare process: import what the kernel has, then start a child at each request."""
+"""The spare process. It imports what the kernel has, and then starts a child at each request."""
 
 import gc
 import importlib
@@ -10,19 +10,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common.channel import Channel
-from ...common.logs import suppress
+from ...common.logs import log, set_role, suppress
 from ...common.processes import process_table
-from ..child import make_shell, serve_fresh
-from . import openmp
-from .choice import idle_fork_hazard
-from .fork import end_with_parent, fork_child
-from .process import Child
-from .requests import Exited, Prepare, Start, Started
+from ..child.main import serve_fresh
+from ..child.shell import make_shell
+from ..messages import Exited, Prepare, Start, Started
+from .process import Child, end_with_parent, fork_child, idle_fork_hazard
 
 LARGE = 64 * 2**20  # A package of the user's that takes more to import has loaded data, such as a model.
 
 
 def main() -> None:
+    set_role("spare")
     channel, kernel = Channel.adopt(int(sys.argv[1])), os.getppid()
     shell = make_shell(notebook=sys.argv[2] == "notebook")
     large: set[str] = set()
@@ -31,7 +30,8 @@ def main() -> None:
             request, descriptors = channel.receive_with_descriptors()
             if isinstance(request, Prepare):
                 large |= _prepare(shell, request)
-            elif large or idle_fork_hazard():
+            elif hazard := "the user's modules hold much memory" if large else idle_fork_hazard():
+                log("the spare becomes the child itself, because %s", hazard)
                 channel.send(Started(os.getpid(), frozenset(large)))
                 channel.close()
                 end_with_parent(kernel)
@@ -44,7 +44,7 @@ def main() -> None:
 
 
 def _prepare(shell: Any, request: Prepare) -> set[str]:
-    """Returns the user's packages that turn out to be large."""
+    """Catch up with the kernel, and return the user's packages that turn out to be large."""
     for name in os.environ.keys() - request.environment.keys():
         del os.environ[name]
     os.environ.update(request.environment)
@@ -68,7 +68,7 @@ def _prepare(shell: Any, request: Prepare) -> set[str]:
 
 
 def _memory_held() -> int:
-    """On the host and on GPUs."""
+    """Return the bytes that this process holds on the host and on GPUs."""
     resident, cuda = process_table().resident(os.getpid()), sys.modules.get("torch.cuda")
     on_host = resident.size if resident else 0
     if cuda and cuda.is_initialized():
@@ -81,8 +81,8 @@ def _run_child(shell: Any, channel: Channel, request: Start, descriptors: Sequen
         channel.close()
         serve_fresh(shell, request.ticket, descriptors)
 
-    gc.freeze()  # Or a collection in the child would copy every page of every library's objects.
-    child = fork_child(openmp.gnu_runtimes(), serve)
+    gc.freeze()  # Otherwise a collection in the child would copy every page of every library's objects.
+    child = fork_child(serve)
     for descriptor in descriptors:
         os.close(descriptor)
     channel.send(Started(child.pid))
@@ -91,7 +91,7 @@ def _run_child(shell: Any, channel: Channel, request: Start, descriptors: Sequen
 
 
 def _wait(child: Child, channel: Channel) -> None:
-    """Until the child ends or the kernel does. The kernel says nothing meanwhile, so a stir is its end."""
+    """Wait until the child or the kernel ends. The kernel sends nothing now, so a readable channel means EOF."""
     poller = select.poll()
     poller.register(channel, select.POLLIN)
     if (end := child.fileno()) is not None:

@@ -1,7 +1,7 @@
 """Closes the connections to a file that has been fenced.
 
-A dead descriptor is not enough. A database also reaches its journal by name, and shares its picture of the file
-with any new connection that this process makes, so the stale ones have to go before the user reconnects.
+A dead descriptor is not enough. A database also opens its journal by name, and shares its cached state of the file
+with any new connection in this process. So the stale connections have to be closed before the user reconnects.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ..fencing.descriptors import COMPANIONS, main_file
 
 
 def close_stale(objects: Iterable[object], fenced: Mapping[int, str]) -> dict[str, list[object]]:
-    """Returns the objects that were closed, by their file."""
+    """Close each of the objects that is connected to a fenced file, and return them by that file."""
     paths = {main_file(path) for path in fenced.values() if path.startswith("/")}
     kinds = {"sqlite3": ("Connection", "Cursor"), "duckdb": ("DuckDBPyConnection",), "h5py": ("HLObject",)}
     wanted = tuple(
@@ -49,13 +49,13 @@ def _is(found: object, module: str, name: str) -> bool:
 
 
 def _errors() -> tuple[type[Exception], ...]:
-    """A connection may be closed already, or belong to another thread."""
+    """Return the errors of a connection that is closed already, or that belongs to another thread."""
     own = (_class(module, "Error") for module in ("sqlite3", "duckdb"))
     return (*filter(None, own), OSError, RuntimeError, ValueError)
 
 
 def _files_of(found: Any) -> list[str]:
-    """These questions are answered from memory."""
+    """Return the paths of a connection's files. Each library answers from memory, without reading the file."""
     with suppress(*_errors()):
         if _is(found, "h5py", "HLObject"):
             return [found.file.filename]
@@ -94,7 +94,7 @@ def _close(owners: list[Any], numbers: Collection[int]) -> None:
 
 @contextlib.contextmanager
 def _journals_kept(path: str) -> Iterator[None]:
-    """A connection that believes its journal to be empty deletes it, with the dead cell's commits."""
+    """Restore any journal that a stale connection deletes as it closes. It holds the dead cell's commits."""
     spares = {}
     for name in filter(os.path.exists, (path + ending for ending in COMPANIONS)):
         spares[name] = spare = f"{name}.kept-{os.getpid()}"
