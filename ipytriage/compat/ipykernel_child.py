@@ -269,6 +269,7 @@ class JupyterChild:
         atexit.unregister(parts.app.close)
         atexit.unregister(kernel.iopub_thread.stop)
         if parts.subshells:
+            # The old subshells' objects are kept alive, so that none of their finalisers runs.
             self._old_subshells, parts.subshells._cache = parts.subshells._cache, {}
             parts.subshells._lock_cache = threading.Lock()
 

@@ -62,7 +62,7 @@ class Requests:
                         if is_put_off:
                             signal.signal(signal.SIGINT, ignore)
                 finally:
-                    if is_put_off:  # A Stop may have cut the first attempt short.
+                    if is_put_off:  # A Stop may have interrupted the block above.
                         signal.signal(signal.SIGINT, ignore)
                         kernel.saved_sigint_handler = idle_handler
 

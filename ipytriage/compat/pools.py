@@ -142,7 +142,7 @@ def forget_reused_pools() -> None:
     for package in _LOKY:
         if loky := sys.modules.get(f"{package}.reusable_executor"):
             _REPLACED.append(vars(loky).copy())
-            # Newer versions keep one pool for each thread.
+            # Newer versions of loky keep one pool for each thread.
             held = {name: type(old)() for name, old in vars(loky).items() if isinstance(old, threading.local)}
             vars(loky).update(held, _executor=None, _executor_kwargs=None)
     if restart := getattr(sys.modules.get("torch._inductor.async_compile"), "after_fork", None):

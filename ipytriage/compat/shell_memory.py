@@ -109,7 +109,7 @@ class ShellMemory:
         """autoreload keeps its mode where no setting shows it, so its magics are run again."""
         for name, line in _RELOAD_MAGIC.findall("\n".join(self.parsed)):
             if magic := shell.find_line_magic(name):
-                with suppress(Exception):  # The cell that had this line met the same error.
+                with suppress(Exception):  # The user saw this error when the line first ran.
                     magic(line)
 
 

@@ -28,7 +28,7 @@ def room_for_descriptors(may_borrow: bool = True) -> Iterator[int | None]:
     A cell that failed for want of descriptors has left none for its own workaround, so the soft limit may be
     raised meanwhile. This then yields the user's own limit, under which the cell itself has to run.
     """
-    import resource  # Windows has none.
+    import resource  # Windows lacks this module.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or _free_below(soft) >= DESCRIPTORS_NEEDED:

@@ -35,8 +35,8 @@ class Streams:
         self.open = dict(zip(descriptors, NAMES, strict=False))
         self._write = write or self._write_here
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in NAMES}
-        self._errors = ""  # The end of stderr.
-        self._held = dict.fromkeys(NAMES, "")  # The end of what the budget kept back.
+        self._errors = ""  # This holds the last characters of stderr.
+        self._held = dict.fromkeys(NAMES, "")  # The last of the text that was over the budget, by stream.
         self._limit, self._muted = limit, muted
         self._budget, self._switches = float(limit), float(ORDERED_SWITCHES)
         self._refilled = time.monotonic()

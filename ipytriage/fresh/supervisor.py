@@ -149,7 +149,7 @@ class Supervisor:
 
     def _fetch(self, packed: PackedMessage) -> PackedMessage | None:
         """Copy a message's large blocks from the child. Return None if it died meanwhile, or there is no room."""
-        self.watch.pause(True)  # The child only waits meanwhile, which is no hang.
+        self.watch.pause(True)  # The child waits meanwhile, which must not count as a hang.
         try:
             packed.fetch(self.observer.status if self.observer else None)
         except OSError as error:

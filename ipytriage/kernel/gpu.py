@@ -115,7 +115,7 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
 
     With no `limit`, everything is saved.
     """
-    if not (torch := torch_cuda.initialised()):  # In a fork, nothing can have changed since the last time.
+    if not (torch := torch_cuda.initialised()):  # A fork cannot change the GPU, so its copies stay current.
         return None
     _saved.why_unsaved = _UNSAVED if limit is None else _OVER_LIMIT
     try:

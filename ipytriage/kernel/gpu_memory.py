@@ -146,7 +146,7 @@ def _checksums(spans: Collection[Span]) -> dict[Span, int]:
     for device in {span.device for span in spans} - {None}:
         pieces = [piece for span in spans if span.device == device for piece in _pieces(span)]
         if _size(pieces) > PIECE:
-            with suppress(RuntimeError):  # If the context has died, the reads say so.
+            with suppress(RuntimeError):  # If the context has died, the reads that follow raise.
                 sums.update(zip(pieces, torch_cuda.checksums(pieces), strict=True))
     return sums
 

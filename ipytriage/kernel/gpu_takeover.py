@@ -59,7 +59,7 @@ def move(
     replay: bool = True,
 ) -> Notice:
     """Call `restart`. This returns only if that fails, and this process then stays the kernel."""
-    from .restart import RestartError, restart  # It takes long to import, and most kernels never need it.
+    from .restart import RestartError, restart  # That module is slow to import, and seldom needed.
 
     try:
         # Sending runs libraries' code, which may call the driver and crash.

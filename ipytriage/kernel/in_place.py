@@ -239,7 +239,7 @@ class InPlace:
         notices, file = (*self._notices, *risks), self._program.file
         moved = MovedCell(self._decider, notices, death, file, self._interrupted, Resume(resume.position))
         then, extras = functools.partial(_go_on, self._cell, moved), None if death else dict(resume.extras)
-        self._signals.release(deliver=False)  # The move may take long, and Stop ends it.
+        self._signals.release(deliver=False)  # The restart may take long, so Stop must work.
         try:
             self._notices.append(gpu_takeover.move(self._shell, self._kernel, self._standbys, then, extras))
         finally:

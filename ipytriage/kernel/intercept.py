@@ -60,7 +60,7 @@ class Interceptor:
 
     def _needs_loop(self, raw_cell: str, **known: Any) -> Any:
         if not self._depth and (explicit := self._explicit(known.get("transformed_cell"))):
-            with suppress(Exception):  # The cell meets the error of its own transformation later.
+            with suppress(Exception):  # If this fails, the error is shown when the cell runs.
                 return self._needs_loop(explicit[1], transformed_cell=self._shell.transform_cell(explicit[1]))
         return self._should_run_async(raw_cell, **known)
 

@@ -30,12 +30,12 @@ _STEPS = (
 
 
 class PostMortemError(Exception):
-    """Nothing was done. The message says why."""
+    """`%debug` or `%triage keep` did nothing. The message says why."""
 
 
 class LastDeath:
     def __init__(self, shell: Any, keeper: Callable[[], int]) -> None:
-        """`keeper` gives the process that was started as the kernel."""
+        """`keeper` returns the kernel's first pid, after which the post-mortem copies are named."""
         self._shell, self._keeper = shell, keeper
         self.death: Report | None = None
         # If this is False, the failure was an exception, whose frames IPython has.

@@ -79,7 +79,7 @@ class Protection:
         self._is_inside = False  # Whether the standby was taken within a cell.
         self._is_behind = False  # Whether a cell, or a request that can change variables, has run since.
         self.pace = Pace()
-        self._gate = threading.RLock()  # A subshell's request waits here while a standby is taken.
+        self._standby_lock = threading.RLock()  # A subshell's request waits here while a standby is taken.
         self._number = self._active = self._depth = self._suspended = self._repeats = 0
         self._ended: set[str] = set()  # An earlier child kernel has ended the requests with these ids.
         self._last_cell = self._requests.current() if self._requests else None
@@ -106,8 +106,8 @@ class Protection:
     def suspended(self) -> Iterator[None]:
         """Keep no standby within the block. This is for an isolated cell, which has standbys of its own."""
         is_counted = False
-        try:  # A Stop can land as the gate is left.
-            with self._gate:
+        try:  # A Stop can raise as the lock is released.
+            with self._standby_lock:
                 self._check_cuda(has_run=False)
                 self._drop()
                 self._suspended, is_counted = self._suspended + 1, True
@@ -145,7 +145,7 @@ class Protection:
         self._ended |= death.finished | {request.id for request in death.unfinished}
         self._number = max([self._number, *(request.number for request in death.requests)])
         self._last_cell = cell or next(reversed(death.cells), self._last_cell)
-        if self._last_cell:  # A front end has no other place for output.
+        if self._last_cell:  # A front end shows output only under a cell.
             requests.show_under(self._last_cell)
         code, file = (cell.code, cell.file) if cell else (None, None)
         error = CellCrashed(self._notebook.show_death(death.report, code, file))
@@ -212,7 +212,7 @@ class Protection:
         signals = HeldSignals()
         signals.hold()
         try:
-            with self._gate:
+            with self._standby_lock:
                 yield signals
         finally:
             if signals.has_ended_child and self._requests:

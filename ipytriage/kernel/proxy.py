@@ -178,7 +178,7 @@ class Proxy:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, returncode = ended[0], os.waitstatus_to_exitcode(ended[1])
-                self._take_output()  # The monitor has said by now who the child kernel is.
+                self._take_output()  # By now the monitor has sent the child kernel's pid.
                 if pid == self._succession.kernel:
                     log("the child kernel, process %d, has ended with return code %d", pid, returncode)
                     self._succession.is_vacant, self._last_returncode = True, returncode
@@ -199,7 +199,7 @@ class Proxy:
                 succession.fill_vacancy()
             if succession.standbys:
                 return True
-            self._take_output()  # A new child kernel may have dropped them since we last heard.
+            self._take_output()  # A new child kernel may have dropped the standbys meanwhile.
         return not succession.is_vacant
 
     def _take_output(self) -> None:

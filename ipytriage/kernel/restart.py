@@ -31,7 +31,7 @@ from .. import views
 from ..common.channel import Channel
 from ..common.commands import python_command
 from ..common.debugger import not_followed
-from ..common.logs import log, suppress
+from ..common.logs import log, log_exception, suppress
 from ..common.processes.tree import send_signal
 from ..common.signal_handlers import HeldSignals, in_main_thread
 from ..compat import pools, shell_memory
@@ -130,7 +130,7 @@ def command(shell: Any) -> None:
     _check(shell)
     code, start = _calling_statement(shell)
     protection = magics_of(shell).controller.runner.protection
-    if protection and (death := protection.protect_now(code)):  # A damaged heap may not survive being read.
+    if protection and (death := protection.protect_now(code)):  # Reading a damaged heap may crash.
         raise death
     then = functools.partial(_finish_cell, start)
     with _explained(), gpu.sending(shell) as late:
@@ -238,6 +238,7 @@ def _explained() -> Iterator[None]:
     except (RestartError, UsageError):
         raise
     except Exception as error:  # Taking the variables apart runs their own code, which can raise anything.
+        log_exception(error)
         raise RestartError(f"The variables could not be moved ({describe(error)}). {_GOES_ON}") from None
 
 

@@ -39,7 +39,7 @@ from .program import finish_now, replaced
 from .restart import Go, Load, Plan, Ready, RestartContext, RestartReady, describe, magics_of, whole_scope
 
 _PACKAGE = __name__.partition(".")[0]
-_TIMEOUT = 60.0  # Seconds. A process that is stuck in a driver may never end.
+_TIMEOUT = 60.0  # The wait is bounded, in seconds, since a process that is stuck in a driver may never end.
 _RESTARTED = (
     "Your variables were copied to a new process. Libraries' own state started afresh, and the old process's "
     "threads, tasks and workers have ended."
@@ -71,6 +71,7 @@ def _reported(channel: Channel) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        log_exception(error)
         channel.send(Ready(describe(error)))
         os._exit(1)
 
@@ -135,7 +136,7 @@ class _Successor:
         """Set up all that comes before the variables."""
         shell, memory = self._shell, load.memory
         memory.give_history(shell)
-        shell.config["TriageMagics"].black_box = False  # The record is still the old process's.
+        shell.config["TriageMagics"].black_box = False  # The old process still owns the black box.
         shell.extension_manager.load_extension(_PACKAGE)
         import_all(load.manifest.libraries)
         with silence():

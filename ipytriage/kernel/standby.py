@@ -61,7 +61,7 @@ class Standbys:
         """Take a standby, or raise OSError. With `rewind`, a takeover takes back what was written to logs."""
         dataloader.watch()
         self._monitors.update(filter(None, [self._line.linked_to]))
-        for stream in (sys.__stdout__, sys.__stderr__):  # What is buffered would be written twice.
+        for stream in (sys.__stdout__, sys.__stderr__):  # A standby would write buffered text again.
             with suppress(AttributeError, OSError, ValueError):
                 type(stream).flush(stream)  # type: ignore[arg-type,union-attr]
         before = BeforeSnapshot()
@@ -69,7 +69,7 @@ class Standbys:
         workers = before.pools.workers | set(self._spares())
         revival = None
         if gpu.is_started():
-            first = True  # An older one would hold another copy of the GPU's memory.
+            first = True  # Keep one standby, since each holds a copy of the GPU's memory.
             if self._forked is None:
                 self._line.ask("drop_standbys")
                 self._forked = []
@@ -158,7 +158,7 @@ class Standbys:
         try:
             set_role("standby")
             for number in record.table.keys() - set(descriptors.open_numbers(call.pid)):
-                del record.table[number]  # A library has closed it at the fork.
+                del record.table[number]  # A library's at-fork handler has closed it.
             if has_cuda:
                 gpu.release_devices(call, record)
             fence.let_go(call, record)

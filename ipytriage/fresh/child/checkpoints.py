@@ -344,7 +344,9 @@ class Replay(abc.ABC):
             return
         frames = self._stack()
         self._extras[STATEMENT] = max(self._line, self._position.line if self._position else 0)
-        if self._extras[STATEMENT] == self._line and not self._extras.get(OVERWRITES):  # It will run again.
+        if self._extras[STATEMENT] == self._line and not self._extras.get(
+            OVERWRITES
+        ):  # A retry runs it again.
             calls = (overwriting_call(frame, self._line) for frame in frames if self._is_users(frame))
             self._extras[OVERWRITES] = next(filter(None, calls), None)
         blocks = (block for frame in frames for block in open_blocks(frame, self._grad_enabled))

@@ -15,7 +15,7 @@ from ..settings import is_notebook
 from ..tracebacks import ends_cell
 from .link import KernelLink
 
-_NO_BLOCK = 1  # zmq.NOBLOCK
+_NO_BLOCK = 1  # This is zmq.NOBLOCK. A terminal's child may not have zmq.
 _POLL_SECONDS = 0.02
 
 

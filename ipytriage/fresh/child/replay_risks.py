@@ -120,7 +120,7 @@ class _Sampler(pickle.Pickler):
 
     def __init__(self, total: _Total) -> None:
         super().__init__(total, protocol=5)
-        self.fast = True  # The memo would tell equal strings from identical ones.
+        self.fast = True  # With a memo, equal strings would pickle differently from identical ones.
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is str:

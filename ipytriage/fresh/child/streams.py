@@ -14,7 +14,7 @@ from ...common.logs import suppress
 from ..messages import Input
 from .link import KernelLink
 
-UNBUFFERED = 2  # _IONBF
+_IONBF = 2  # This mode of setvbuf turns buffering off.
 
 
 def flush_native_streams() -> None:
@@ -40,7 +40,7 @@ def redirect_descriptors(outputs: Sequence[int]) -> None:
 def unbuffer_native_stdout() -> None:
     libc = ctypes.CDLL(None)
     stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
-    libc.setvbuf(stdout, None, UNBUFFERED, ctypes.c_size_t(0))
+    libc.setvbuf(stdout, None, _IONBF, ctypes.c_size_t(0))
 
 
 def redirect_streams(

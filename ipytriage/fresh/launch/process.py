@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ...common.channel import Channel
-from ...common.logs import suppress
+from ...common.logs import log_exception, suppress
 from ...common.processes.procfs import read_text, thread_ids
 from ...common.signal_handlers import drain
 from ...compat.cpython import package_of
@@ -137,7 +137,8 @@ def run_as_child(parent: int, serve: Callable[[], None]) -> NoReturn:
         end_with_parent(parent)
         serve()
         status = 0
-    except BaseException:
+    except BaseException as error:
+        log_exception(error)
         os.write(2, traceback.format_exc().encode(errors="replace"))
     finally:
         os._exit(status)
