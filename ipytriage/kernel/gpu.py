@@ -20,6 +20,7 @@ from typing import Any
 
 from ..common.logs import log, suppress
 from ..common.syscalls import Syscalls
+from ..common.units import size_text
 from ..compat import cpython, torch_cuda
 from ..fencing import devices, fence
 from ..fresh.child.rng_states import held_objects
@@ -32,7 +33,7 @@ from .recovery import threads_in_users_code
 _RUN_AGAIN = "Run the cell that made it again."
 _UNSAVED = "{} of which no copy was saved"
 _OVER_LIMIT = f"{_UNSAVED} (outside `%%isolate`, `TriageMagics.gpu_copy_limit` bounds the copies)"
-_NO_ROOM = "saving them needs {:,} MiB of host memory, and {:,} MiB are free"
+_NO_ROOM = "saving them needs {} of host memory, and {} are free"
 _NO_RESTART = (
     "The GPU's tensors would be lost, because {}. Delete those that you can do without, and try again."
 )
@@ -137,7 +138,7 @@ def save(variables: Mapping[str, Any], limit: int | None) -> str | None:
     if shortage is None:
         return None
     _saved.why_unsaved = _UNSAVED
-    return _NO_ROOM.format(-(-shortage.needed // 2**20), shortage.room // 2**20)
+    return _NO_ROOM.format(size_text(shortage.needed), size_text(shortage.room))
 
 
 def save_at_death(variables: Mapping[str, Any]) -> _Saved | None:

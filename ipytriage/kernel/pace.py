@@ -8,6 +8,7 @@ import time
 from collections import deque
 
 from ..common.processes.procfs import ProcTable, read_text
+from ..common.units import size_text
 from ..monitor import Ceiling
 
 _SHARE = 0.1  # At most this share of the time goes to standbys that are not cheap.
@@ -49,7 +50,7 @@ def check_room() -> None:
         raise OSError("the system does not overcommit memory, and a standby would count twice")
     room, resident = ceiling.room(), ProcTable().resident(os.getpid())
     if room is not None and room < ceiling.margin // 2 + (resident.page_tables if resident else 0):
-        raise OSError(f"only {max(room, 0) >> 20:,} MiB of memory are free")
+        raise OSError(f"only {size_text(max(room, 0))} of memory are free")
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from typing import Any
 from ..common.logs import log, suppress
 from ..common.protocol import Revival
 from ..common.syscalls import OwnSyscalls, libc, memory_file
+from ..common.units import size_text
 from ..compat import cpython, dataloader, pools
 from ..fencing.descriptors import main_file
 from ..monitor import is_user_file
@@ -190,8 +191,8 @@ class Recovery:
             "threads-rewound": _quoted(names[ident] for ident in rewound if ident in names),
             "workers-restarted": any(map(dataloader.is_persistent, self._loaders)),
             # Less than this is a lock or a queue's count, whose owner has a notice of its own.
-            "shared-memory": losses.still_shared >= 2**16 and f"{losses.still_shared / 2**20:.3g} MiB",
-            "memory-lost": losses.unmapped and f"{losses.unmapped / 2**20:.3g} MiB",
+            "shared-memory": losses.still_shared >= 2**16 and size_text(losses.still_shared),
+            "memory-lost": losses.unmapped and size_text(losses.unmapped),
         }
         return (Notice(code, (), _TEXTS[code].format(what)) for code, what in found.items() if what)
 

@@ -34,6 +34,7 @@ from ..common.debugger import not_followed
 from ..common.logs import log, log_exception, suppress
 from ..common.processes.tree import send_signal
 from ..common.signal_handlers import HeldSignals, in_main_thread
+from ..common.units import size_text
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
 from ..compat.cpython import interpreter_flags
@@ -311,7 +312,7 @@ def _check_room(on_host: int, on_devices: int, late: bool) -> None:
     needed, room = 2 * on_host + on_devices if late else on_host, ceiling.room()
     if room is not None and needed > max(room - ceiling.margin, 0):
         raise RestartError(
-            f"Moving the variables needs {needed >> 20:,} MiB more memory for a moment, and {room >> 20:,} MiB are "
+            f"Moving the variables needs {size_text(needed)} more memory for a moment, and {size_text(room)} are "
             f"free. {_GOES_ON} Delete what you no longer need, and try again."
         )
 
