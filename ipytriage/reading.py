@@ -1,4 +1,4 @@
-"""From pasted text or saved reports to one diagnosed report."""
+"""Turns pasted traces and saved reports into one diagnosed report."""
 
 import dataclasses
 import gzip
@@ -20,7 +20,7 @@ _FENCE = re.compile(r"^[ \t]{0,12}(?:```|~~~).*", re.M)
 _OUTCOMES = typing.get_args(Outcome)
 _KEYS = {"version", *(field.name for field in dataclasses.fields(Report))}
 # No other program's JSON shares this many keys with a report, and no later format will share fewer.
-_TELLING_KEYS = 12
+_DECISIVE_KEYS = 12
 _START_OF_SAVED = re.compile(
     r'\s*\{\s*"version"\s*:\s*\d+\s*,\s*"outcome"\s*'
     rf'(?::\s*"(?:{"|".join(_OUTCOMES)})"\s*,\s*"state"|[^,}}]{{0,40}}(?:,[\s"\w]{{0,20}})?\Z)'
@@ -32,7 +32,7 @@ class DamagedArchive(ValueError):
 
 
 def read_file(source: str | int) -> bytes:
-    """`source` is a path or a descriptor. One byte past the limit is enough for a refusal."""
+    """Read a path or a descriptor, up to one byte past the size limit, so that `decode` refuses a larger file."""
     with open(source, "rb", closefd=isinstance(source, str)) as file:
         return file.read(parsing.MAX_SIZE + 1)
 
@@ -51,7 +51,7 @@ def read_any(texts: Sequence[str | bytes]) -> Report:
 
 
 def _decompressed(data: str | bytes) -> str | bytes:
-    """It stops one byte past the size limit, which is enough for `decode` to refuse the text."""
+    """Unpack gzip data up to one byte past the size limit, so that `decode` refuses a larger text."""
     if isinstance(data, str) or not data.startswith(_GZIP) or len(data) > parsing.MAX_SIZE:
         return data
     try:
@@ -72,7 +72,7 @@ def _saved_reports(text: str) -> list[Report]:
 
 
 def _between_fences(text: str) -> Iterator[str]:
-    """No line of JSON starts with a fence, so a report is never split."""
+    """Split the text at Markdown fences. No line of JSON starts with one, so a report is never split."""
     start = 0
     for fence in _FENCE.finditer(text):
         yield text[start : fence.start()]
@@ -98,6 +98,6 @@ def _is_report(data: dict[str, object]) -> bool:
     """Other programs also write "version" and "outcome", so the rest has to agree."""
     if type(data.get("version")) is not int:
         return False
-    return len(data.keys() & _KEYS) >= _TELLING_KEYS or (
+    return len(data.keys() & _KEYS) >= _DECISIVE_KEYS or (
         data.keys() <= _KEYS and data.get("outcome") in _OUTCOMES
     )

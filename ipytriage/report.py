@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-FULL_PIPE = "writing to a full pipe"  # The detail of such a Wait.
+FULL_PIPE = "writing to a full pipe"  # `Wait.detail` of a thread that is blocked in this way.
 
 Outcome = Literal["finished", "raised", "crashed", "killed", "exited", "hung", "interrupted", "unknown"]
 State = Literal["committed", "rolled-back", "checkpoint"]
@@ -41,9 +41,9 @@ class Frame:
     line: int | None = None
     source: str | None = None  # The line's text, without indentation.
     library: str | None = None
-    offset: int | None = None  # From the library's load address.
+    offset: int | None = None  # The distance from the library's load address.
     build_id: str | None = None
-    user: bool = False  # In a cell, the script or the user's own module.
+    user: bool = False  # Whether it is in a cell, the script or the user's own module.
     locals: dict[str, str] = field(default_factory=dict)
     address: int | None = None
     context: tuple[str, ...] = ()  # The lines around a user frame, with indentation.
@@ -67,8 +67,8 @@ class Thread:
     pid: int | None = None
     tid: int | None = None
     culprit: bool = False
-    frames: tuple[Frame, ...] = ()  # Innermost first.
-    role: Literal["child", "worker"] | None = None  # Of its process.
+    frames: tuple[Frame, ...] = ()  # The innermost frame comes first.
+    role: Literal["child", "worker"] | None = None  # The role of the thread's process.
     rank: int | None = None
     holds_gil: bool | None = None
     wait: Wait | None = None
@@ -103,7 +103,7 @@ class Variable:
     name: str
     types: tuple[str, ...] = ()  # Qualified names of its class and the bases, most derived first.
     facts: dict[str, Any] = field(default_factory=dict)  # Plain attributes: num_workers, batch_size ...
-    source: str | None = None  # Of a function or class defined in the notebook.
+    source: str | None = None  # Its source, if it is a function or class defined in the notebook.
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,14 @@ class Flaw:
 
     kind: FlawKind
     name: str  # A variable, or an expression such as `self.weight`.
-    detail: str  # It follows the name: "holds NaN".
+    detail: str  # The rest of a sentence that starts with the name, such as "holds NaN".
     at_fault: bool = False  # The address that faulted belongs to this value.
     made_by: Frame | None = None  # The line that made it, where the source leaves no doubt.
 
 
 @dataclass(frozen=True)
 class BadItem:
-    index: int  # In the dataset, or counted from 0 in the loop.
+    index: int  # The item's index in the dataset, or its number in the loop, counted from 0.
     dataset: str | None = None  # The name of its class, or None for an item of a loop.
 
 
@@ -183,9 +183,9 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class GpuUse:
-    used: int | None = None  # The whole device, from NVML.
-    process: int | None = None  # The child and its workers, from NVML.
-    allocated: int | None = None  # From torch.
+    used: int | None = None  # The memory in use on the whole device, from NVML.
+    process: int | None = None  # The share of the child and its workers, from NVML.
+    allocated: int | None = None  # This and `reserved` are torch's own counts.
     reserved: int | None = None
     kernel: int | None = None  # The kernel's own share, from NVML.
 
@@ -193,8 +193,8 @@ class GpuUse:
 @dataclass(frozen=True)
 class Sample:
     t: float
-    host: int  # The child and its workers, shared pages counted once.
-    gpu: dict[str, GpuUse] | None = None  # By Device.id.
+    host: int  # The memory of the child and its workers, with shared pages counted once.
+    gpu: dict[str, GpuUse] | None = None  # The keys are values of `Device.id`.
     workers: dict[str, int] = field(default_factory=dict)  # Host memory by pid.
     shm: int | None = None
     descriptors: int | None = None
@@ -233,7 +233,7 @@ class Holder:
 
     @property
     def variable(self) -> str:
-        """`trainer`, for a holder named `trainer.history`."""
+        """The variable's own name, such as `trainer` for a holder named `trainer.history`."""
         return self.name.partition(".")[0].partition("[")[0]
 
     @property
@@ -251,7 +251,7 @@ class Memory:
     descriptor_limit: int | None = None
     oom_killed: bool | None = None  # Whether the system's counter of OOM kills rose.
     tensors: tuple[LiveTensor, ...] = ()  # The largest ones at a GPU out-of-memory error.
-    holders: tuple[Holder, ...] = ()  # Of the memory that ran out, the host's or a GPU's. Largest first.
+    holders: tuple[Holder, ...] = ()  # What holds the host or GPU memory that ran out, largest first.
 
 
 @dataclass(frozen=True)
@@ -277,7 +277,7 @@ class Report:
 
     outcome: Outcome = "unknown"
     state: State | None = None
-    cell: str | None = None  # Without its %%isolate line.
+    cell: str | None = None  # The cell's source, without its %%isolate line.
     signal: str | None = None
     exit_code: int | None = None
     message: str | None = None
@@ -286,7 +286,8 @@ class Report:
     diagnoses: tuple[Diagnosis, ...] = ()
     baseline: Baseline | None = None
     memory: Memory = field(default_factory=Memory)
-    # python, torch, platform and other versions; "variables" holds the relevant environment variables.
+    # This holds the platform and the versions of python, torch and others, by name.
+    # Its key "variables" holds the relevant environment variables.
     environment: dict[str, Any] = field(default_factory=dict)
     notices: tuple[Notice, ...] = ()
     backend: Literal["fork", "fresh"] | None = None
@@ -302,7 +303,7 @@ class Report:
     stopped_by: StopReason | None = None  # Why ipytriage itself ended it.
     fault: Fault | None = None
     native_exception: ExceptionInfo | None = None  # An uncaught C++ exception.
-    output: tuple[str, ...] = ()  # The last lines of stderr, or the telling lines of a pasted trace.
+    output: tuple[str, ...] = ()  # The last lines of stderr, or the relevant lines of a pasted trace.
     libraries: tuple[Library, ...] = ()
     variables: tuple[Variable, ...] = ()
     rank: int | None = None
@@ -329,7 +330,7 @@ class Report:
 
     @property
     def blamed_frame(self) -> Frame | None:
-        """The line to show first. Where memory runs out is chance, so then it is the line that filled it."""
+        """The line to show first. If memory ran out, it is the one that filled memory, not the last to run."""
         if self.cause and self.cause.kind == "memory" and self.cause.line:
             return self.cause.frame
         return self.user_frame

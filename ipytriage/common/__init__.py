@@ -1,1 +1,1 @@
-"""What the proxy, the child kernel and the monitor all need. It uses only the standard library."""
+"""What several of ipytriage's packages need. It uses only the standard library."""

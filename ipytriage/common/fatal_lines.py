@@ -63,21 +63,19 @@ _ROWS = [(kind, re.compile(pattern)) for kind, pattern in _TABLE]
 # A failed check is not fatal in a driver's log, in a warning or in an exception, as XGBoost and TVM raise it.
 _SURVIVED = re.compile(r"NVRM: |\w(?:Error|Exception|Warning): ")
 _WHAT = re.compile(r"\s*what\(\):\s*(.*)")
-_WHAT_WITHIN = 8  # Lines.
+_WHAT_WITHIN = 8  # An exception's what() follows its type within this many lines.
 _LONGEST = 4000
 
 
 @dataclass(frozen=True)
 class FatalLine:
     kind: Kind
-    index: int  # Among the lines that were searched.
-    before: (
-        str  # What stands in the line ahead of the message, such as a logger's prefix or a person's words.
-    )
+    index: int  # Its index among the lines that were searched.
+    before: str  # What precedes the message in its line, such as a logger's prefix or a person's words.
     ends_line: bool
     text: str
     what: str | None = None  # A check's condition, a panic's message or an exception's text.
-    type: str | None = None  # Of an uncaught exception.
+    type: str | None = None  # The type of an uncaught exception.
 
     @property
     def exception(self) -> ExceptionInfo | None:
@@ -95,7 +93,7 @@ def fatal_lines(lines: Sequence[str]) -> Iterator[FatalLine]:
 
 
 def last_lines(lines: list[str], count: int, died: bool) -> list[str]:
-    """After a death there are more than `count`, if the stacks that follow a fatal line would push that line out."""
+    """The last `count` lines. If the process `died`, they reach back to its last fatal line, however far that is."""
     if not died or len(lines) <= count:
         return lines[-count:]
     last_fatal = max((fatal.index for fatal in fatal_lines(lines)), default=len(lines))
@@ -106,7 +104,7 @@ def _read(kind: Kind, match: re.Match[str], index: int, following: Sequence[str]
     parts, text = match.groupdict(), match[0]
     what = parts.get("what") or parts.get("rest")
     if kind == "uncaught" and not what:
-        what = next((told[1].strip() for told in map(_WHAT.match, following) if told), None)
+        what = next((found[1].strip() for found in map(_WHAT.match, following) if found), None)
     elif kind == "panic" and not what and following:  # Since Rust 1.73 the message has a line of its own.
         what = following[0].strip()[:_LONGEST]
         text = f"{text} {what}"

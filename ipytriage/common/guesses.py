@@ -1,4 +1,4 @@
-"""Libraries add lists of possible causes to their errors. Those say nothing of what happened this time."""
+"""Blanks the lists of possible causes that libraries add to their errors, which are no evidence of anything."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ _DISTRIBUTIONS = {
     "faiss": "faiss-cpu",
     "cupy-backends": "cupy",
     "flash-attn-2-cuda": "flash-attn",
-    "nvidia": None,  # CUDA's libraries, whose versions the framework chooses.
+    "nvidia": None,  # These are CUDA's libraries, whose versions the framework chooses.
 }
 # Several distributions can provide one package, as opencv-python and opencv-python-headless do.
 _VARIANT = r"(?:[-_](?:headless|cpu|gpu|rocm|macos|binary|nightly|cuda\d+x))?"

@@ -63,11 +63,11 @@ _SIGNS: dict[str, tuple[dict[str, str], ...]] = {
         {"docker": r"\bdocker"},
     ),
 }
-_ABSENT = re.compile(r": (?:N/A|None|False|Could not collect)$")  # As in the output of torch's collect_env.
+_ABSENT = re.compile(r": (?:N/A|None|False|Could not collect)$")  # torch's collect_env prints these.
 _AXIS = {trait: axis for axis, tiers in _SIGNS.items() for tier in tiers for trait in tier}
 TRAITS = frozenset(_AXIS)
 
-# What a piece of advice needs, by the tools and switches that it names. Traits in one row are alternatives.
+# Advice that names one of these tools or switches needs one of the traits beside it.
 _NEEDS = {
     r"\b(?:lscpu|dmesg|lspci|ldd|valgrind)\b|/dev/shm|/proc/|\bLD_|GNU OpenMP|NCCL|expandable_segments": "linux",
     r"\b(?:ulimit|unset|grep|sudo|setrlimit|fork)\b": "linux macos",
@@ -93,7 +93,7 @@ class Platform:
         return not self.traits.isdisjoint(traits)
 
     def allows(self, *traits: str) -> bool:
-        """Whether it could be one of these, which are on one axis."""
+        """Whether the evidence leaves room for one of these traits, which must all be on one axis."""
         return self.has(*traits) or all(_AXIS[known] != _AXIS[traits[0]] for known in self.traits)
 
     def fits(self, advice: str) -> bool:
@@ -102,7 +102,7 @@ class Platform:
 
 
 def recognise(*sources: Iterable[str]) -> Platform:
-    """On each axis the first source of lines that shows anything decides, so give the surest first."""
+    """Find the traits in some texts. On each axis the first text that shows one decides, so give the surest first."""
     texts = ["\n".join(line for line in lines if not _ABSENT.search(line)).lower() for lines in sources]
     traits: set[str] = set()
     for tiers in _SIGNS.values():

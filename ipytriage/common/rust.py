@@ -1,4 +1,4 @@
-"""Rust's symbols as paths, for live frames and pasted ones alike.
+"""Demangles Rust's symbols, for live frames and pasted ones alike.
 
 There are two manglings. The legacy one is a C++ nested name that ends in a hash. The grammar of the other, v0, is in
 the rustc book under "Symbol Mangling", and the methods of `_V0` are named after its rules.
@@ -168,7 +168,7 @@ class _V0:
             self._match(_BASE_62 if self._text[self._at - 1] == "B" else _CONSTANT)
 
     def _back_reference(self) -> str:
-        """Every path is also a type, so this serves for both."""
+        """Follow a reference to an earlier path or type. Every path is also a type, so both are read as types."""
         target = self._number()
         if self._skipping:
             return ""

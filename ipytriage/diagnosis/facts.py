@@ -1,4 +1,4 @@
-"""A report as the rules see it."""
+"""What the catalogue's rules can ask about a report."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Facts:
         self.signal = report.signal
         ending = Text(_ending(report))
         self.ending_lines = len(ending.lines) if self.live else 0
-        # A paste's message is one of its lines, where its surroundings tell who speaks it.
+        # A paste's message stays among its lines, because they show whether a program or a person wrote it.
         lines = [*ending.lines, *report.output] if self.live else _pasted(report, ending)
         self.text = Text(map(spelled_out, lines))
         self.find = self.text.find
@@ -79,14 +79,14 @@ class Facts:
 
     @property
     def interrupted(self) -> bool:
-        """Stopped by a person, who may only have been impatient."""
+        """Whether a person stopped it without saying that it hung. They may only have been impatient."""
         report = self.report
         stopped = report.outcome == "interrupted" and report.stopped_by is None
         return stopped and not self.hang_words
 
     @functools.cached_property
     def own_exception(self) -> bool:
-        """Whether the exception is the failure itself, which a launcher's or a server's notice only echoes."""
+        """Whether the exception is the failure itself, and not a launcher's or a server's account of another one."""
         error = self.report.exception
         return bool(error and not _ABOUT_ANOTHER.search(f"{error.type}: {error.message[:500]}"))
 
@@ -96,9 +96,8 @@ class Facts:
         error = self.report.exception
         if self.live or self.signal or not (error and self.own_exception):
             return None
-        first = (error.causes[-1] if error.causes else f"{error.type}: {error.message}").partition("\n")[0][
-            :80
-        ]
+        earliest = error.causes[-1] if error.causes else f"{error.type}: {error.message}"
+        first = earliest.partition("\n")[0][:80]
         return next((index for index, line in enumerate(self.text.lines) if first in line), None)
 
     @functools.cached_property
@@ -158,7 +157,7 @@ class Facts:
 
     @functools.cached_property
     def platform(self) -> Platform:
-        """The failure's own words and frames decide, and then what is around them."""
+        """Where it ran. The failure's own message and frames decide, and after them the text around them."""
         report, environment = self.report, self.report.environment
         imports = (line for line in (*self.text.lines, *self.code.lines) if _IMPORT.match(line))
         failure = [*_ending(report), *self.stack.names.lines, *imports]
@@ -173,7 +172,7 @@ class Facts:
 
     @functools.cached_property
     def owner(self) -> Owner | None:
-        """The package in which it crashed or raised."""
+        """The package in which the program crashed or raised."""
         stack = self.stack if self.own_exception and not self.signal else self.crash
         return owner_of(stack, self.report.environment)
 
@@ -184,7 +183,7 @@ class Facts:
 
     @functools.cached_property
     def last_output(self) -> str | None:
-        """Its fatal line, or else what it printed just before the notice of its death."""
+        """The program's fatal line, or else what it printed just before its death was announced."""
         if self.fatal:
             return f"Its last words: {self.fatal[0].text[:300]}"
         lines = [line.strip() for line in self.report.output if line.strip()]
@@ -196,21 +195,21 @@ class Facts:
 
     @functools.cached_property
     def importing(self) -> str | None:
-        """The sign that it died in an import: a frame, an import as the last thing typed, or its author's word."""
+        """Evidence that it died in an import: a frame, an import as the last thing typed, or the paste's prose."""
         typed = [line for line in self.text.lines if _TYPED.match(line)] if not self.live else []
         only_imports = typed and re.search(
             r"(?:^>>>|^In \[\d*\]:|-c ['\"])\s?(?:from \S+ )?import [^;]*$", typed[-1]
         )
-        told = None if self.live or self.stack.frames else self.text.mentions(_WHILE_IMPORTING)
+        stated = None if self.live or self.stack.frames else self.text.mentions(_WHILE_IMPORTING)
         return (
             self.crash.quote(IMPORTING)
             or self.crash.quote(r"^_call_with_frames_removed @ .*importlib", 1)
             or (f"The last thing run: `{typed[-1]}`" if only_imports else None)
-            or (told.quote if told else None)
+            or (stated.quote if stated else None)
         )
 
     def mentions(self, *patterns: str) -> Hit | None:
-        """A match in the text or the user's source, in any voice: context, never a basis."""
+        """A match in the text or the user's source, whoever wrote it. It is only context for a diagnosis."""
         return self.code.mentions(*patterns) or self.text.mentions(*patterns)
 
     def any_stack(self, pattern: str, depth: int | None = None) -> Stack | None:

@@ -27,11 +27,11 @@ def with_leads(diagnosis: Diagnosis, facts: Facts) -> Diagnosis:
 
 
 def _search_terms(facts: Facts) -> str:
-    """The failure's own words if it has any, and else its signal with the innermost function."""
+    """The words of the failure's message if it has one, or else its signal and the innermost function."""
     error = facts.report.exception if facts.own_exception and not facts.signal else None
-    told = next((line.what or line.text for line in facts.fatal), error and error.message.partition("\n")[0])
-    if told:
-        return " ".join(_WORD.findall(told[:500])[:_MOST_WORDS])
+    fatal = (line.what or line.text for line in facts.fatal)
+    if message := next(fatal, error and error.message.partition("\n")[0]):
+        return " ".join(_WORD.findall(message[:500])[:_MOST_WORDS])
     frames = (*facts.crash.foreign, *([facts.owner.frame] if facts.owner else ()))
     names = (re.sub(r"<…>|\(…\).*", "", short_name(frame)) for frame in frames)
     function = next((name for name in names if re.fullmatch(r"[\w:~.]{1,100}", name)), None)

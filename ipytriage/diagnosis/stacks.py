@@ -1,4 +1,4 @@
-"""Questions about one thread's frames."""
+"""What the catalogue's rules can ask about one thread's frames."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..report import Frame, Thread
 from .text import Text
 
 _DEEPEST = 400
-# How a signal is delivered and an abort carried out: never where a fault is.
+# These functions deliver a signal or carry out an abort, so the fault is never in them.
 _DELIVERY = re.compile(
     r"^(?:_*(?:GI_+)?(?:raise|abort|gsignal|kill|pthread_kill\w*|restore_rt|sigtramp|sigaction)\b"
     r"|faulthandler_|handler_SIG|<signal handler|killpg\b|ucs_(?:debug|handle|error)_\w+"

@@ -31,7 +31,7 @@ class Growth:
     start: int
     peak: int
     seconds: float
-    steady: bool  # It rose in each quarter of that time.
+    steady: bool  # Whether it rose in each quarter of that time.
     source: str | None  # The user's line under which it rose most.
 
     def describe(self, what: str, unit: Callable[[float], str] = size_text) -> str:
@@ -46,7 +46,7 @@ def _rate(per_second: float, unit: Callable[[float], str]) -> str:
 
 
 def growth(samples: Sequence[Sample], measure: Measure, least: int = 48 * MIB) -> Growth | None:
-    """None unless the series rose by `least`."""
+    """The climb of one measure to its peak, or None if it rose by less than `least`."""
     series = [(sample, value) for sample in samples if (value := measure(sample)) is not None]
     if len(series) < 2:
         return None
@@ -68,7 +68,7 @@ def growth(samples: Sequence[Sample], measure: Measure, least: int = 48 * MIB) -
 
 
 def _is_steady(points: list[tuple[float, int]], rise: int) -> bool:
-    """Judged by the highest level so far, since a training step's memory goes up and down as it leaks."""
+    """Whether the highest level so far kept rising. The level itself goes up and down in each training step."""
     start, length = points[0][0], points[-1][0] - points[0][0]
     ends = [start + length * part / _SLICES for part in range(_SLICES)] + [points[-1][0]]
     levels = [max(value for t, value in points if t <= end) for end in ends]
@@ -95,7 +95,7 @@ def fullest_gpu(memory: Memory) -> tuple[str, GpuUse] | None:
 
 
 def gpu_growth(memory: Memory) -> Growth | None:
-    """From torch's own count where there is one, since the driver's includes torch's cache."""
+    """The fullest GPU's climb. It prefers torch's own count, since the driver's includes torch's cache."""
     fullest = fullest_gpu(memory)
     if fullest is None:
         return None

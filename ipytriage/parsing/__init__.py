@@ -1,8 +1,8 @@
-"""Pasted text to a Report.
+"""Reads pasted text into a Report.
 
-text/ decodes the paste and undoes what terminals, loggers, mail and forums did to it
-formats/ has one reader a format, each adding what it sees to the Findings
-conclusion.py weighs the findings against each other and writes the Report
+1. text/ decodes the paste, and undoes what terminals, loggers, mail programs and forums did to it.
+2. formats/ has a reader for each format, which adds what it recognises to the ParsedFindings.
+3. conclusion.py weighs the findings against each other, and writes the Report.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..common.guesses import without_guesses
+from ..common.logs import log
 from ..report import Report
 from .conclusion import conclude
 from .findings import ParsedFindings
@@ -34,4 +35,5 @@ def read(text: str | bytes) -> Report:
         ]
         for reader in MESSAGE_READERS:
             reader(found.unclaimed(stated), found)
+    log("read %d lines of a paste as %s", len(lines), list(found.formats))
     return conclude(found, lines, part, excerpted=part is not whole)

@@ -1,4 +1,4 @@
-"""Weigh the findings and write the report. The rule throughout: the first cause, not its echoes."""
+"""Weighs the findings and writes the report. The first cause always counts, not the failures that follow from it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import re
 from collections.abc import Sequence
 
 from ..common.packages import packages_in
-from ..report import Fault, Library, Notice, Outcome, Report
+from ..report import ExceptionInfo, Fault, Library, Notice, Outcome, Report
 from .environment import read_environment
-from .exceptions import LAUNCHER_ERROR, describe, first_cause, is_own_failure
 from .findings import Ending, ParsedException, ParsedFindings, Part, Weight
-from .output import shortened, telling_lines
+from .output import relevant_lines, shortened
 from .text import Line
 from .threads import build_threads, seems_stuck
 
@@ -38,20 +37,20 @@ _INVALID_BYTE = re.compile(r"\ufffd(?!\[\d)")
 _WORKER_DIED = re.compile(r"worker|ProcessExited|CalledProcessError|BrokenProcessPool", re.I)
 _MAX_LIBRARIES = 1000
 _NULL_PAGE = 4096
-_CLEAN_UP_WITHIN = 60  # Lines.
+_CLEAN_UP_WITHIN = 60  # A "Killed" within this many lines after an exception is taken for a clean-up.
 _ABORT = re.compile(r"(?:__GI_|__)?abort")
 
 
 def conclude(found: ParsedFindings, lines: Sequence[Line], text: str, *, excerpted: bool) -> Report:
     """`lines` were made from `text`, which is only a part of the paste if that was `excerpted`."""
-    raised = first_cause(found.exceptions)
+    raised = _first_cause(found.exceptions)
     endings = _credible(found, raised)
     death = _death(endings, raised)
     outcome = _outcome(found, endings, death, raised)
     signal = death.signal if death else None
     threads = build_threads(found, outcome, raised, death)
     culprit_rank = next((thread.rank for thread in threads if thread.culprit), None)
-    output = telling_lines(lines, found)
+    output = relevant_lines(lines, found)
     paths = [*found.libraries, *(frame.library for thread in threads for frame in thread.frames)]
     libraries = [path for path in dict.fromkeys(paths) if path][:_MAX_LIBRARIES]
     native_exceptions = found.native_exceptions
@@ -63,7 +62,7 @@ def conclude(found: ParsedFindings, lines: Sequence[Line], text: str, *, excerpt
         signal=signal,
         exit_code=_first([e.exit_code for e in endings if e.signal == signal or not signal]),
         message=next((shortened(e.message) for e in endings if e.message), None),
-        exception=describe(raised) if raised else None,
+        exception=_exception_info(raised) if raised else None,
         native_exception=native_exceptions[min(native_exceptions)] if native_exceptions else None,
         threads=threads,
         rank=_first([culprit_rank, *(ending.rank for ending in endings)]),
@@ -81,7 +80,7 @@ def _first(values: Sequence[int | None]) -> int | None:
 
 
 def _credible(found: ParsedFindings, raised: ParsedException | None) -> list[Ending]:
-    """The endings, weightiest first and then earliest. Words count only where no program says otherwise."""
+    """The endings, by weight and then by place. A person's words count only if no program says otherwise."""
     printed = _without_clean_up([ending for ending in found.endings if ending.weight > Weight.HEARSAY], found)
     printed += [] if any(ending.signal for ending in printed) else _aborts(found)
     has_traceback = raised and raised.type != "KeyboardInterrupt" and not seems_stuck(found.stacks)
@@ -95,8 +94,8 @@ def _credible(found: ParsedFindings, raised: ParsedException | None) -> list[End
 
 
 def _without_clean_up(endings: Sequence[Ending], found: ParsedFindings) -> list[Ending]:
-    """A server kills its whole process tree when one part raises, and the shell then says "Killed"."""
-    failures = sorted(raised.line.number for raised in found.exceptions if is_own_failure(raised))
+    """Drop the shell's "Killed" that follows when a server kills its process tree because one part raised."""
+    failures = sorted(raised.line.number for raised in found.exceptions if _is_own_failure(raised))
 
     def cleans_up(ending: Ending) -> bool:
         if ending.signal != "SIGKILL" or not (ending.message or "").lower().startswith("killed"):
@@ -109,7 +108,7 @@ def _without_clean_up(endings: Sequence[Ending], found: ParsedFindings) -> list[
 
 
 def _aborts(found: ParsedFindings) -> list[Ending]:
-    """A stack inside abort() tells the signal, even when the line that names it was not pasted."""
+    """An ending for each stack inside abort(), which shows the signal even if no pasted line names it."""
     return [
         Ending(stack.line, Weight.STATUS, "crashed", signal="SIGABRT")
         for stack in found.stacks
@@ -125,12 +124,12 @@ def _death(endings: Sequence[Ending], raised: ParsedException | None) -> Ending 
     own = [ending for ending in signalled if ending.signal not in ("SIGTERM", "SIGINT", "SIGHUP")]
     if own:
         return next((ending for ending in own if ending.weight == Weight.STATUS), own[0])
-    if raised and not (LAUNCHER_ERROR.search(raised.type) or _tells_of_worker(raised)):
+    if raised and not (_LAUNCHER_ERROR.search(raised.type) or _is_about_worker(raised)):
         return None
     return signalled[0] if signalled else None
 
 
-def _tells_of_worker(raised: ParsedException) -> bool:
+def _is_about_worker(raised: ParsedException) -> bool:
     return bool(_WORKER_DIED.search(f"{raised.type} {raised.message}"))
 
 
@@ -138,25 +137,25 @@ def _outcome(
     found: ParsedFindings, endings: Sequence[Ending], death: Ending | None, raised: ParsedException | None
 ) -> Outcome:
     if death:
-        return "raised" if raised and _tells_of_worker(raised) else death.outcome
+        return "raised" if raised and _is_about_worker(raised) else death.outcome
     if endings and endings[0].weight >= Weight.STATUS and not endings[0].signal:
         in_exception = raised and (raised.line == endings[0].line or endings[0].outcome == "unknown")
         return "raised" if in_exception else endings[0].outcome
-    told = [ending.outcome for ending in endings if not ending.signal]
+    stated = [ending.outcome for ending in endings if not ending.signal]
     if (
         not found.paused
-        and "crashed" not in told
+        and "crashed" not in stated
         and seems_stuck(found.stacks)
-        and (not raised or "hung" in told)
+        and (not raised or "hung" in stated)
     ):
         return "hung"
     if raised and raised.type == "KeyboardInterrupt":
-        return "hung" if "hung" in told else "interrupted"
-    if "crashed" in told:
+        return "hung" if "hung" in stated else "interrupted"
+    if "crashed" in stated:
         return "crashed"
     if raised:
         return "raised"
-    return told[0] if told else "unknown"
+    return stated[0] if stated else "unknown"
 
 
 def _fault(found: ParsedFindings) -> Fault | None:
@@ -164,3 +163,51 @@ def _fault(found: ParsedFindings) -> Fault | None:
     if found.stack_overflow:
         return Fault(address, "guard-page")
     return None if address is None else Fault(address, "null" if address < _NULL_PAGE else None)
+
+
+_LAUNCHER_ERROR = re.compile(r"ChildFailedError|SignalException|DeadKernelError")
+
+# A process raises these because another one failed first.
+_ECHO = re.compile(
+    r"Connection (?:reset|closed|refused)|Broken ?[Pp]ipe|EOFError|KeyboardInterrupt|SystemExit|Empty:"
+    r"|remote process exited|communicator was aborted|CalledProcessError|ProcessRaisedException"
+    r"|killed by signal: Terminated"
+)
+_LOST = re.compile(r"\bdied\b|Died|Dead|\b[Kk]illed|SIGKILL|unexpectedly|abruptly")
+_GRAVE = re.compile(r"cuda|cudnn|cublas|nccl|memory|DataLoader worker|symbol|\.so\b|DLL|open files", re.I)
+_MAX_CAUSES = 10
+
+
+def _first_cause(exceptions: Sequence[ParsedException]) -> ParsedException | None:
+    """The exception to report: the earliest of the most informative ones that did not cause another."""
+    causes = {raised.cause for raised in exceptions}
+    return min((raised for raised in exceptions if raised not in causes), key=_order, default=None)
+
+
+def _order(raised: ParsedException) -> tuple[int, ...]:
+    text = f"{raised.type}: {raised.message}"
+    return (
+        bool(_LAUNCHER_ERROR.search(raised.type)),
+        raised.ignored,
+        bool(_ECHO.search(text)),
+        not _GRAVE.search(text),
+        raised.stack is None,
+        raised.line.number,
+    )
+
+
+def _is_own_failure(raised: ParsedException) -> bool:
+    """Whether it ended its process for a reason of its own, and not because another had gone."""
+    text = f"{raised.type}: {raised.message}"
+    return not (
+        raised.ignored or _LAUNCHER_ERROR.search(raised.type) or _ECHO.search(text) or _LOST.search(text)
+    )
+
+
+def _exception_info(raised: ParsedException) -> ExceptionInfo:
+    causes: list[str] = []
+    cause = raised.cause
+    while cause and len(causes) < _MAX_CAUSES:
+        causes.append(f"{cause.type}: {cause.message}".removesuffix(": "))
+        cause = cause.cause
+    return ExceptionInfo(raised.type, raised.message, tuple(causes))

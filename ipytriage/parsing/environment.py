@@ -12,7 +12,7 @@ from .text import Line
 
 _IS = r"(?:[ _]version)?(?: ?[:=]{1,2} ?| |-)?v?"
 _NUMBER = r"(\d{1,3}\.\d{1,3}(?:\.\d{1,3})?)"
-# For each name, the most trustworthy wording first. All are matched in lower case.
+# Each name's most trustworthy wording comes first. All are matched against lower-case text.
 _VERSIONS = {
     "python": (
         r"python(?: version)?:? v?([23]\.\d{1,2}(?:\.\d{1,2})?)",
@@ -35,7 +35,7 @@ _EXTENSIONS = re.compile(r"^Extension modules: (.*?)(?: \(total: \d+\))?$", re.M
 
 
 def read_environment(lines: Sequence[Line], involved: Sequence[str]) -> dict[str, Any]:
-    """`involved` are the packages to look for besides the usual ones."""
+    """Build `Report.environment`. `involved` names the packages to look for besides the usual ones."""
     text = "\n".join(line.text for line in lines)
     lowered = text.lower()
     environment: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What the readers saw, before it is weighed."""
+"""What the readers of each format found, before it is weighed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..common.signals import outcome_of
+from ..common.symbols import function_name
+from ..common.user_code import is_user_file
 from ..report import ExceptionInfo, Frame, Outcome
 from .text import Line
 
@@ -16,18 +18,18 @@ _VERY_DEEP = 5000
 class Weight(enum.IntEnum):
     """How near a line is to the cause of the end."""
 
-    HEARSAY = enum.auto()  # A person's words: "it segfaults".
-    ECHO = enum.auto()  # Someone noticed: "the kernel died", a launcher stopping the other ranks.
-    STATUS = enum.auto()  # How the process ended: a signal, an exit code.
-    QUOTED = enum.auto()  # The process's last words, inside a sentence.
-    CAUSE = enum.auto()  # The process's last words, or its killer's.
+    HEARSAY = enum.auto()  # A person describes the end: "it segfaults".
+    ECHO = enum.auto()  # Another program noticed the end: "the kernel died".
+    STATUS = enum.auto()  # The line gives the process's signal or exit code.
+    QUOTED = enum.auto()  # A sentence quotes the process's fatal message.
+    CAUSE = enum.auto()  # The line is the fatal message of the process, or of what killed it.
 
 
 class Part(enum.IntEnum):
-    """A stack's part in the end."""
+    """What a stack had to do with the program's end."""
 
     BYSTANDER = enum.auto()
-    SHOWN = enum.auto()  # The one that somebody chose to print.
+    SHOWN = enum.auto()  # Somebody chose to print this one.
     RAISED = enum.auto()
     FAULTED = enum.auto()
 
@@ -53,7 +55,7 @@ class ParsedStack:
     pid: int | None = None
     tid: int | None = None
     holds_gil: bool | None = None
-    frames: list[Frame] = field(default_factory=list)  # Innermost first.
+    frames: list[Frame] = field(default_factory=list)  # The innermost frame comes first.
 
 
 @dataclass(eq=False)
@@ -70,16 +72,16 @@ class ParsedException:
 
 @dataclass
 class ParsedFindings:
-    formats: dict[str, int] = field(default_factory=dict)  # Each with the number of its first line.
+    formats: dict[str, int] = field(default_factory=dict)  # The number of each format's first line.
     endings: list[Ending] = field(default_factory=list)
     stacks: list[ParsedStack] = field(default_factory=list)
     exceptions: list[ParsedException] = field(default_factory=list)
-    native_exceptions: dict[int, ExceptionInfo] = field(default_factory=dict)  # By line number.
+    native_exceptions: dict[int, ExceptionInfo] = field(default_factory=dict)  # The keys are line numbers.
     libraries: list[str] = field(default_factory=list)
     fault_address: int | None = None
     stack_overflow: bool = False
     paused: bool = False  # A debugger stopped at a breakpoint.
-    remarks: dict[int, str] = field(default_factory=dict)  # For the output, by line number.
+    remarks: dict[int, str] = field(default_factory=dict)  # Extra lines for `Report.output`, by line number.
     # Frames that were shortened by hand, each with its number in its stack, by line number.
     shortened: dict[int, tuple[int | None, Frame]] = field(default_factory=dict)
     _claimed: set[int] = field(default_factory=set)
@@ -117,3 +119,36 @@ class ParsedFindings:
     def add_fault(self, address: str | None) -> None:
         if address and self.fault_address is None:
             self.fault_address = 0 if address == "(nil)" else int(address, 16)
+
+
+_MAX_SOURCE = 300
+
+
+def python_frame(file: str, line: str | None, function: str | None, source: str | None = None) -> Frame:
+    source = source and source[:_MAX_SOURCE]
+    return Frame("python", function, file, _number(line, 10), source, user=is_user_file(file))
+
+
+def native_frame(
+    symbol: str | None,
+    *,
+    library: str | None = None,
+    file: str | None = None,
+    line: str | None = None,
+    address: str | None = None,
+    offset: str | None = None,
+) -> Frame:
+    """Build a frame from the text that a reader cut out. `address` and `offset` are in hexadecimal."""
+    return Frame(
+        "native",
+        function_name(symbol),
+        file,
+        _number(line, 10),
+        library=None if library in ("", "???") else library,
+        address=_number(address, 16),
+        offset=_number(offset, 16),
+    )
+
+
+def _number(digits: str | None, base: int) -> int | None:
+    return int(digits, base) if digits and len(digits) <= 18 else None

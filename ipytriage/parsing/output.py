@@ -1,4 +1,4 @@
-"""The lines of a paste that could tell a cause, for the catalogue to match and the report to quote."""
+"""Chooses the lines of a paste that could show a cause, for the catalogue to match and the report to quote."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _RELEVANT = re.compile(
 )
 
 
-def telling_lines(lines: Sequence[Line], found: ParsedFindings) -> tuple[str, ...]:
+def relevant_lines(lines: Sequence[Line], found: ParsedFindings) -> tuple[str, ...]:
     """Each distinct line once, in order. The more there are, the more a line must say to be kept."""
     numbered = [(line.number, shortened(line.text)) for line in found.unclaimed(lines)]
     first_seen: dict[str, int] = {}

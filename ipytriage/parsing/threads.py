@@ -1,4 +1,4 @@
-"""From the stacks that were printed to the report's threads, one of them the culprit."""
+"""Turns the stacks in a paste into the report's threads, and chooses the culprit among them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def build_threads(
         stacks.remove(culprit)
         if half := _other_half(culprit, stacks, raised):
             stacks.remove(half)
-            culprit.frames = _woven([*culprit.frames, *half.frames])
+            culprit.frames = _interleaved([*culprit.frames, *half.frames])
         stacks.insert(0, culprit)
     for stack in stacks:
         thread = _thread(stack, outcome)
@@ -80,7 +80,7 @@ def _is_native(stack: ParsedStack) -> bool:
 def _other_half(
     culprit: ParsedStack, others: Sequence[ParsedStack], raised: ParsedException | None
 ) -> ParsedStack | None:
-    """The same thread in the other language: faulthandler's beside gdb's, or c10's in a traceback."""
+    """The culprit's stack in the other language, such as faulthandler's beside gdb's, or c10's in a traceback."""
     kinds = {frame.kind for frame in culprit.frames}
     halves = [
         stack
@@ -96,8 +96,8 @@ def _other_half(
     return min(halves, key=lambda stack: abs(stack.line.number - culprit.line.number), default=None)
 
 
-def _woven(frames: Sequence[Frame]) -> list[Frame]:
-    """Python's frames go where the native stack first enters the interpreter."""
+def _interleaved(frames: Sequence[Frame]) -> list[Frame]:
+    """Put the Python frames where the native stack first enters the interpreter."""
     native = [frame for frame in frames if frame.kind == "native"]
     python = [frame for frame in frames if frame.kind == "python"]
     at = next((i for i, frame in enumerate(native) if _INTERPRETER.match(frame.function or "")), len(native))

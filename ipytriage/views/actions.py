@@ -1,12 +1,15 @@
-"""What the report's buttons can ask of the kernel."""
+"""What a report's buttons and commands can ask of the kernel."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..report import Notice, Report
+from ..report import Notice, Report, Workaround
 
-Progress = Callable[[int, int, str], None]  # Runs done, runs in all, and what is running now.
+Progress = Callable[
+    [int, int, str], None
+]  # It takes the runs done, the runs in all, and what is running now.
 
 
 def run_of(report: Report) -> tuple[str | None, float | None]:
@@ -24,10 +27,19 @@ class Verify(Protocol):
 
 @dataclass(frozen=True)
 class Actions:
-    """`verify`, `minimize` and `locate` re-run the cell, so the user first confirms the text that `warning` gives."""
+    """What the buttons call. Before one that re-runs the cell, the user confirms the text that `warning` gives."""
 
     verify: Verify
     minimize: Callable[[Progress], Report]
     warning: Callable[[str], str]  # It takes "verify", "minimize" or "locate".
     locate: Callable[[Progress], Report] | None = None
     keep: Callable[[Sequence[str]], Sequence[Notice]] | None = None
+
+
+def workaround_id(workaround: Workaround) -> str:
+    """A hash of the workaround's code. A card's number would mean other code after Verify or the next report."""
+    return hashlib.sha256((workaround.cell or "").encode(errors="replace")).hexdigest()[:6]
+
+
+def apply_command(number: int, workaround: Workaround) -> str:
+    return f"%triage apply {number} --id {workaround_id(workaround)}"

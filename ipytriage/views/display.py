@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..common.logs import log_exception
 from ..report import Notice, Report, Workaround
 from . import page
-from .actions import Actions, is_same_run
-from .commands import workaround_id
+from .actions import Actions, is_same_run, workaround_id
 from .page import advice, background
 from .page.markup import prose, tag
 from .text import render_notices, render_text
@@ -57,7 +57,9 @@ class ShownReports:
     """Shows reports, and remembers what their cards and controls need afterwards."""
 
     def __init__(self) -> None:
-        self.workarounds: dict[str, Workaround] = {}  # Of every card that was shown, by the id on it.
+        self.workarounds: dict[
+            str, Workaround
+        ] = {}  # Every workaround that was shown, by the id on its card.
         self._live: list[tuple[LiveReport, Output]] = []
 
     def show(self, report: Report, actions: Actions | None = None) -> None:
@@ -77,7 +79,8 @@ class ShownReports:
         save(report)
         try:
             from .live import LiveReport
-        except ImportError:  # Without ipywidgets, the saved copy is the report.
+        except ImportError as error:  # Without ipywidgets, the saved copy is the report.
+            log_exception(error)
             return
         self._close(_SHOWN_AGAIN, lambda view: is_same_run(view.report, report))
         self._close(_TOO_OLD, lambda view: len(self._live) >= _MOST_LIVE)
@@ -94,7 +97,7 @@ class ShownReports:
         self.workarounds |= {workaround_id(one): one for one in report.workarounds if one.cell}
 
     def _close(self, why: str, is_chosen: Callable[["LiveReport"], bool]) -> None:
-        """Oldest first. The saved copy then shows again, above the reason."""
+        """Close the chosen reports' controls, oldest first. Each saved copy then shows again, above `why`."""
         for view, controls in list(self._live):
             if is_chosen(view):
                 self._live.remove((view, controls))

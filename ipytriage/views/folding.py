@@ -17,8 +17,8 @@ from .places import file_label, frame_place, source_lines
 Level = Literal["key", "mine", "python", "all"]
 
 KEY_NATIVE_FRAMES = 5
-AROUND = 2  # The lines that are shown on each side of a line of the user's.
-END_FRAMES = 150  # Of a deeper stack that does not repeat, this many are kept at each end.
+AROUND = 2  # This many lines are shown on each side of a line of the user's.
+END_FRAMES = 150  # A deep stack that does not repeat keeps this many frames at each end.
 
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*[dmt]*(\.so.*|\.dylib|\.dll|\.exe)?$|libffi|_ctypes\.")
 _PLUMBING = re.compile(
@@ -45,12 +45,14 @@ class Selection:
 
 @dataclass(frozen=True)
 class Fold:
+    """Neighbouring frames that are hidden until the reader opens them."""
+
     frames: tuple[Frame, ...]
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Stands for frames that are not listed."""
+    """A row of text in the place of frames that are not listed."""
 
     text: str
 
@@ -104,7 +106,7 @@ def _thread_name(report: Report, tid: int) -> str:
 
 
 def groups(report: Report) -> list[ThreadGroup]:
-    """The culprit first, then threads in the user's code, then other Python threads, then the rest."""
+    """Group the threads: the culprit first, then those in the user's code, other Python threads and the rest."""
     alike: dict[object, list[Thread]] = {}
     for thread in report.threads:
         stack = tuple(map(_identity, thread.frames))
@@ -118,7 +120,11 @@ def groups(report: Report) -> list[ThreadGroup]:
 
 
 def selected_rows(report: Report, group: ThreadGroup, selection: Selection) -> list[Row] | None:
-    """A search gives the frames that show its text, else the whole stack if another of its lines does, else None."""
+    """The rows to show for a group of threads.
+
+    A search gives the frames that show its text. If only another of the group's lines shows it, the search gives
+    the whole stack, and if none does, None.
+    """
     listed = rows(group.first, selection.level)
     if not selection.search:
         return listed
@@ -146,7 +152,7 @@ def rows(thread: Thread, level: Level = "key") -> list[Row]:
 
 
 def label(report: Report, fold: Fold | Gap) -> str:
-    """'12 frames in torch, the interpreter'"""
+    """The row's text, such as '12 frames in torch, the interpreter'."""
     if isinstance(fold, Gap):
         return fold.text
     owners = Counter(_owner(report, frame) for frame in fold.frames)
@@ -173,7 +179,7 @@ def _chosen(frames: dict[int, Frame], level: Level) -> set[int]:
 
 
 def _key_native(frames: dict[int, Frame]) -> set[int]:
-    """The innermost native frames that say something. The very first is where it happened."""
+    """The innermost native frames that do more than pass a call along, or else the innermost frame."""
     chosen: list[int] = []
     below_python = False
     for index, frame in frames.items():
@@ -207,7 +213,7 @@ def _texts(report: Report, frame: Frame) -> list[str | None]:
 
 
 def _plain(*texts: str | None) -> str:
-    """Case and spacing do not count in a search, and nor does the mark at which a text was cut."""
+    """The texts as a search compares them: without case, spacing or the mark at which one was cut."""
     return " ".join(" ".join(filter(None, texts)).casefold().split()).strip("… ")
 
 

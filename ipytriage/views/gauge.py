@@ -14,7 +14,7 @@ from .page.markup import Html, bar, details, progress_line, tag
 from .phrases import one_line, printable
 from .timeline import sparkline
 
-_APPEARS_AFTER = 3.0  # Seconds.
+_APPEARS_AFTER = 3.0  # A cell that ends within this many seconds shows no gauge.
 
 
 def _place(threads: Sequence[Thread]) -> str:
@@ -23,7 +23,7 @@ def _place(threads: Sequence[Thread]) -> str:
 
 
 class Gauge:
-    """It adds no output until it has something to say."""
+    """A running cell's memory, progress and stalls. It adds no output until it has something to show."""
 
     def __init__(self) -> None:
         self._output = Output("gauge")
@@ -45,7 +45,7 @@ class Gauge:
         self._set("memory", (f"{elapsed} · {text}", tag("span", "muted", elapsed, level, text, " ", trend)))
 
     def stalled(self, seconds: float, threads: Sequence[Thread]) -> None:
-        """Say where a cell that makes no progress is. No threads means that it moves again."""
+        """Say where a cell that makes no progress is. With no threads, take the message away."""
         text = f"No progress for {duration_text(seconds // 1)}{_place(threads)}."
         self._set_stacks(f"{text} Interrupt the kernel to get a report.", threads)
 

@@ -1,7 +1,6 @@
 """The report as Markdown, to paste into a bug tracker."""
 
 import re
-import shlex
 
 from ..report import Diagnosis, Report, Workaround
 from . import timeline, wording
@@ -22,7 +21,7 @@ def render_markdown(report: Report) -> str:
     blocks.append(_list(wording.notice_lines(report.notices)))
     blocks.append(_list([wording.attempt_line(n, attempt) for n, attempt in enumerate(report.attempts, 1)]))
     if report.cell:
-        blocks += ["## Cell", _fence(whole_cell(report), "python")]
+        blocks += ["## Cell", _fence(wording.whole_cell(report), "python")]
     if report.minimal_cell is not None:
         needs = ", ".join(report.minimal_needs)
         blocks += ["## Minimal cell", _fence(report.minimal_cell, "python")]
@@ -56,12 +55,6 @@ def render_markdown(report: Report) -> str:
         listed = "\n".join(f"{library.path} {library.build_id or ''}".strip() for library in report.libraries)
         blocks += ["<details><summary>Loaded native libraries</summary>", _fence(listed), "</details>"]
     return "\n\n".join(block for block in blocks if block) + "\n"
-
-
-def whole_cell(report: Report) -> str:
-    """The cell with the lines above its body, so that each line has the number that the report cites."""
-    above = shlex.join(["%%isolate", *report.options]) + "\n" * report.cell_offset
-    return (above if report.cell_offset else "") + (report.cell or "")
 
 
 def _diagnosis(diagnosis: Diagnosis) -> list[str]:

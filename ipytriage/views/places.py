@@ -25,7 +25,7 @@ def file_label(report: Report, file: str) -> str:
 
 
 def line_label(report: Report, file: str | None, line: int | None) -> str:
-    """'line 7 of this cell', or as much of that as is known."""
+    """A place such as 'line 7 of this cell', or as much of that as is known."""
     number = line and f"line {editor_line(report, file, line)}"
     return " of ".join(part for part in (number, file and file_label(report, file)) if part)
 

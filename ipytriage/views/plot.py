@@ -19,7 +19,7 @@ from .timeline import Panel, peak_line, whole_run
 # Mid-tones on a transparent ground read on light and dark pages alike.
 _INK, _RED = "#7d8590", "#e5484d"
 _COLORS = ("#3b82f6", "#c77d0a", "#1f9d6b", "#a366e0", "#d6609a")
-_SIZE = (6.0, 1.2)  # Inches.
+_SIZE = (6.0, 1.2)  # The figure's width and height in inches.
 _LAST_TICK = 0.93  # A label that started further to the right would not fit.
 
 
@@ -28,11 +28,11 @@ class Plot:
     png: bytes
     key: list[tuple[str, str]]  # What the lines mean, each with its colour.
     sizes: list[str]  # The labels of the evenly spaced grid lines, from the top edge to the bottom one.
-    times: list[tuple[float, str]]  # Each with its distance from the left edge, as a part of the width.
+    times: list[tuple[float, str]]  # The time labels, each with its place as a fraction of the width.
 
 
 def draw(report: Report, panel: Panel, window: tuple[float, float] | None = None) -> Plot:
-    """The panel between two times."""
+    """Draw the panel between the two times in `window`, or over the whole run."""
     start, end = window or whole_run(report)
     right = end + (end - start) * 0.015
     in_view = [[p for p in curve.points if start <= p[0].t <= end] or curve.points for curve in panel.curves]
@@ -85,5 +85,5 @@ def _time_labels(start: float, end: float) -> list[tuple[float, str]]:
 
 
 def _round_values(low: float, high: float, most_steps: int) -> list[float]:
-    """They are evenly spaced, and reach at least from `low` to `high`."""
+    """Evenly spaced round values that reach at least from `low` to `high`."""
     return list(map(float, MaxNLocator(most_steps, steps=[1, 2, 5, 10]).tick_values(low, high)))

@@ -15,8 +15,7 @@ from typing import Any
 from ..common.logs import suppress
 from ..report import LiveTensor, Notice, Report
 from .phrases import count
-from .secret_names import MASK
-from .secret_search import Span, find_secrets
+from .secret_search import MASK, Span, find_secrets
 
 _CODE_FIELDS = {"cell", "minimal_cell", "source", "context"}
 _COMMAND_FIELDS = {"command", "options"}
@@ -28,9 +27,9 @@ _CUT_SHORT = re.compile(r"""(?<![^\s"'=:])([^\s"'=:…]{8,200}?)["']?(?:…|\.\.
 _ORDINARY = re.compile(
     r"(?i)\d{1,5}|[a-z_ ]+[:=(,]|test|root|user|admin|guest|password|secret|token|default|postgres|mysql|redis"
 )
-_SHORTEST, _LONGEST = 4, 200  # Of the pieces that are looked for elsewhere.
+_SHORTEST, _LONGEST = 4, 200  # Pieces of secrets with lengths in this range are looked for elsewhere.
 
-# It is given a field's name and its strings, which belong together as lines or as the words of a command.
+# A Change takes a field's name and its strings, which belong together as lines or as the words of a command.
 Change = Callable[[str, Sequence[str]], Sequence[str]]
 
 
@@ -73,7 +72,7 @@ def _walk(value: Any, field: str, change: Change, drop: typing.Collection[str] =
 
 @functools.cache
 def _free_fields(kind: type) -> list[str]:
-    """Those that may hold any text, and not just one of the report's own words."""
+    """The fields of a dataclass that may hold any text, and not just one of the report's own words."""
     return [name for name, hint in typing.get_type_hints(kind).items() if "Literal" not in str(hint)]
 
 
@@ -102,18 +101,18 @@ def _search(field: str, texts: tuple[str, ...]) -> Iterator[list[tuple[int, Span
 
 
 class _Masker:
-    """A secret that is recognised in one place is masked in every other too."""
+    """Masks each secret everywhere in a report, once it has been recognised in one place."""
 
     def __init__(self) -> None:
         self.search = functools.cache(lambda field, texts: list(_search(field, texts)))
         self.repeats = functools.cache(lambda text: list(self._repeats(text)))
         self.secrets: set[tuple[str, ...]] = set()
         self.owners: dict[str, str] = {}  # Each piece and spelling leads to the secret that it counts as.
-        self.lengths: dict[str, set[int]] = {}  # Of the pieces that start with these characters.
+        self.lengths: dict[str, set[int]] = {}  # The lengths of the pieces, by their first characters.
         self.ordered: list[str] = []
         self.masked: set[str] = set()
         home = ""
-        with suppress(RuntimeError):  # The user has none.
+        with suppress(RuntimeError):  # The user has no home directory.
             home = str(Path.home()).rstrip("/")
         self.home = re.compile(rf"(?<![\w.])(?<!:/){re.escape(home)}(?![\w-])" if home else "(?!)")
 

@@ -4,11 +4,73 @@ Each pattern starts at a boundary and bounds its gaps, so that the time grows on
 """
 
 import bisect
+import functools
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Literal
 
-from .secret_names import MASK, Demand, demand_of, is_secret, looks_random
+MASK = "REDACTED"  # It is a valid name in Python and a plain word in a shell, so masked code still parses.
+
+# What a value must be like to count as a secret: anything, long, more than a plain word, or random.
+Demand = Literal["any", "long", "unusual", "random"]
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_QUALIFIER = re.compile(
+    r"(?: (?:value|val|str|string|text|hex|b|base|prod|production|dev|test|staging|old|new|read|write|v))+$"
+)
+_SERVICES = "hf|huggingface|hub|github|gh|gitlab|slack|telegram|wandb|openai|anthropic|aws|azure|kaggle|comet"
+# The first pattern that matches the end of the name's words decides.
+_DEMANDS: list[tuple[str, Demand | None]] = [
+    (r"\b(?:pad|[bes]os|eo[td]|unk|sep|cls|mask|special|start|end|stop|image|placeholder) token", None),
+    (r"\b(?:cache|sort|hash|primary|foreign|partition|public|idempotency|object|dict|s) key", None),
+    (r"\b(?:(?:for|back)ward|[fb]wd|first|second|last|single|multi|low|high|band|n|num) pass", None),
+    (r"pass(?:wo?r?d|phrase|code)|\b(?:db|ssh|pg)?pass|\b(?:db)?pwd?|secret|\bauthorization", "any"),
+    (r"(?:api|access|secret|private|account|auth|licen[cs]e|signing|encryption) ?key(?: id)?", "any"),
+    (rf"\b(?:{_SERVICES}|app|master|client|admin|subscription) (?:key|token|pat)", "any"),
+    (r"(?:api|access|auth|refresh|bearer|session|security|private|secret|bot|sas) ?token", "any"),
+    (r"token|\b(?:auth|credentials?|creds|cookies?|jwt|bearer|passwords|secrets|api keys)", "unusual"),
+    (r"\b(?:file|path|dir|name|url|hash|field|column|col|env|var|type|prompt|regex|pattern|arn)", None),
+    (r"\b(?:key|pat|sig|signature|session ?id|salt)|(?:password|secret|api key) .*", "random"),
+]
+_PLACEHOLDER = re.compile(
+    rf"""{MASK}|<.*>|\[.*\]|\$\{{.*|\$\(.*|\$[A-Z_\d]+|\$\w{{,3}}|\{{[^;@#&]*\}}|%(?:\(\w+\))?[sr]|%\w+%|`.*`
+    |[\W_]*|(?i:none|null|nil|true|false|x{{3,}}|your[ _-].*|.*[ _-]here)|(?:~|\.\.?)/.*|/[a-z]+/[\w./-]*""",
+    re.VERBOSE,
+)
+# This matches a run of letters or of digits. A name such as ResNet50 has longer runs than a random string.
+_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+
+
+@functools.lru_cache(maxsize=4096)
+def demand_of(name: str) -> Demand | None:
+    """What a value with this name must be like to count as a secret, or None if the name suggests none."""
+    words = _QUALIFIER.sub("", " ".join(_WORD.findall(name)).lower())
+    return next((demand for pattern, demand in _DEMANDS if re.search(f"(?:{pattern})$", words)), None)
+
+
+def is_secret(value: str, demand: Demand) -> bool:
+    if _PLACEHOLDER.fullmatch(value[:300]) or (re.fullmatch(r"\$[A-Za-z_]+", value) and demand_of(value)):
+        return False
+    if demand == "long":
+        return (len(value) >= 8 and value.isalpha()) or is_secret(value, "unusual")
+    if demand == "random":
+        return looks_random(value)
+    if demand == "unusual":
+        is_word = re.fullmatch(r"\W*[^\W\d_]{1,11}\W*|\d{1,7}|[\\Ġ▁].*|[^=]* [^=]*", value[:300])
+        return len(value) >= 6 and not is_word
+    return True
+
+
+def looks_random(value: str) -> bool:
+    """Whether it is like a generated key, and unlike `layer1.0.conv1.weight` or `val_top5_accuracy`."""
+    if re.fullmatch(r"[\da-fA-F-]{16,}", value):
+        return True
+    parts = (_RUN.findall(part) for part in re.findall(r"[A-Za-z\d]{10,200}", value[:1000]))
+    return any(
+        len("".join(runs)) < 3.2 * len(runs) or len("".join(runs)) >= 24 > 8 * len(runs) for runs in parts
+    )
+
 
 Span = tuple[int, int]
 
@@ -51,11 +113,13 @@ _PROSE = re.compile(
     r"|optional|str|string|bytes|int|bool|any|yes|ok|set|unset|command|\d{1,3})\W*"
 )
 _IN_CALL = re.compile(r"[(,] ?$|--$")
-_SENTENCE = re.compile(r"(?<=: )[A-Z][A-Za-z]+ [a-z]+\b")  # As in a docstring's list of arguments.
-_KEYWORD_ARGUMENT = re.compile(r"(?<==)[A-Za-z_]+(?:\)|,(?: \w+=[^\n()]{0,200}\)|$))")  # In a traceback.
+_SENTENCE = re.compile(r"(?<=: )[A-Z][A-Za-z]+ [a-z]+\b")  # A docstring's list of arguments has these.
+_KEYWORD_ARGUMENT = re.compile(
+    r"(?<==)[A-Za-z_]+(?:\)|,(?: \w+=[^\n()]{0,200}\)|$))"
+)  # Tracebacks quote these.
 
 # Each of these ends where a value starts, and the name that it holds says whether that value is a secret.
-_GAP = r"""(?:[ \t]+|["'],\s{0,40}(?=[rbf]?["']))"""  # Between the words of a command, or of a list of them.
+_GAP = r"""(?:[ \t]+|["'],\s{0,40}(?=[rbf]?["']))"""  # This separates a command's words, also in a list.
 _AFTER_NAME = [
     re.compile(pattern)
     for pattern in (
@@ -89,7 +153,7 @@ _BEFORE_SECRET = [
         r"\b(?:Bearer|Basic) (?=[\w+/.~-]{0,60}[\d=])(?=[\w+/=.~-]{8})",
     )
 ]
-# The second of two arguments, or the only one: auth=("me", "x"), HTTPBasicAuth("me", "x"), login("x").
+# The secret is the second of two arguments, or the only one: auth=("me", "x"), HTTPBasicAuth("me", "x"), login("x").
 _CALL = re.compile(
     r"(?i)(?<!\w)(?!get|read|load|fetch|has)(?P<name>\w{0,40}(?:auth|login|credentials?|creds|authenticate|fernet)"
     r"""|set_?\w{0,20}(?:password|auth_token|access_token|api_key))(?:["']?[ \t]{0,9}[=:][ \t]{0,9}[(\[]|\()"""
@@ -110,7 +174,7 @@ _WEBHOOK = re.compile(
     r"""(?P<path>[\w/@%~=-]{8,})"""
 )
 
-# The parts of a cell that are not Python: a string, a comment, a line magic or a shell escape.
+# These parts of a cell are not Python code: a string, a comment, a line magic or a shell escape.
 _NOT_CODE = re.compile(
     r"""(?P<quote>"{3}|'{3})(?P<long>(?:\\[\s\S]|(?!(?P=quote))[^\\])*)(?P=quote)?"""
     r"""|(?P<mark>["'])(?P<short>(?:\\[\s\S]|(?!(?P=mark))[^\\\n])*)(?P=mark)?"""
@@ -121,7 +185,7 @@ _NOT_CODE = re.compile(
 
 
 def find_secrets(text: str, *, is_code: bool = False) -> list[list[Span]]:
-    """Each secret's pieces, a line at most each. In Python code an unquoted word is a variable, not a value."""
+    """The spans of each secret, one for each of its lines. In code, an unquoted word is a variable, not a value."""
     keys = list(_private_keys(text))
     lines = re.compile(r"\S(?:.*\S)?")
     found = (
@@ -149,7 +213,7 @@ class _SecretSearch:
     def __init__(self, text: str, is_code: bool) -> None:
         self.text, self.is_code = text, is_code
         self.parts = [m.span(m.lastgroup or 0) for m in _NOT_CODE.finditer(text)] if is_code else []
-        self.variables: dict[str, Demand] = {}  # Those that stand where a secret belongs.
+        self.variables: dict[str, Demand] = {}  # The variables that stand where a secret belongs.
 
     def spans(self) -> Iterator[Span]:
         text = self.text
@@ -248,7 +312,7 @@ class _SecretSearch:
         return self._word(start, demand, whole_line)
 
     def _argument(self, start: int, demand: Demand) -> Iterator[Span]:
-        """The same, where the text is a piece of code even if a traceback quotes it."""
+        """Like `_value`, for a call's argument, which is code even if a traceback quotes it."""
         literal = _LITERAL.match(self.text, start)
         return self._literal(literal, demand) if literal else self._expression(start, demand, False)
 
@@ -318,5 +382,5 @@ class _SecretSearch:
         return self.is_code and self._part(position) is None
 
     def _end_of_part(self, position: int) -> int:
-        """A value that starts in a string ends with it at the latest."""
+        """Where a value that starts here must end: with the string or comment that it is in, or with the text."""
         return (self._part(position) or (0, len(self.text)))[1]

@@ -9,7 +9,7 @@ from typing import Protocol, TextIO
 
 from ..common.symbols import short_name
 from ..report import Diagnosis, Frame, Notice, Report, Workaround
-from . import commands, folding, timeline, wording
+from . import actions, folding, timeline, wording
 from .phrases import clip, count, one_line, printable
 from .places import frame_place, source_lines
 
@@ -48,7 +48,7 @@ class Page:
             first = later
 
     def verbatim(self, text: str, indent: int = 0, style: str = "") -> None:
-        """Code that may be copied, which wrapping would break."""
+        """Write code without wrapping it, so that it can be copied."""
         lines = printable(text).split("\n")
         self.lines += [self._paint(" " * indent + clip(line, 500), style) for line in lines]
 
@@ -77,7 +77,7 @@ def wants_color(stream: TextIO | None = None) -> bool:
 def render_text(
     report: Report, *, color: bool | None = None, width: int | None = None, loaded: bool = False
 ) -> str:
-    """`color` and `width` default to what suits standard output. `loaded` says that the reader has `%triage`."""
+    """The report as text. `color` and `width` suit stdout by default, and `loaded` means that `%triage` exists."""
     page = Page(color, width)
     page.prose(wording.headline(report), style="bold" if report.outcome == "finished" else "alarm")
     page.prose(" · ".join(wording.facts(report)), style="dim")
@@ -100,7 +100,7 @@ def render_text(
     for number, workaround in enumerate(report.workarounds[:12], 1):
         _workaround(page, report, number, workaround)
         if workaround.cell and (report.origin == "cell" or (report.origin == "black-box" and loaded)):
-            page.prose(f"{commands.apply_command(number, workaround)} puts it in a new cell.", 5, "dim")
+            page.prose(f"{actions.apply_command(number, workaround)} puts it in a new cell.", 5, "dim")
     if report.minimal_cell is not None:
         page.heading("The least that still fails")
         page.verbatim(clip(report.minimal_cell, 10_000), 2)

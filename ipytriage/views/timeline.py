@@ -48,13 +48,13 @@ class Curve:
 @dataclass(frozen=True)
 class Panel:
     title: str
-    curves: tuple[Curve, ...]  # The main one first.
+    curves: tuple[Curve, ...]  # The main curve comes first.
     limit: int | None
     limit_label: str
 
 
 def panels(report: Report) -> list[Panel]:
-    """One for each GPU that has readings, then the host's."""
+    """A panel for each GPU that has readings, and then one for the host."""
     memory = report.memory
     if not memory.samples:
         return []
@@ -99,7 +99,7 @@ def sparkline(values: Sequence[int]) -> str:
 
 
 def peak_line(report: Report, sample: Sample) -> str:
-    """'line 4 of this cell: batches.append(x)', or as much of that as is known.
+    """The peak's line, such as 'line 4 of this cell: batches.append(x)', or as much of that as is known.
 
     Where memory ran out and a line is known to have filled it, that line stands for the one that was running.
     """

@@ -79,8 +79,8 @@ def _what(report: Report) -> str:
     if report.outcome == "finished" and report.duration is not None:
         return f"Finished in {duration_text(report.duration)}"
     if report.outcome == "unknown" and report.origin == "trace":
-        told = report.threads or report.message or report.diagnoses
-        return "The text does not say how the program ended" if told else "No crash was recognised"
+        found = report.threads or report.message or report.diagnoses
+        return "The text does not say how the program ended" if found else "No crash was recognised"
     return _OUTCOMES[report.outcome]
 
 
@@ -134,7 +134,7 @@ def facts(report: Report) -> list[str]:
 
 
 def cause_heading(report: Report) -> str | None:
-    """None unless the cause has a line to show besides the one in the headline."""
+    """The heading over the cause's line, or None if there is no line to show besides the headline's."""
     cause = report.cause
     if cause is None or cause.kind == "memory" or not (cause.source or cause.locals):
         return None
@@ -173,7 +173,7 @@ def holder_rows(report: Report) -> list[tuple[str, str]]:
 
 
 def fatal_lines(report: Report) -> list[str]:
-    """The program's own last words: the exception and its causes, and the fatal message."""
+    """The program's exception with its causes, and its fatal message."""
     lines = [_exception_line(error) for error in (report.exception, report.native_exception) if error]
     if report.exception:
         lines += [f"caused by {cause}" for cause in report.exception.causes[:5]]
@@ -219,6 +219,11 @@ def minimize_status(report: Report) -> str:
     return _notice(report, "minimize-unfinished", "minimize-needs-writes") or "Done."
 
 
+def locate_status(report: Report) -> str:
+    """How the last Locate ended."""
+    return "Found: the cause is shown above." if report.cause else "It could not tell. A note above says why."
+
+
 def effect(workaround: Workaround) -> str:
     """What the workaround is meant to do. It is empty once Verify has shown that it does not."""
     verified = workaround.verified
@@ -255,6 +260,12 @@ def attempt_line(number: int, attempt: Attempt) -> str:
         attempt.checkpoints and f"after {count(attempt.checkpoints, 'checkpoint')}",
     ]
     return one_line(f"Attempt {number}: " + " ".join(part for part in parts if part))
+
+
+def whole_cell(report: Report) -> str:
+    """The cell with the lines above its body, so that each line has the number that the report cites."""
+    above = shlex.join(["%%isolate", *report.options]) + "\n" * report.cell_offset
+    return (above if report.cell_offset else "") + (report.cell or "")
 
 
 def changes(report: Report, workaround: Workaround) -> list[tuple[str, str]]:

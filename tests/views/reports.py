@@ -1,4 +1,4 @@
-"""Reports built by hand, one for each kind of story."""
+"""Reports built by hand, one for each kind of failure."""
 
 from dataclasses import replace
 

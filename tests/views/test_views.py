@@ -1,16 +1,21 @@
 """Each form of the report: what it says, how large it is, and that the program's text stays text."""
 
+import base64
+import io
 import json
 import re
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import matplotlib as mpl
 import pytest
 from nbconvert.filters import markdown2html
+from PIL import Image
 
 from ipytriage import explain, views
 from ipytriage.report import Frame, Thread
+from ipytriage.views.page import background
 
 from ..support.text import dedented
 from .reports import cell_frame, filled_with, gpu_out_of_memory, native, segfault, verified
@@ -86,6 +91,20 @@ def test_the_plot_names_its_peak_and_leaves_matplotlib_alone():
     assert "GPU" not in views.render_html(segfault())
 
 
+def test_the_sketch_rises_with_the_memory():
+    (data,) = re.findall(r'base64,([^"]*)"', background.picture(segfault(), quick=True))
+    image = Image.open(io.BytesIO(base64.b64decode(data)))
+    first, last = (image.crop((x, 0, x + 1, image.height)).getbbox()[1] for x in (0, image.width - 1))
+    assert last == 0 and first == pytest.approx(image.height * (1 - 200 / 264), abs=2)
+
+
+def test_the_timeline_is_text_if_nothing_can_draw_it(monkeypatch):
+    for module in ("PIL", "ipytriage.views.plot"):
+        monkeypatch.setitem(sys.modules, module, None)
+    shown = background.picture(segfault())
+    assert "<img" not in shown and "█" in shown and "peak 264 MiB" in shown
+
+
 @pytest.mark.parametrize("suffix", [".md", ".html", ".json"])
 def test_export_leaves_out_what_is_private(tmp_path, suffix):
     token = "hf_" + "aB3" * 11
@@ -106,7 +125,12 @@ def test_an_exported_report_opens_whole(tmp_path):
 
 def test_a_new_report_closes_the_last_ones_widgets(kernel):
     count = "len(get_ipython().kernel.comm_manager.comms)"
-    kernel.run("%%isolate\nimport os; os.abort()")
+    kernel.run("""
+        %%isolate
+        import os
+        os.abort()
+        """)
     first = kernel.evaluate(count)
-    kernel.ok("%triage\n%triage")
+    for _ in range(2):
+        kernel.ok("%triage")
     assert 0 < first == kernel.evaluate(count) < 80

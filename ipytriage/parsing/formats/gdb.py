@@ -35,8 +35,8 @@ _CHATTER = re.compile(
 )
 _STOP_PLACE = re.compile(r"0x[0-9a-f]{8,16} in |[\w:]+ \(.*\) at \S+:\d+$")
 
-# Functions that are handed the fatal message, which then may be the only place where a paste has it.
-_MESSENGERS = (
+# These functions take the fatal message as an argument, which may be the only place where a paste has it.
+_MESSAGE_ARGUMENTS = (
     (re.compile(r"malloc_printerr"), "str", "{}"),
     (re.compile(r"Py_FatalError|^fatal_error"), "msg", "Fatal Python error: {}"),
     (re.compile(r"fortify_fail"), "msg", "*** {} ***"),
@@ -65,7 +65,7 @@ def read(lines: Sequence[Line], found: ParsedFindings) -> None:
 
 
 def _fuller(printed: NumberedFrame | None, number: int | None, short: Frame | None) -> NumberedFrame | None:
-    """The frame as gdb printed it, unless it tells more when it is read as one that was shortened."""
+    """The frame in gdb's own form, unless reading it as a shortened frame gives a file or library that this lacks."""
     if short is None or (printed and (printed.frame.library or printed.frame.file)):
         return printed
     if printed and not (short.library or short.file):
@@ -74,13 +74,15 @@ def _fuller(printed: NumberedFrame | None, number: int | None, short: Frame | No
 
 
 class _Session:
+    """Follows what gdb printed, line by line."""
+
     def __init__(self, found: ParsedFindings) -> None:
         self.found = found
-        self.stack: ParsedStack | None = None  # The one that frames now go to.
+        self.stack: ParsedStack | None = None  # The stack that the next frame belongs to.
         self.stopped: ParsedStack | None = None  # The thread that got the signal.
-        self.stopped_thread: str | None = None  # gdb's number for it.
-        self.listed: list[ParsedStack] = []  # From `info threads`.
-        self.number = -1  # Of the last frame.
+        self.stopped_thread: str | None = None  # gdb's number for that thread.
+        self.listed: list[ParsedStack] = []  # The threads that `info threads` listed.
+        self.number = -1  # The number of the last frame.
         self.after_frame = False
 
     def add_line(self, line: Line) -> None:
@@ -154,9 +156,9 @@ class _Session:
             self.found.add_signal("gdb", line, signal)
         if self.number == 0 and _PAST_THE_STACK.search(line.text):
             self.found.remarks[line.number] = "The innermost frame lies past the end of the stack"
-        for messenger, argument, wording in _MESSENGERS:
+        for pattern, argument, wording in _MESSAGE_ARGUMENTS:
             text = re.search(r'"(.+)"', frame.locals.get(argument, ""))
-            if text and messenger.search(function):
+            if text and pattern.search(function):
                 ending = Ending(line, Weight.CAUSE, "crashed", wording.format(text[1]), "SIGABRT")
                 self.found.add_ending("gdb", ending)
                 self.found.remarks[line.number] = wording.format(text[1])

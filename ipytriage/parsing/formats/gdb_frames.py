@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...report import Frame
-from ..frames import native_frame, python_frame
+from ..findings import native_frame, python_frame
 from ..text import Line
-from ..text.landmarks import OPENING
+from ..text.line import OPENING
 
 VARIABLE = re.compile(r"([A-Za-z_]\w*) = (?=[\d<{\"'(@-]|true|false|\w+$)(.*)")
 
@@ -32,10 +32,11 @@ _MAX_VALUE = 200
 class NumberedFrame:
     number: int
     frame: Frame
-    length: int  # In lines.
+    length: int  # The number of lines that it takes.
 
 
 def frame_at(lines: Sequence[Line], at: int) -> NumberedFrame | None:
+    """The frame that starts at this line, such as `#3 0x7f12 in f (n=1) at a.c:12`, however many lines it takes."""
     start = _START.match(lines[at].text)
     if not start:
         return None
@@ -70,7 +71,7 @@ def _lacks_end(parts: Sequence[str], following: str) -> bool:
 
 
 def parse_frame(text: str) -> Frame:
-    """`text` is what follows the frame's number."""
+    """Parse what follows a frame's number."""
     if python := _PYTHON.match(text):
         return python_frame(python["file"], python["line"], python["function"])
     if text.startswith("<signal handler"):

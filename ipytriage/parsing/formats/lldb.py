@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from ...common.signals import MACH_SIGNALS, signal_named
 from ...report import Frame
-from ..findings import ParsedFindings, ParsedStack, Part
-from ..frames import native_frame
+from ..findings import ParsedFindings, ParsedStack, Part, native_frame
 from ..text import Line
 
 _THREAD = re.compile(r"(?P<selected>\* )?thread #(?P<number>\d+)(?:[,:] (?P<rest>.*))?$")
@@ -36,7 +35,7 @@ def read(lines: Sequence[Line], found: ParsedFindings) -> None:
             number, frame = numbered
             if not stack or (number == 0 and not threads and len(stack.frames) > 1):
                 stack = found.add_stack("lldb", ParsedStack(line, Part.SHOWN))
-            if number == 0:  # Printed at the stop, and again for `bt`.
+            if number == 0:  # lldb prints frame 0 when it stops, and again for `bt`.
                 stack.frames.clear()
             stack.frames.append(frame)
             found.add_depth(line, number)
@@ -49,7 +48,7 @@ def read(lines: Sequence[Line], found: ParsedFindings) -> None:
 
 
 def _numbered_frame(line: Line, found: ParsedFindings, *, in_thread: bool) -> tuple[int, Frame] | None:
-    """Without its address, a frame is lldb's and not torch's if it has lldb's backtick or thread header."""
+    """A frame and its number. One with no address may be torch's, so it needs lldb's backtick or thread header."""
     if frame := _FRAME.match(line.text):
         return int(frame["number"]), _frame(frame)
     number, short = found.shortened.get(line.number, (None, None))

@@ -1,4 +1,4 @@
-"""macOS crash reports, as text and as the JSON of an .ips file."""
+"""macOS crash reports, and the Mach exceptions that people quote from them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...common.signals import MACH_SIGNALS, SIGNAL_NAME
-from ..findings import ParsedFindings, ParsedStack, Part
-from ..frames import native_frame
+from ...common.signals import MACH_SIGNALS, SIGNAL_NAME, outcome_of
+from ..findings import Ending, ParsedFindings, ParsedStack, Part, Weight, native_frame
 from ..text import Line
 
 _TYPE = re.compile(rf"(?:Exception Type: |^)(?P<mach>EXC_[A-Z_]+)(?: \((?P<signal>{SIGNAL_NAME}))?")
@@ -26,7 +25,8 @@ _IMAGE = re.compile(r"0x[0-9a-f]+ - 0x[0-9a-f]+ [^/]*(/.*)?")
 _REGISTERS = re.compile(r"(?:\w{2,6}: 0x[0-9a-f]{8,16} ?){2,}")
 
 
-def read(lines: Sequence[Line], found: ParsedFindings) -> None:
+def read_crash_report(lines: Sequence[Line], found: ParsedFindings) -> None:
+    """Read a crash report, as text or as the JSON of an .ips file."""
     stack: ParsedStack | None = None
     header: re.Match[str] | None = None
     for line in lines:
@@ -91,7 +91,7 @@ def _read_json(lines: Sequence[Line], found: ParsedFindings) -> None:
 
 
 def _json_value(text: str, key: str, default: Any) -> Any:
-    """Keys are read one by one, because a pasted report is seldom whole."""
+    """The value of one key. The keys are read one by one, because a pasted report is seldom whole."""
     start = re.search(rf'"{key}" ?: ?', text)
     try:
         value = json.JSONDecoder().raw_decode(text, start.end())[0] if start else default
@@ -103,3 +103,31 @@ def _json_value(text: str, key: str, default: Any) -> Any:
 def _string(record: object, key: str) -> str | None:
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, str) else None
+
+
+_MACH_EXCEPTION = re.compile(
+    rf"\b(?P<name>{'|'.join(MACH_SIGNALS)})\b"
+    rf"(?P<details>`? ?[(/] ?(?:(?P<signal>{SIGNAL_NAME})|code ?=|KERN_)|.{{0,40}}?0x[0-9a-f])?"
+)
+_MACH_ADDRESS = re.compile(r"(?:address ?[=:]?|\bat) ?(0x[0-9a-fA-F]{1,16})\b")
+_MACH_DENIAL = re.compile(r"(?:\b(?:no|not|never|without)|n't) [^.,;]{0,30}$")
+
+
+def read_mach_exceptions(lines: Sequence[Line], found: ParsedFindings) -> None:
+    """Read exceptions such as EXC_BAD_ACCESS that are quoted outside a crash report or lldb's own line."""
+    understood = {ending.line.number for ending in found.endings}
+    for line in lines:
+        exception = _MACH_EXCEPTION.search(line.text) if "EXC_" in line.text else None
+        if not exception or _MACH_DENIAL.search(line.text, 0, exception.start()):
+            continue
+        if exception["name"] == "EXC_BAD_ACCESS" and (
+            address := _MACH_ADDRESS.search(line.text, exception.end("name"))
+        ):
+            found.add_fault(address[1])
+        if line.number in understood:
+            continue
+        signal = exception["signal"] or MACH_SIGNALS[exception["name"]]
+        if exception["details"]:
+            found.add_signal("macos", line, signal)
+        else:
+            found.add_ending("prose", Ending(line, Weight.HEARSAY, outcome_of(signal), signal=signal))

@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ...report import Frame
-from ..findings import ParsedFindings, ParsedStack, Part
-from ..frames import native_frame, python_frame
+from ..findings import ParsedFindings, ParsedStack, Part, native_frame, python_frame
 from ..text import Line
-from ..text.landmarks import EXCEPTION_TYPE
+from ..text.line import EXCEPTION_TYPE
 from ..text.sections import heading
 from ..text.shorthand import ELISION, FrameCertainty, Shorthand, parse_shorthand
 
@@ -42,9 +41,9 @@ _AFTER_TRACEBACK_FRAME = re.compile(rf"{EXCEPTION_TYPE}(?::|$)|(?:(?:-*>|❱) ?)
 _SOURCE = re.compile(
     r"(?:return|raise|yield|await|import|from|with|for|if|assert) |[\w.\[\], ]+ [-+*]?= |[\w.]+[(\[]"
 )
-_LOOK_BACK = 3  # Lines.
-_MAX_BETWEEN = 50  # Lines.
-_MAX_STEP = 100  # Between the numbers of two frames. Issues' numbers lie further apart.
+_LOOK_BACK = 3  # This many lines above a run may introduce it.
+_MAX_BETWEEN = 50  # A run can continue a stack that began at most this many lines above.
+_MAX_STEP = 100  # The numbers of two frames differ by less than this, unlike those of two issues.
 
 
 @dataclass
@@ -146,15 +145,17 @@ def _is_stack(run: _FrameRun, lines: Sequence[Line]) -> bool:
     above = next((text for text in _above(run, lines) if not ELISION.fullmatch(text)), "")
     introduced = bool(_INTRODUCTION.search(above) or heading(above))
     # A list that somebody has numbered from 0 has ordinary words, and no heading of a stack.
-    telling = sum(bool(short.line or re.search(r"_|::|[a-z][A-Z]", short.function or "")) for short in shorts)
+    code_like = sum(
+        bool(short.line or re.search(r"_|::|[a-z][A-Z]", short.function or "")) for short in shorts
+    )
     if best == FrameCertainty.SOME:
-        return introduced or (len(shorts) > 1 and telling > 0)
+        return introduced or (len(shorts) > 1 and code_like > 0)
     near = all(0 < after - before < _MAX_STEP for before, after in pairwise([-1, *run.numbers]))
-    return introduced and near and telling > 0
+    return introduced and near and code_like > 0
 
 
 def _is_traceback(run: _FrameRun, lines: Sequence[Line]) -> bool:
-    """Such a run is left to the reader of tracebacks, which joins it to its source lines and its exception."""
+    """Whether to leave the run to the reader of tracebacks, which joins it to its source and its exception."""
     if not all(short.is_python for _, short in run.frames):
         return False
     after = lines[run.end].text if run.end < len(lines) else ""
@@ -175,7 +176,7 @@ def _goes_on(stack: ParsedStack, between: Sequence[Line]) -> bool:
 
 
 def _is_outermost_first(run: _FrameRun, frames: Sequence[Frame], lines: Sequence[Line]) -> bool:
-    """The clues are tried from the surest down. With none, the order is that of the tool whose wording was kept."""
+    """Judge the order by the surest clue. With no clue, it is that of the tool whose wording was kept."""
     if len(run.numbers) > 1:
         return _counts_down(run)
     for text in _above(run, lines):

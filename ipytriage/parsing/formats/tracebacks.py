@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...common.fatal_lines import fatal_lines
-from ..findings import ParsedException, ParsedFindings, ParsedStack, Part
-from ..frames import python_frame
+from ..findings import ParsedException, ParsedFindings, ParsedStack, Part, python_frame
 from ..text import Line
-from ..text.landmarks import EXCEPTION_TYPE
+from ..text.line import EXCEPTION_TYPE
 from ..text.shorthand import ELISION
 
 _HEADER = re.compile(
@@ -47,20 +46,22 @@ _MAX_GAP = 12
 
 
 def read(lines: Sequence[Line], found: ParsedFindings) -> None:
-    reader = _Reader(found)
+    reader = _TracebackReader(found)
     for line in lines:
         reader.add(line)
     reader.close()
 
 
-class _Reader:
+class _TracebackReader:
+    """Follows one writer's tracebacks and exceptions, line by line."""
+
     def __init__(self, found: ParsedFindings) -> None:
         self.found = found
-        self.stack: ParsedStack | None = None  # Still open, with its frames in the order printed.
+        self.stack: ParsedStack | None = None  # The open traceback, with its frames as printed.
         self.innermost_first = False
         self.headers = 0  # More than one means that several processes wrote at once.
         self.listed = False  # The last frame has a numbered listing.
-        self.gap = 0  # Lines since the last one that belonged to the traceback.
+        self.gap = 0  # The number of lines since the last one that belonged to the traceback.
         self.last: ParsedException | None = None
         self.open_message = False
         self.chained = False
@@ -99,7 +100,7 @@ class _Reader:
                 self.close()
             self._open(line)
             self.headers += 1
-            self.innermost_first = header["order"] == "first"  # gdb's py-bt
+            self.innermost_first = header["order"] == "first"  # gdb's py-bt prints this order.
             self.chained |= header["type"] == "Original"  # torch re-raises a worker's exception.
             return True
         if _CHAIN.match(line.text):
@@ -170,7 +171,7 @@ class _Reader:
         if not raised and self.stack and self.stack.frames and not self.gap:
             raised = _ANY_TYPE.match(line.text)
         if not raised and not self.stack and "Error: " in line.text and "Warning" not in line.text:
-            raised = _KNOWN_TYPE.search(line.text)  # Quoted in a sentence or a log line.
+            raised = _KNOWN_TYPE.search(line.text)  # A sentence or a log line quotes it.
         if raised:
             self._raise(line, raised)
         return bool(raised)

@@ -1,4 +1,4 @@
-"""From a paste, as it came, to the lines that the program wrote."""
+"""Recovers the lines that a program wrote from the paste in which they arrived."""
 
 from .decoding import MAX_SIZE, TraceTooLarge, decode
 from .excerpt import excerpt

@@ -1,19 +1,17 @@
-"""The steps from a paste's text to its lines."""
+"""Cleans a paste's text step by step, and splits it into lines."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
-from .characters import plain_characters, plain_newlines
-from .envelopes import unpack
-from .landmarks import LANDMARK
-from .line import Line
+from .decoding import plain_text
+from .line import LANDMARK, Line
 from .prefixes import Row, strip_known, without_prefixes
 from .sections import with_sections
 from .wrapping import unwrap
 
-# tqdm's, with or without a total, and Keras's.
+# This matches tqdm's bars, with or without a total, and those of Keras.
 _PROGRESS_BAR = re.compile(
     r"(?:\d{1,3}% ?\|[^|]{0,300}\| ?[\d.]{1,12}\w{0,2}/[\d.?]{1,12}\w{0,2}|(?<![\w.])\d{1,12}it)"
     r" \[\d\d:[^\]]{0,400}\]"
@@ -26,14 +24,14 @@ _GLUED = re.compile(
 )
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\](?: \(Ray deduplicates.*)?")
 _DECORATION = re.compile(r"```\w*|~~~\w*|\[?\.\.\.\]?|[<\[(]snip[>\])]")
-_CUT_HEADING = re.compile(r"\.py:\d+(?:\nin | in\n)\S+$")  # As rich wraps one inside its box.
+_CUT_HEADING = re.compile(r"\.py:\d+(?:\nin | in\n)\S+$")  # rich wraps a frame's heading inside its box.
 # People take the # off gdb's frames, since GitHub makes a link of it.
 _HASH_REMOVED = re.compile(r"^(?=\d{1,4} +0x[0-9a-f]{8,16} in )", re.M)
 _MAX_LINE = 32_000
 
 
 def clean_lines(text: str) -> list[Line]:
-    text = _HASH_REMOVED.sub("#", plain_characters(unpack(plain_newlines(text))))
+    text = _HASH_REMOVED.sub("#", plain_text(text))
     lines: list[Line] = []
     for row in unwrap(without_prefixes(text.split("\n"))):
         for piece in _unglued(row):
@@ -46,7 +44,7 @@ def clean_lines(text: str) -> list[Line]:
 
 
 def _unglued(row: Row) -> Iterator[Row]:
-    """The lines in a row: a message lands after whatever did not end its own line, often a progress bar."""
+    """Split a row in which a message was printed after something that left its line open, such as a progress bar."""
     *before_bars, last = _PROGRESS_BAR.split(row.text)
     for text in [*(text for text in before_bars if not _BAR_TITLE.fullmatch(text)), last]:
         starts = [0, *(glued.start() for glued in _GLUED.finditer(text, 1))]

@@ -1,4 +1,4 @@
-"""What loggers, launchers and people put in front of each line."""
+"""Removes what loggers, launchers and people put in front of each line."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .landmarks import LANDMARK, RUST_SYMBOL
-from .line import Writer
+from .line import LANDMARK, RUST_SYMBOL, Writer
 from .sections import heading
 
 _TIME = r"\d{1,2}:\d\d:\d\d(?:[.,:]\d{1,9})?(?: ?[AP]M\b)?(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
@@ -49,7 +48,7 @@ _MAX_LENGTH = 160
 
 
 def _one_pattern(alternatives: Sequence[str]) -> re.Pattern[str]:
-    """Group names may not repeat in a pattern, so each gets its position as a suffix."""
+    """Join the alternatives. Group names may not repeat in a pattern, so each gets its position as a suffix."""
     joined = "|".join(alternatives)
     numbered = re.sub(r"\(\?P<(\w+)>", lambda group: f"(?P<{group[1]}_{group.start()}>", joined)
     return re.compile(rf"[ \t]{{0,12}}(?:{numbered}) ?")
@@ -64,7 +63,7 @@ class Row:
 
     text: str
     writer: Writer
-    width: int  # With the prefixes, since they count when a terminal wraps.
+    width: int  # This includes the prefixes, since they count when a terminal wraps the line.
 
 
 def without_prefixes(texts: Sequence[str]) -> list[Row]:
@@ -88,17 +87,20 @@ def strip_known(row: Row) -> Row:
             break
         start = prefix.end()
         if prefix.lastgroup:
-            told = {name.partition("_")[0]: value for name, value in prefix.groupdict().items() if value}
+            named = {name.partition("_")[0]: value for name, value in prefix.groupdict().items() if value}
             writer = Writer(
-                writer.label + told.get("label", ""),
-                int(told["rank"]) if "rank" in told else writer.rank,
-                int(told["pid"]) if "pid" in told else writer.pid,
+                writer.label + named.get("label", ""),
+                int(named["rank"]) if "rank" in named else writer.rank,
+                int(named["pid"]) if "pid" in named else writer.pid,
             )
     return Row(row.text[start:], writer, row.width) if start else row
 
 
 def _learn(rows: Sequence[Row]) -> list[tuple[re.Pattern[str], bool]]:
-    """Any other prefix shows by standing before several landmarks, the same but for its numbers."""
+    """Find unknown prefixes, and whether each names a process.
+
+    A prefix is text that stands before several landmarks, and differs only in its numbers.
+    """
     seen: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         landmark = LANDMARK.search(row.text, 0, _MAX_LENGTH + 500)

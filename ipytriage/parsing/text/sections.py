@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .landmarks import LANDMARK
-from .line import Line, Writer
+from .line import LANDMARK, Line, Writer
 from .shorthand import parse_shorthand
 
 _MAX_LENGTH = 120
@@ -30,7 +29,7 @@ _STACK = re.compile(
 # The line under a traceback's frame is usually source code, which may well mention a rank.
 _ABOVE_SOURCE = re.compile(r'File "[^"]*", line \d+, in ')
 _STARTS_AS_HEADING = re.compile(r"[-=#*\[A-Z]|(?:rank|pid|worker) \d|rank\d+:")
-_STACK_WITHIN = 5  # Lines.
+_STACK_WITHIN = 5  # A heading counts only if a stack starts within this many lines.
 _OTHER_HEADING = re.compile(
     r"#{2,6} \w.*|[-=]{2,} ?[A-Za-z][\w ]*[-=]{2,}|(?!The above|During)[A-Z][a-z]+ [A-Za-z ,']+:"
 )
@@ -78,7 +77,7 @@ def with_sections(lines: Sequence[Line]) -> list[Line]:
 
 
 def _split_heading(text: str) -> tuple[Writer | None, str]:
-    """A heading may share its line with the first frame, which is then all that is kept."""
+    """The process that a line names, and its text. If a frame shares the heading's line, only the frame is kept."""
     start, colon, rest = text.partition(": ")
     if colon and (named := heading(f"{start}:")) and (frame := parse_shorthand(rest)) and frame.line:
         return named, rest

@@ -77,13 +77,13 @@ class Shorthand:
 
 
 def parse_shorthand(text: str) -> Shorthand | None:
-    """`text` has single spaces and no indentation."""
+    """The frame that a line could be. `text` must have single spaces and no indentation."""
     return _parse(text) if len(text) <= _MAX_LENGTH else None
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> Shorthand | None:
-    if text.count("`") > 1:  # These are Markdown's, while lldb prints a single one.
+    if text.count("`") > 1:  # Several backticks are Markdown's, since lldb prints only one.
         text = text.replace("`", "")
     lead = _LEAD.match(text)
     assert lead  # Every part of the pattern is optional.

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from .landmarks import LANDMARK, OPENING
-from .line import Writer
+from .line import LANDMARK, OPENING, Writer
 from .prefixes import Row
 from .sections import heading
 from .shorthand import ELISION, FrameCertainty, parse_shorthand
@@ -30,6 +29,7 @@ _FINISHED = re.compile(
     r"[-=]{20}$|^\d+ frames$|most recent call last\):?$|such file or directory\.$|\.so[.\d]*\+0x[0-9a-f]+\)$"
 )
 
+# It gives the text with which to join two rows, or None if they are separate lines.
 Glue = Callable[[Row, Row], "str | None"]
 
 
@@ -53,7 +53,7 @@ def unwrap(rows: Sequence[Row]) -> list[Row]:
 
 
 def _evident_glue(before: Row, row: Row) -> str | None:
-    """Some lines are plainly the rest of the one before, whatever the width."""
+    """What joins a row that is plainly the rest of the one before, whatever the width. None if it is not."""
     if len(before.text) > _WIDTHS.stop or not before.text.strip():
         return None
     if _REST.match(row.text):
@@ -75,14 +75,14 @@ def _may_continue(before: Row, row: Row) -> bool:
 
 
 def _stands_alone(row: Row) -> bool:
-    """Frames that were shortened by hand are often about as long as each other, as wrapped lines are."""
+    """Whether it is a heading or a shortened frame. Those often have similar lengths without being wrapped."""
     text = " ".join(row.text.split())
     short = parse_shorthand(text)
     return bool((short and short.function and short.evidence > FrameCertainty.NONE) or heading(text))
 
 
 def _terminal_glue(rows: Sequence[Row]) -> Glue | None:
-    """A terminal shows by several lines of one length, which no frame exceeds."""
+    """How to join what a terminal cut. Its sign is several lines of one length, which no frame exceeds."""
     cuts = Counter(before.width for before, row in pairwise(rows) if _may_continue(before, row))
     framed = [row.width for row in rows if LANDMARK.match(row.text.lstrip())]
     least = max(framed or [row.width for row in rows], default=0)
@@ -103,12 +103,12 @@ def _terminal_glue(rows: Sequence[Row]) -> Glue | None:
 
 
 def _ends_a_name(before: Row, row: Row) -> bool:
-    """Under an indented frame, its source would be indented too."""
+    """Whether a row is the rest of an indented frame's function name. Its source line would be indented too."""
     return before.text.startswith("  ") and bool(re.fullmatch(r"[a-z_\d]+", row.text))
 
 
 def _mail_glue(rows: Sequence[Row]) -> Glue | None:
-    """Filling shows by lines that end in mid-sentence just where the next word would not have fitted."""
+    """How to join refilled text. Its sign is lines that stop in mid-sentence where the next word did not fit."""
     width = max((row.width for row in rows if " " in row.text.strip()), default=0)
 
     def glue(before: Row, row: Row) -> str | None:

@@ -11,15 +11,14 @@ from ..page import advice, background
 from ..page.markup import Html, join, tag
 from ..page.style import STYLE_SHEET
 from .explore import stack_browser, timeline_browser
-from .parts import Parts
 from .prompt import Prompt
-from .style import style_sheet
+from .widgets import WidgetSet, style_sheet
 
 _KERNEL_GONE = "This report's controls ended with its kernel. Run this cell again to get them back."
 
 
 class LiveReport:
-    """It hides the saved copy until it is closed."""
+    """One report's widgets. They hide the report's saved copy until they are closed."""
 
     def __init__(
         self,
@@ -30,31 +29,31 @@ class LiveReport:
         on_change: Callable[[Report], None],
     ) -> None:
         self.report, self.actions, self._on_change = report, actions, on_change
-        self._parts = parts = Parts()
+        self._widgets = widgets = WidgetSet()
         self._cards: list[_Card] = []
         self._prompted: str | None = None  # The id of the workaround whose card holds the prompt.
         self._has_changed = False
-        self._opening, self._minimal = parts.html(), parts.html()
-        self._advice = parts.box([], "ipt-column")
-        self._prompt = Prompt(parts)
-        self._buttons = parts.box(self._main_buttons(), "ipt-row", "ipt-actions")
+        self._opening, self._minimal = widgets.html(), widgets.html()
+        self._advice = widgets.box([], "ipt-column")
+        self._prompt = Prompt(widgets)
+        self._buttons = widgets.box(self._main_buttons(), "ipt-row", "ipt-actions")
         self._fill()
         children = [
-            parts.html(f"<style>{STYLE_SHEET}{style_sheet(saved_marker)}</style>"),
-            parts.html(tag("div", "notice", _KERNEL_GONE), "ipt-gone"),
+            widgets.html(f"<style>{STYLE_SHEET}{style_sheet(saved_marker)}</style>"),
+            widgets.html(tag("div", "notice", _KERNEL_GONE), "ipt-gone"),
             self._advice,
-            *stack_browser(parts, report),
-            *timeline_browser(parts, report, picture),
-            parts.html(background.closing(report)),
+            *stack_browser(widgets, report),
+            *timeline_browser(widgets, report, picture),
+            widgets.html(background.closing(report)),
         ]
-        self._root = parts.box(children, "ipt-report", "ipt-live", *page.NO_MATH)
+        self._root = widgets.box(children, "ipt-report", "ipt-live", *page.NO_MATH)
         self._root.on_msg(self._resend)
 
     def close(self) -> None:
-        self._parts.close()
+        self._widgets.close()
 
     def _resend(self, *_: object) -> None:
-        """The JupyterLab extension asks when it connects, since the notebook's file may be older than the report."""
+        """Update the saved copy when the JupyterLab extension connects, since the notebook's file may be stale."""
         if self._has_changed:
             self._on_change(self.report)
 
@@ -63,7 +62,7 @@ class LiveReport:
         return {"application/vnd.jupyter.widget-view+json": view}
 
     def _main_buttons(self) -> list[Any]:
-        button, buttons = self._parts.button, []
+        button, buttons = self._widgets.button, []
         if self.actions and self.report.outcome != "finished":
             if any(workaround.cell for workaround in self.report.workarounds):
                 buttons.append(button("Verify all", "Try each workaround", partial(self._verify, None)))
@@ -82,13 +81,13 @@ class LiveReport:
         )
         bodies = advice.workaround_bodies(self.report)
         while len(self._cards) < len(bodies):
-            self._cards.append(_Card(self._parts, partial(self._verify, len(self._cards))))
+            self._cards.append(_Card(self._widgets, partial(self._verify, len(self._cards))))
         for number, (card, (workaround, body)) in enumerate(zip(self._cards, bodies, strict=False), 1):
             card.fill(self.report, number, workaround, body, can_verify=self.actions is not None)
         self._move_prompt(self._prompted)
 
     def _move_prompt(self, workaround_id: str | None) -> None:
-        """Into that workaround's card, wherever Verify has sorted it, or else under the main buttons."""
+        """Put the prompt in a workaround's card, wherever Verify has sorted that, or else under the main buttons."""
         self._prompted = workaround_id
         cards, unplaced = [], [self._prompt.box]
         for card, workaround in zip(self._cards, self.report.workarounds, strict=False):
@@ -103,40 +102,36 @@ class LiveReport:
         assert self.actions
         verify = self.actions.verify
         chosen = None if index is None else self.report.workarounds[index].id
-
-        def work(progress: Progress) -> str:
-            self._replace(verify(progress, chosen))
-            return wording.verify_status(self.report, chosen)
-
-        self._move_prompt(chosen)
-        self._prompt.confirm_rerun(self.actions.warning("verify"), work)
+        status = partial(wording.verify_status, only=chosen)
+        self._rerun("verify", lambda progress: verify(progress, chosen), status, chosen)
 
     def _minimize(self) -> None:
         assert self.actions
-        minimize = self.actions.minimize
-
-        def work(progress: Progress) -> str:
-            self._replace(minimize(progress))
-            return wording.minimize_status(self.report)
-
-        self._move_prompt(None)
-        self._prompt.confirm_rerun(self.actions.warning("minimize"), work)
+        self._rerun("minimize", self.actions.minimize, wording.minimize_status)
 
     def _locate(self) -> None:
         assert self.actions
         assert self.actions.locate
-        locate = self.actions.locate
+        self._rerun("locate", self.actions.locate, wording.locate_status)
+
+    def _rerun(
+        self,
+        name: str,
+        run: Callable[[Progress], Report],
+        status: Callable[[Report], str],
+        workaround_id: str | None = None,
+    ) -> None:
+        """Ask before re-running the cell, and then show the new report and how the run ended."""
+        assert self.actions
 
         def work(progress: Progress) -> str:
-            self._replace(locate(progress))
-            return (
-                "Found: the cause is shown above."
-                if self.report.cause
-                else "It could not tell. A note above says why."
-            )
+            self.report, self._has_changed = run(progress), True
+            self._fill()
+            self._on_change(self.report)
+            return status(self.report)
 
-        self._move_prompt(None)
-        self._prompt.confirm_rerun(self.actions.warning("locate"), work)
+        self._move_prompt(workaround_id)
+        self._prompt.confirm_rerun(self.actions.warning(name), work)
 
     def _keep(self) -> None:
         assert self.actions
@@ -148,20 +143,15 @@ class LiveReport:
         self._move_prompt(None)
         self._prompt.offer_export(self.report)
 
-    def _replace(self, report: Report) -> None:
-        self.report, self._has_changed = report, True
-        self._fill()
-        self._on_change(report)
-
 
 class _Card:
     """One workaround and its buttons."""
 
-    def __init__(self, parts: Parts, verify: Callable[[], None]) -> None:
-        self._body, self._buttons, self._hint = parts.html("", "ipt-full"), parts.html(), parts.html()
-        self._verify = parts.button("Verify", "Re-run the cell with and without this change", verify)
+    def __init__(self, widgets: WidgetSet, verify: Callable[[], None]) -> None:
+        self._body, self._buttons, self._hint = widgets.html("", "ipt-full"), widgets.html(), widgets.html()
+        self._verify = widgets.button("Verify", "Re-run the cell with and without this change", verify)
         self.contents: list[Any] = []
-        self.box = parts.box([], "ipt-row", "ipt-workaround")
+        self.box = widgets.box([], "ipt-row", "ipt-workaround")
 
     def fill(self, report: Report, number: int, workaround: Workaround, body: Html, can_verify: bool) -> None:
         self._body.value = str(body)

@@ -5,20 +5,21 @@ from functools import partial
 
 import ipywidgets
 
+from ...common.logs import log_exception
 from ...report import Notice, Report
 from ..actions import Progress
 from ..files import ExportError, export_and_describe, unused_file_name
 from ..page.markup import Content, join, progress_line, prose, tag
-from .parts import Parts
+from .widgets import WidgetSet
 
 
 class Prompt:
-    """Its controls are made on first use, since most reports are only read."""
+    """A question with its buttons. The controls are made on first use, since most reports are only read."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._message = parts.html("", "ipt-grow")
-        self.box = parts.box([], "ipt-row", "ipt-prompt")
+    def __init__(self, widgets: WidgetSet) -> None:
+        self._widgets = widgets
+        self._message = widgets.html("", "ipt-grow")
+        self.box = widgets.box([], "ipt-row", "ipt-prompt")
         self._on_yes: Callable[[], None] | None = None
         self._controls: dict[str, ipywidgets.Widget] = {}
         self._running = False
@@ -29,7 +30,7 @@ class Prompt:
         self.box.children = [self._message]
 
     def confirm_rerun(self, warning: str, work: Callable[[Progress], str]) -> None:
-        """`work` returns what to say afterwards."""
+        """Show the warning, and run `work` if the user agrees. `work` returns what to say afterwards."""
         if not self._running:
             self._ask(warning, "Re-run the cell", partial(self._run, work))
 
@@ -54,12 +55,12 @@ class Prompt:
             self._ask(text, "Keep", partial(self._run, work), suggestion=" ".join(names))
 
     def _ask(self, text: str, answer: str, on_yes: Callable[[], None], suggestion: str = "") -> None:
-        """With a `suggestion`, there is a field in which to change it."""
+        """Show a question. A `suggestion` appears in a field in which the user can change it."""
         if not self._controls:
             self._controls = {
-                "name": self._parts.make(ipywidgets.Text),
-                "yes": self._parts.button("", "", self._yes, "ipt-confirm"),
-                "no": self._parts.button("Cancel", "", self._dismiss),
+                "name": self._widgets.make(ipywidgets.Text),
+                "yes": self._widgets.button("", "", self._yes, "ipt-confirm"),
+                "no": self._widgets.button("Cancel", "", self._dismiss),
             }
             # The field's only message is for Enter. `on_submit` listens to the same, but is deprecated.
             self._controls["name"].on_msg(self._yes)
@@ -97,6 +98,7 @@ class Prompt:
         except KeyboardInterrupt:
             self.say("Stopped.")
         except Exception as error:  # A button has no cell in which a traceback could appear.
+            log_exception(error)
             self.say(prose(str(error) or type(error).__name__))
         finally:
             self._running = False

@@ -1,4 +1,4 @@
-"""The report as HTML that needs no kernel, no script and no trust."""
+"""The report as HTML that works without a kernel or a script, and in an untrusted notebook."""
 
 from ...report import Report
 from ..folding import Selection
@@ -12,12 +12,12 @@ NO_MATH = ("tex2jax_ignore", "mathjax_ignore")
 
 
 def render_html(report: Report) -> str:
-    """A fragment, for a notebook's output or another page."""
+    """The report as an HTML fragment, for a notebook's output or another page."""
     return whole(report, background.picture(report))
 
 
 def whole(report: Report, picture: Html, marker: str = "") -> Html:
-    """`marker` is a class by which this copy can be found."""
+    """The report around a timeline that is already drawn. `marker` is a CSS class that identifies this copy."""
     threads = stacks.threads(report, Selection()) if report.threads else None
     return frame(
         Html(f"<style>{STYLE_SHEET}{DEAD_CONTROLS if marker else ''}</style>"),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...report import Diagnosis, Notice, Report, Workaround
-from .. import commands, wording
+from .. import actions, wording
 from ..phrases import clip, is_web_address, one_line
 from ..places import in_this_cell, line_label
 from .markup import Html, code_line, details, highlighted, join, pairs, prose, tag, weight, within
@@ -12,9 +12,10 @@ from .stacks import excerpt
 _TONES = {"finished": "calm", "hung": "caution", "interrupted": "caution", "unknown": "caution"}
 _CHIPS = {"certain": "chip-green", "likely": "chip-amber", "proven": "chip-green", "did not help": "chip-red"}
 _MOST_WORKAROUNDS = 12
-_ALL_WORKAROUNDS = 90_000  # Bytes.
+_ALL_WORKAROUNDS = 90_000  # The code on all the cards may take this many bytes.
 _LONGEST_SNIPPET = 30_000
-# For front ends that lack our extension. It is a constant, and reads the text from the page.
+# This is Copy's script in front ends that lack our extension. It reads the text from the page, so that no
+# report's text ever becomes part of a script.
 _COPY = (
     "navigator.clipboard.writeText(this.closest('.ipt-workaround')"
     ".querySelector('.ipt-snippet,.ipt-command').textContent)"
@@ -172,16 +173,14 @@ def _code(report: Report, workaround: Workaround, opened: bool) -> Html:
 
 
 def _snippet(cell: str) -> Html | None:
-    """The buttons take their text from this element, so it is whole or absent."""
+    """The element from which the buttons take a cell's code. A cell that is too long is left out, never cut."""
     return tag("div", "block snippet", highlighted(cell)) if len(cell) <= _LONGEST_SNIPPET else None
 
 
 def buttons(body: Html, live: bool = False) -> Html:
-    """Insert cell and Copy, for the code that `body` holds."""
-    has_cell, has_command = (
-        '<div class="ipt-block ipt-snippet"' in body,
-        '<div class="ipt-block ipt-c' in body,
-    )
+    """The Insert cell and Copy buttons for the code that `body` holds."""
+    has_cell = '<div class="ipt-block ipt-snippet"' in body
+    has_command = '<div class="ipt-block ipt-command"' in body
     return join(
         tag("button", "primary insert", "Insert cell", type="button") if has_cell else None,
         tag("button", "button copy", "Copy", type="button", onclick=live and _COPY)
@@ -191,12 +190,10 @@ def buttons(body: Html, live: bool = False) -> Html:
 
 
 def apply_hint(report: Report, number: int, workaround: Workaround, live: bool = False) -> Html:
-    """After a black box's death, only a kernel that shows the report live is known to have ipytriage loaded."""
+    """The hint that names `%triage apply`. A saved black-box report has none, as ipytriage may not be loaded."""
     if not workaround.cell or report.origin == "script" or (report.origin == "black-box" and not live):
         return join()
-    return tag(
-        "span", "muted", prose(f"`{commands.apply_command(number, workaround)}` puts it in a new cell")
-    )
+    return tag("span", "muted", prose(f"`{actions.apply_command(number, workaround)}` puts it in a new cell"))
 
 
 def workarounds(report: Report) -> Html:

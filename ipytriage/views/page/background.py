@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from ..plot import Plot
 
 _MOST_PANELS = 5
-_BRIEF = 3.0  # Seconds.
-_LARGEST_PLOT = 110_000  # Bytes.
+_BRIEF = 3.0  # A cell that ran for fewer seconds than this may get a sketch instead of a plot.
+_LARGEST_PLOTS = 220_000  # Plots that take more bytes than this are replaced by sketches.
 _HEIGHT, _LINE = 120, 16  # The heights of a plot and of a label, in pixels.
-_SKETCH_WIDTH, _SKETCH_HEIGHT = 760, 72  # In pixels, at twice the size that is shown.
+_SKETCH_WIDTH, _SKETCH_HEIGHT = 760, 72  # These are pixels, twice as many as are shown.
 
 
 def section(title: str, note: str, *contents: Content, opened: bool = False) -> Html:
@@ -40,7 +40,7 @@ def plot_would_delay(report: Report) -> bool:
 def picture(
     report: Report, *, quick: bool = False, only: str | None = None, window: tuple[float, float] | None = None
 ) -> Html:
-    """The timeline, of the panel titled `only` or of all, with its reading in words."""
+    """The memory timeline with its summary in words, for the panel titled `only` or else for all."""
     panels = [panel for panel in timeline.panels(report) if only in (None, panel.title)]
     # The fullest devices are the ones drawn, and the host is always among them.
     fullest = sorted(panels, key=lambda panel: (panel is not panels[-1], -panel.curves[0].peak[1]))
@@ -49,7 +49,7 @@ def picture(
         return join()
     readings = [timeline.describe(report, panel) for panel in panels[:20]]
     plots = [] if quick else _plots(report, drawn, window)
-    if plots and sum(len(plot.png) for plot in plots) <= _LARGEST_PLOT * 2:
+    if plots and sum(len(plot.png) for plot in plots) <= _LARGEST_PLOTS:
         # The first picture's alt text reads them all.
         charts = map(_chart, drawn, plots, itertools.chain([". ".join(readings)], itertools.repeat("")))
         return join(charts, (tag("div", "muted", reading) for reading in readings))
@@ -87,7 +87,7 @@ def _plots(report: Report, panels: list[timeline.Panel], window: tuple[float, fl
 
 
 def _chart(panel: timeline.Panel, plot: "Plot", reading: str) -> Html:
-    """The picture stretches with the pane, and its labels are text, which keeps its size.
+    """A plot with its labels. The picture stretches with the pane, and the labels are text that keeps its size.
 
     It uses only the inline styles that an untrusted notebook keeps.
     """

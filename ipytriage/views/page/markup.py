@@ -1,10 +1,10 @@
 """Build HTML in which a plain string is always text: only what `tag` made is taken as markup."""
 
 import html
+import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from ..highlight import pieces
 from ..phrases import clip, one_line, printable
 from .style import ROLES
 
@@ -55,7 +55,7 @@ def prose(text: str, length: int = 1500) -> Html:
 def highlighted(code: str) -> Html:
     if len(code) > _LONGEST_HIGHLIGHTED:
         return join(code)
-    return join(tag("span", kind, text) if kind else text for kind, text in pieces(code))
+    return join(tag("span", kind, text) if kind else text for kind, text in _pieces(code))
 
 
 def code_line(role: str, gutter: str, code: str) -> Html:
@@ -90,5 +90,25 @@ def within(budget: int, parts: Iterable[Html], overflow: str) -> Html:
 
 
 def weight(markup: str) -> int:
-    """Roughly its bytes in a message or a notebook file."""
+    """Roughly how many bytes the markup takes in a message or a notebook file, where quotes are escaped."""
     return len(markup.encode()) + markup.count('"')
+
+
+_PIECE = re.compile(
+    rf"""(?P<comment>\#.*)
+    | (?P<string>\b[rbfRBF]{{1,2}}(?=["'])|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')
+    | (?P<keyword>^%%?\w+|\b(?:{"|".join(keyword.kwlist)})\b)
+    | (?P<number>\b\d[\w.]*)
+    | (?P<call>\b\w+(?=\())""",
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+def _pieces(code: str) -> Iterator[tuple[str | None, str]]:
+    """Split Python into (kind, text) pairs. `tokenize` would refuse a few lines cut out of a program."""
+    end = 0
+    for match in _PIECE.finditer(code):
+        yield None, code[end : match.start()]
+        yield match.lastgroup, match[0]
+        end = match.end()
+    yield None, code[end:]

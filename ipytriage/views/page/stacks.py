@@ -10,7 +10,7 @@ from ..phrases import clip, one_line
 from ..places import frame_place, source_lines
 from .markup import Html, code_line, details, join, pairs, tag, weight, within
 
-# In bytes. A live report holds the stacks twice, and all of it must stay under a megabyte.
+# These budgets are in bytes. A live report holds the stacks twice, and all of it must stay under a megabyte.
 _FIRST_GROUP, _OTHER_GROUP, _ALL_GROUPS = 110_000, 25_000, 190_000
 _IN_JSON = "an export as JSON has"
 
@@ -48,7 +48,7 @@ def _group_summary(report: Report, group: ThreadGroup) -> Html:
 
 
 def _rows(report: Report, rows: list[Row], budget: int) -> Html:
-    """Listed frames have the first call on the budget, from both ends inwards; folds share what is left."""
+    """Write the rows within a budget of bytes. Listed frames go first, from both ends inwards, and then folds."""
     written: dict[int, Html] = {}
     first_mine = next((row for row in rows if isinstance(row, Frame) and row.user), None)
     for index in sorted(range(len(rows)), key=lambda i: (rows[i] is not first_mine, min(i, len(rows) - i))):
