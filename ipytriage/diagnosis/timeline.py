@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..common.units import size_text as size_text
+from ..common.units import size_text
 from ..report import GpuUse, Memory, Sample
 
 MIB = 2**20

@@ -25,7 +25,7 @@ def clean(name):
 
 @pytest.mark.parametrize("mess", [*LOSSLESS, *LOSSY])
 def test_a_mess_changes_nothing(mess):
-    for name in ("colab_log", "faulthandler", "rich") if mess in OF_BYTES else PASTED:
+    for name in ("colab_log", "faulthandler", "gdb") if mess in OF_BYTES else PASTED:
         messy = read({**LOSSLESS, **LOSSY}[mess](SAMPLES[name]))
         assert findings(messy) == findings(clean(name)), name
         if mess in LOSSLESS:
@@ -37,6 +37,10 @@ def test_invalid_bytes_are_left_out_and_named(name):
     report = read(b"\xff\xc3" + SAMPLES[name].encode().replace(b"\n", b"\xfe\n\x80"))
     assert [notice.code for notice in report.notices] == ["not-utf-8"]
     assert replace(report, notices=()) == clean(name)
+
+
+def test_utf_16_keeps_characters_beyond_ascii():
+    assert read(SAMPLES["rich"].encode("utf-16")) == clean("rich")
 
 
 def test_a_file_in_a_windows_code_page_says_how_to_save_it():

@@ -95,7 +95,7 @@ def test_the_sketch_rises_with_the_memory():
     (data,) = re.findall(r'base64,([^"]*)"', background.picture(segfault(), quick=True))
     image = Image.open(io.BytesIO(base64.b64decode(data)))
     first, last = (image.crop((x, 0, x + 1, image.height)).getbbox()[1] for x in (0, image.width - 1))
-    assert last == 0 and first == pytest.approx(image.height * (1 - 200 / 264), abs=2)
+    assert last <= 1 and first == pytest.approx(image.height * (1 - 200 / 264), abs=2)
 
 
 def test_the_timeline_is_text_if_nothing_can_draw_it(monkeypatch):

@@ -96,7 +96,8 @@ def _from_string_literal(line: str) -> str:
 
 
 # The escape character often arrives spelled out, replaced or not at all.
-_ESC = r"(?:\x1b|␛|\ufffd|←|\^\[|\\x1[bB]|\\u001[bB]|\\033|\\e|#033|ESC)"
+# U+FFFD also stands for an invalid byte, so it is no escape before a word, as in "[New Thread".
+_ESC = r"(?:\x1b|␛|\ufffd(?!\[[A-Za-z]{2}[a-z])|←|\^\[|\\x1[bB]|\\u001[bB]|\\033|\\e|#033|ESC)"
 _TERMINAL_CODE = re.compile(
     rf"{_ESC}\[[0-9;?]{{0,40}}[A-Za-z]|\x1b\][^\x07\x1b\n]{{0,500}}(?:\x07|\x1b\\)|\x1b\(B"
     r"|\[\d{1,2}(?:;\d{1,3}){1,8}m|\[\d{1,2}m(?!s?\])"
