@@ -9,6 +9,8 @@ from .support.cases import ZOO, load_case
 
 FLAWS = {"s01": ["sparse"], "s02": ["stale"], "s04": ["not-inherited"], "s13": ["nan"]}
 X86_ONLY = {"s13_bucket_offsets", "s16_fused_kernel"}
+# These leave a mark on the kernel's process that `%reset` does not remove: a mapping, and a lower limit on files.
+NEED_OWN_KERNEL = {"s04_frame_reader", "s19_cache_features"}
 
 
 def fail_in_zoo(kernel, name, options=""):
@@ -28,8 +30,9 @@ def fail_in_zoo(kernel, name, options=""):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_case(kernel, backend, name):
+def test_case(request, backend, name):
     facts = ZOO[name]
+    kernel = request.getfixturevalue("kernel" if name in NEED_OWN_KERNEL else "shared_kernel")
     result, report = fail_in_zoo(kernel, name, f"--backend {backend}")
 
     assert (report["outcome"], report["signal"]) == (facts["outcome"], facts["signal"]), result.added_text
@@ -37,9 +40,8 @@ def test_case(kernel, backend, name):
     assert kernel.evaluate("keep") == [1, 2, 3]
     frames = [frame for thread in report["threads"] for frame in thread["frames"]]
     if facts["source_line"]:
-        assert facts["source_line"] in [frame["source"] for frame in frames if frame["user"]], (
-            result.added_text
-        )
+        sources = [frame["source"] for frame in frames if frame["user"]]
+        assert facts["source_line"] in sources, result.added_text
     functions = " ".join(frame["function"] or "" for frame in frames if frame["kind"] == "native")
     assert [function for function in facts["native"] if function not in functions] == [], result.added_text
     assert report["diagnoses"][0]["family"] in (facts["family"], *facts["also_ok"]), result.added_text

@@ -9,18 +9,23 @@ import sys
 import pytest
 
 from ipytriage.common.processes.procfs import thread_ids
+from ipytriage.common.syscalls import PR_SET_PTRACER
 from ipytriage.monitor.tracer import ptrace
 from ipytriage.monitor.tracer.process_stacks import read_stacks
 from ipytriage.monitor.tracer.threads import FAULTS, Stops
 
-from ..support.cases import ZOO, load_case
+from ..support.cases import load_case
 from ..support.limits import cap_resources, user_environment
 from ..support.needs import program
 
-# Those whose own process dies of a fault, every time. The last has 80,000 frames, which gdb takes minutes over.
-CASES = [name for name, facts in ZOO.items() if facts["outcome"] == "crashed" and not facts["flaky"]]
-CASES.remove("s12_save_search_tree")
-ALLOW_TRACING = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0); print(flush=True); input()\n"
+# These fault in torch, in numpy, in one of several threads, in a callback from autograd, and in C++'s runtime.
+CASES = ["s01_graph_conv", "s03_token_cache", "s08_noise_replicas", "s09_next_word", "s14_manifest_parser"]
+ALLOW_TRACING = f"""
+import ctypes
+ctypes.CDLL(None).prctl({PR_SET_PTRACER}, ctypes.c_long(-1), 0, 0, 0)
+print(flush=True)
+input()
+"""
 LIST_FRAMES = """
 for thread in gdb.selected_inferior().threads():
     thread.switch()
@@ -35,7 +40,7 @@ for thread in gdb.selected_inferior().threads():
 
 @pytest.fixture
 def stopped_at_its_fault(tmp_path, name):
-    """The process's id, and our stacks of it. It is left stopped for another tool to look at."""
+    """Yields the process's id and the stacks that we read. The process is left stopped for another tool to read."""
     case = load_case("zoo", name)
     (tmp_path / "case.py").write_text(f"{case.source('setup')}\n{ALLOW_TRACING}{case.source('isolate')}")
     options = {"env": user_environment(TMPDIR=tmp_path), "preexec_fn": cap_resources, "bufsize": 0}
@@ -87,15 +92,13 @@ def test_the_same_frames(stopped_at_its_fault, tmp_path):
     assert {tid: ours[tid] for tid in theirs} == theirs
 
     (tmp_path / "frames.py").write_text(LIST_FRAMES)
-    gdb = [
-        program("gdb"),
-        "-nx",
-        "-batch",
-        "-iex",
-        "set debuginfod enabled off",
-        "-p",
-        str(pid),
-    ]
+    gdb = [program("gdb"), "-nx", "-batch", "-iex", "set debuginfod enabled off"]
+    # gdb takes seconds over torch's symbols. If it needs a library that we did not name, its frames will differ.
+    libraries = {
+        os.path.basename(frame.library).partition(".so")[0] for frame in culprit.frames if frame.library
+    }
+    gdb += ["-iex", "set auto-solib-add off", "-p", str(pid)]
+    gdb += [word for name in libraries for word in ("-ex", f"sharedlibrary {name}")]
     gdb += ["-ex", "set backtrace past-main", "-x", tmp_path / "frames.py"]
     output = subprocess.run(gdb, capture_output=True, text=True, timeout=200).stdout
     addresses = [

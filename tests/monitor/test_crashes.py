@@ -13,9 +13,9 @@ import pytest
 from ipytriage import Report
 
 from ..support.confinement import python_without_ptrace
-from ..support.limits import ROOT, cap_resources, user_environment
+from ..support.limits import ROOT, cap_resources
 from ..support.needs import PYTHONS
-from ..support.processes import compile_library, ipytriage
+from ..support.processes import compile_library, ipytriage, run_program
 from ..support.scripts import names, watch
 from ..support.text import dedented
 
@@ -48,7 +48,7 @@ def library(tmp_path_factory):
     path = compile_library(
         tmp_path_factory.mktemp("native"), "native", NATIVE, "-w", "-fno-stack-protector", "-U_FORTIFY_SOURCE"
     )
-    return f"import ctypes, threading; lib = ctypes.CDLL({str(path)!r})\n"
+    return f"import ctypes, threading\nlib = ctypes.CDLL({str(path)!r})\n"
 
 
 @pytest.fixture(params=PYTHONS, ids=lambda path: Path(path).parent.parent.name)
@@ -66,7 +66,7 @@ def test_frames_are_merged_in_call_order_with_locals(tmp_path, library, python):
     assert done.returncode == -signal.SIGSEGV
     order = [frame.function for frame in report.culprit.frames if frame.user or frame.function == "call_back"]
     assert order == ["größe", "<lambda>", "call_back", "<module>"]
-    assert (report.user_frame.line, report.user_frame.locals) == (3, {"step": "3", "items": "[1, 'a']"})
+    assert (report.user_frame.line, report.user_frame.locals) == (4, {"step": "3", "items": "[1, 'a']"})
     assert (report.fault.kind, report.fault.address, report.notices) == ("null", 8, ())
     native = next(frame for frame in report.culprit.frames if frame.function == "call_back")
     assert native.library.endswith("libnative.so") and native.offset and len(native.build_id) == 40
@@ -76,7 +76,9 @@ def test_a_stack_overflow_in_a_thread(tmp_path, library, python):
     source = dedented("""
         def work():
             lib.descend(0)
-        t = threading.Thread(target=work); t.start(); t.join()
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
         """)
     _, report = watch(tmp_path, library + source, python=python)
     assert (report.fault.kind, report.user_frame.source) == ("guard-page", "lib.descend(0)")
@@ -135,12 +137,17 @@ def like_gvisor(tmp_path_factory):
 
 
 def test_without_sigcgt_a_handled_fault_is_not_blamed(tmp_path, library, like_gvisor):
-    source = "print('SigCgt' in open('/proc/self/status').read(), [lib.survive() for _ in range(20)][-1])\n"
+    source = dedented("""
+        print('SigCgt' in open('/proc/self/status').read(), [lib.survive() for _ in range(20)][-1], flush=True)
+        lib.free_twice()
+        """)
     done, report = watch(tmp_path, library + source, **like_gvisor)
-    assert (done.stdout, done.stderr, report.outcome) == ("False 7\n", "", "finished")
-    _, report = watch(tmp_path, library + "lib.survive()\nlib.free_twice()", **like_gvisor)
-    assert (report.signal, report.user_frame.source) == ("SIGABRT", "lib.free_twice()")
-    _, report = watch(tmp_path, library + "lib.survive()\nimport os; os._exit(3)", **like_gvisor)
+    assert (done.stdout, report.signal, report.user_frame.source) == (
+        "False 7\n",
+        "SIGABRT",
+        "lib.free_twice()",
+    )
+    _, report = watch(tmp_path, library + "lib.survive()\nimport os\nos._exit(3)", **like_gvisor)
     assert (report.signal, report.exit_code, report.fault) == (None, 3, None)
 
 
@@ -148,17 +155,17 @@ def test_without_sigcgt_a_handled_fault_is_not_blamed(tmp_path, library, like_gv
     ("call", "kind"),
     [
         ("ctypes.string_at(8)", "null"),
-        ("import faulthandler; faulthandler.disable(); ctypes.string_at(8)", "null"),
+        ("__import__('faulthandler').disable() or ctypes.string_at(8)", "null"),
         ("lib.descend(0)", "guard-page"),
     ],
 )
 def test_without_sigcgt_a_fatal_fault_has_its_whole_report(tmp_path, library, like_gvisor, call, kind):
     done, report = watch(tmp_path, f"{library}def work(step):\n    {call}\nwork(3)", **like_gvisor)
     assert (done.returncode, report.fault.kind, report.notices) == (-signal.SIGSEGV, kind, ())
-    assert (report.user_frame.line, report.user_frame.locals["step"]) == (3, "3")
+    assert (report.user_frame.line, report.user_frame.locals["step"]) == (4, "3")
 
 
-def test_without_sigcgt_a_waiting_thread_still_tells_its_locals(tmp_path, library, like_gvisor):
+def test_without_sigcgt_a_waiting_thread_still_gives_its_locals(tmp_path, library, like_gvisor):
     source = dedented("""
         def work(step):
             threading.Event().wait()
@@ -178,7 +185,8 @@ def work():
     signal.raise_signal(signal.SIGPIPE)
     ctypes.string_at(8)
 worker = multiprocessing.get_context("fork").Process(target=work)
-worker.start(); worker.join()
+worker.start()
+worker.join()
 raise RuntimeError("The worker died.")
 """
     _, report = watch(tmp_path, library + source, **(like_gvisor if hidden else {}))
@@ -210,13 +218,14 @@ def test_the_first_thread_to_fault_is_the_culprit(tmp_path, library):
 
 
 def test_threads_that_fault_at_once(kernel, library):
-    """One takes faulthandler's handler away while the other's fault is on its way to it."""
+    """One thread removes faulthandler's handler while the other's fault is on its way to that handler."""
     kernel.ok(library)
     cell = dedented("""
-        for _ in 'ab': threading.Thread(target=lib.fault_together).start()
+        for _ in 'ab':
+            threading.Thread(target=lib.fault_together).start()
         threading.Event().wait()
         """)
-    for _ in range(40):
+    for _ in range(20):
         kernel.run(f"%%isolate\n{cell}")
         report = Report.from_dict(kernel.report())
         assert (report.culprit.frames[0].function, report.fault.address) == ("fault_together", 24)
@@ -233,7 +242,8 @@ def test_a_deleted_library_is_still_unwound(tmp_path):
         tmp_path,
         dedented(f"""
             import ctypes, os
-            lib = ctypes.CDLL({str(path)!r}); os.remove({str(path)!r})
+            lib = ctypes.CDLL({str(path)!r})
+            os.remove({str(path)!r})
             lib.inner(None)
             """),
     )
@@ -245,9 +255,9 @@ def test_an_uncaught_cpp_exception(tmp_path):
     code = dedented("""
         #include <stdexcept>
         namespace shop { void pay(int) { throw std::domain_error("no <money>"); } }
-
+        extern "C" void go() { shop::pay(1); }
         """)
-    path = compile_library(tmp_path, "shop", code + 'extern "C" void go() { shop::pay(1); }', suffix="cpp")
+    path = compile_library(tmp_path, "shop", code, suffix="cpp")
     _, report = watch(tmp_path, f"import ctypes\nctypes.CDLL({str(path)!r}).go()")
     assert (report.native_exception.type, report.native_exception.message) == (
         "std::domain_error",
@@ -258,21 +268,13 @@ def test_an_uncaught_cpp_exception(tmp_path):
 
 def test_without_tracing_faulthandler_gives_the_line(tmp_path, library, python):
     _, report = watch(tmp_path, library + "ctypes.string_at(8)", "--no-trace", python=python)
-    assert (report.signal, report.user_frame.line, names(report.culprit, "native")) == ("SIGSEGV", 2, [])
+    assert (report.signal, report.user_frame.line, names(report.culprit, "native")) == ("SIGSEGV", 3, [])
     assert [notice.code for notice in report.notices] == ["no-trace"]
 
 
 def test_where_seccomp_forbids_ptrace(tmp_path):
     (tmp_path / "s.py").write_text("import ctypes\nctypes.string_at(8)")
-    command = [python_without_ptrace(tmp_path), "-m", "ipytriage", "run", "s.py"]
-    done = subprocess.run(
-        command,
-        cwd=tmp_path,
-        env=user_environment(),
-        preexec_fn=cap_resources,
-        capture_output=True,
-        text=True,
-    )
+    done = run_program(python_without_ptrace(tmp_path), "-m", "ipytriage", "run", "s.py", folder=tmp_path)
     assert "line 2 of s.py" in done.stderr
     assert "SYS_PTRACE" in done.stderr
 

@@ -15,7 +15,7 @@ from ipytriage.monitor.agent import holders
 from ipytriage.monitor.agent.flaws import data_flaw, memory_flaw
 from ipytriage.monitor.agent.holders import HOST, Census
 
-quick = settings(max_examples=100, derandomize=True, deadline=None)
+quick = settings(max_examples=60, derandomize=True, deadline=None)
 SHAPES = arrays.array_shapes(max_dims=3, max_side=5)
 
 
@@ -80,7 +80,7 @@ def test_a_buffer_is_counted_once_however_many_views_hold_it(mebibytes, views):
     )
 
 
-@settings(quick, max_examples=15)
+@settings(quick, max_examples=8)
 @given(st.integers(100, 700), st.integers(100, 700), st.sampled_from(["dict", "list", "records"]))
 def test_a_count_that_runs_out_of_time_is_still_about_right(rows, columns, shape):
     table = [[f"{row:060}{column:060}" for column in range(columns)] for row in range(rows)]

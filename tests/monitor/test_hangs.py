@@ -1,6 +1,7 @@
 """A hang's report says what each thread waits for."""
 
 import json
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,8 @@ def take(first, second):
         with second:
             pass
 threads = [threading.Thread(target=take, args=locks, name=name) for name, locks in (("ab", (a, b)), ("ba", (b, a)))]
-for thread in threads: thread.start()
+for thread in threads:
+    thread.start()
 threads[0].join()
 """
 
@@ -39,15 +41,16 @@ def test_a_lock_cycle_is_named(tmp_path, python):
     assert (by_name["MainThread"].wait.kind, by_name["MainThread"].wait.tid) == ("join", by_name["ab"].tid)
 
 
-def test_who_holds_the_gil(kernel):
-    _, report = fail_in_zoo(kernel, "s18_index_progress")
+def test_who_holds_the_gil(shared_kernel):
+    _, report = fail_in_zoo(shared_kernel, "s18_index_progress")
     main, other = sorted(report["threads"], key=lambda thread: thread["tid"] != thread["pid"])
     assert (main["holds_gil"], main["wait"]["kind"], main["wait"]["tid"]) == (True, "join", other["tid"])
     assert (other["wait"]["kind"], other["wait"]["tid"]) == ("gil", main["tid"])
 
 
 def test_a_stalled_cell_gets_a_note_and_goes_on(kernel):
-    kernel.ok("%config TriageMagics.stall_note = 0.5\nimport os; os.mkfifo('gate')")
+    os.mkfifo(kernel.folder / "gate")
+    kernel.ok("%config TriageMagics.stall_note = 0.5")
 
     def release(message):
         if "No progress" in str(message["content"].get("data", {}).get("text/plain")) and not released:
@@ -59,13 +62,17 @@ def test_a_stalled_cell_gets_a_note_and_goes_on(kernel):
     assert "open('gate').read()" in released[0]
 
 
-def test_stop_shows_the_workers_too(kernel):
+def test_stop_shows_the_workers_too(shared_kernel):
+    kernel = shared_kernel
     cell = dedented("""
         import multiprocessing, signal
         def wait():
-            print('ready'); signal.pause()
+            print('ready')
+            signal.pause()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGURG])
-        worker = multiprocessing.get_context('fork').Process(target=wait); worker.start(); worker.join()
+        worker = multiprocessing.get_context('fork').Process(target=wait)
+        worker.start()
+        worker.join()
         """)
     kernel.run(f"%%isolate\n{cell}", on_message=when_printed("ready", lambda _: kernel.interrupt()))
     assert {thread["role"] for thread in kernel.report()["threads"]} == {"child", "worker"}
@@ -84,17 +91,7 @@ def test_ranks_under_torchrun_are_joined(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
-    ours = [
-        sys.executable,
-        "-m",
-        "ipytriage",
-        "run",
-        "--hang",
-        "8",
-        "--json",
-        "report-{rank}.json",
-        "train.py",
-    ]
+    ours = [sys.executable, "-m", "ipytriage", "run", "--hang=5", "--json=report-{rank}.json", "train.py"]
     done = run_program(*launch, *ours, folder=tmp_path, GLOO_SOCKET_IFNAME="lo", timeout=200)
     files = sorted(tmp_path.glob("report-*.json"))
     assert len(files) == 3, done.stderr

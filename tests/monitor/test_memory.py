@@ -21,18 +21,20 @@ def test_a_short_spike_shows_with_its_line(tmp_path):
         dedented("""
             import time
             time.sleep(2.3)
-            block = b'x' * (300 * 2**20); time.sleep(0.2); del block
+            block = b'x' * (300 * 2**20)
+            time.sleep(0.2)
+            del block
             time.sleep(0.3)
             """),
     )
     peak = max(report.memory.samples, key=lambda sample: sample.host)
     assert peak.host - report.memory.samples[-1].host == pytest.approx(300 * MIB, rel=0.1)
-    assert (peak.line, peak.gpu) == (3, None)
+    assert peak.line in (3, 4) and peak.gpu is None
 
 
 def test_a_sample_has_its_line_before_the_monitor_hears_of_the_start(tmp_path):
     script = tmp_path / "early.py"
-    script.write_text("import os\nprint(flush=True); os.read(0, 1)")
+    script.write_text("import os\nos.write(1, b'\\n') and os.read(0, 1)")
     monitor = Monitor()
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
@@ -51,7 +53,9 @@ def test_pages_shared_with_workers_count_once(tmp_path):
         import os, time
         block = b'x' * (300 * 2**20)
         for _ in range(3):
-            os.fork() or (time.sleep(1.5), os._exit(0))
+            if os.fork() == 0:
+                time.sleep(1.5)
+                os._exit(0)
         os.wait()
         """)
     _, report = watch(tmp_path, source)
@@ -59,25 +63,24 @@ def test_pages_shared_with_workers_count_once(tmp_path):
     assert 280 * MIB < max(sample.host for sample in report.memory.samples) < 380 * MIB
 
 
-def test_the_limit_stops_a_cell_and_shows_where(kernel, backend):
-    grow = "kept.append(b'x' * 2**22); time.sleep(0.005)"
-    kernel.run(
-        dedented(f"""
-            %%isolate --backend {backend} --memory-limit 200M
-            import time
-            kept = []
-            for _ in range(400):
-                {grow}
-            """)
-    )
-    report = kernel.report()
+def test_the_limit_stops_a_cell_and_shows_where(shared_kernel, backend):
+    shared_kernel.run(f"""
+        %%isolate --backend {backend} --memory-limit 200M
+        import time
+        kept = []
+        for _ in range(400):
+            kept.append(b'x' * 2**22)
+            time.sleep(0.005)
+        """)
+    report = shared_kernel.report()
     assert (report["outcome"], report["stopped_by"], report["memory"]["limit"]) == (
         "killed",
         "memory-limit",
         200 * MIB,
     )
     assert report["diagnoses"][0]["code"] == "host-steady-growth"
-    assert grow in [frame["source"] for frame in report["threads"][0]["frames"]]
+    sources = {frame["source"] for frame in report["threads"][0]["frames"]}
+    assert sources & {"kept.append(b'x' * 2**22)", "time.sleep(0.005)"}
 
 
 def test_ten_hours_keep_few_samples_and_every_peak():

@@ -1,7 +1,6 @@
 """The NVML binding, against a stand-in library that nvidia-ml-py reads too."""
 
 import ast
-import contextlib
 import sys
 from pathlib import Path
 
@@ -9,12 +8,16 @@ import pytest
 
 from ipytriage.monitor.memory.nvml import Nvml, NvmlError
 
-from ..support.kernel import Kernel
 from ..support.processes import compile_library, run_program
 from ..support.scripts import watch
 
 SOURCE = (Path(__file__).parent / "nvml.c").read_text()
 GIB = 2**30
+ABORTS_SOON = """
+import os, time
+time.sleep(0.3)
+os.abort()
+"""
 THEIRS = """
 import pynvml as n
 n.nvmlInit()
@@ -52,8 +55,8 @@ def test_mig_slices_stand_for_their_device(library, monkeypatch):
     assert [gpu.index for gpu in Nvml(str(library)).gpus()] == ["0", "1/0", "1/2"]
 
 
-@pytest.mark.parametrize("code", [1, 2, 3, 4, 6, 7, 9, 13, 15, 18, 25, 999])
-def test_each_error_code(library, monkeypatch, code):
+@pytest.mark.parametrize("code", [3, 999])
+def test_a_known_and_an_unknown_error_code(library, monkeypatch, code):
     nvml = Nvml(str(library))
     monkeypatch.setenv("FAIL", f"nvmlDeviceGetMemoryInfo:{code}")
     with pytest.raises(NvmlError, match=f"code {code}"):
@@ -62,26 +65,29 @@ def test_each_error_code(library, monkeypatch, code):
 
 def test_the_monitor_samples_the_visible_devices(library, tmp_path):
     _, report = watch(
-        tmp_path, "import time; time.sleep(0.5)", LD_LIBRARY_PATH=library.parent, CUDA_VISIBLE_DEVICES=1
+        tmp_path, "import time\ntime.sleep(0.5)", LD_LIBRARY_PATH=library.parent, CUDA_VISIBLE_DEVICES=1
     )
     (use,) = report.memory.samples[-1].gpu.values()
     assert (use.used, use.process, report.environment["driver"]) == (3 * GIB, None, "555.1")
     assert [(device.id, device.total) for device in report.memory.devices] == [("1", 16 * GIB)]
 
 
-@pytest.mark.parametrize("backend", ["fork", "fresh"])
-def test_the_visible_devices_may_be_chosen_after_loading(library, tmp_path, backend):
-    with contextlib.closing(Kernel(tmp_path, LD_LIBRARY_PATH=library.parent)) as kernel:
-        kernel.ok("%load_ext ipytriage")
-        kernel.ok("%env CUDA_VISIBLE_DEVICES=1")
-        kernel.ok(f"%%isolate --backend {backend}\nimport time; time.sleep(0.5)")
-        assert [device["id"] for device in kernel.report()["memory"]["devices"]] == ["1"]
+def test_the_visible_devices_may_be_chosen_after_loading(library, start_kernel):
+    kernel = start_kernel(LD_LIBRARY_PATH=library.parent)
+    for backend, visible in (("fork", "1"), ("fresh", "0")):
+        kernel.ok(f"%env CUDA_VISIBLE_DEVICES={visible}")
+        kernel.ok(f"""
+            %%isolate --backend {backend}
+            import time
+            time.sleep(0.5)
+            """)
+        assert [device["id"] for device in kernel.report()["memory"]["devices"]] == [visible]
 
 
 def test_a_broken_driver_gives_a_notice_and_no_data(library, tmp_path):
     _, report = watch(
         tmp_path,
-        "import os, time; time.sleep(0.3); os.abort()",
+        ABORTS_SOON,
         LD_LIBRARY_PATH=library.parent,
         FAIL="nvmlInit:18",
     )

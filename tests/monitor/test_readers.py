@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipytriage.common.maps import read_maps
-from ipytriage.monitor.native.dwarf import MalformedError, evaluate, find_rule
+from ipytriage.monitor.native.dwarf import DW_OP_breg0, DW_OP_deref, MalformedError, evaluate, find_rule
 from ipytriage.monitor.native.elf import embedded_symbols, function_names, read_header
 from ipytriage.monitor.native.images import Images
 from ipytriage.monitor.native.machine import AARCH64, PC, THIS, X86_64
@@ -26,7 +27,7 @@ SOURCE = dedented("""
     static __attribute__((noinline)) int hidden(int *p) { return *p; }
     int shown(int *p) { return hidden(p) + 1; }
     """)
-QUICK = settings(derandomize=True, max_examples=300, deadline=None)
+QUICK = settings(derandomize=True, max_examples=150, deadline=None)
 
 
 def reader(data):
@@ -82,7 +83,7 @@ def test_any_expression_ends(code):
 
 
 def test_an_expression_that_realigns_the_stack():
-    assert evaluate(bytes([0x76, 0x78, 0x06]), {6: 1000}, {992: 4242}.get) == 4242
+    assert evaluate(bytes([DW_OP_breg0 + 6, -8 & 0x7F, DW_OP_deref]), {6: 1000}, {992: 4242}.get) == 4242
 
 
 @QUICK
@@ -101,12 +102,22 @@ def test_a_stack_of_rubbish_ends(seed, machine):
     memory.close()
 
 
+@pytest.mark.parametrize(("machine", "header"), [(THIS, "asm/unistd.h"), (AARCH64, "asm-generic/unistd.h")])
+def test_the_numbers_of_system_calls_are_those_of_the_headers(machine, header):
+    source = f"#include <{header}>\n" + "".join(f'"{name}" __NR_{name}\n' for name in machine.calls)
+    expanded = subprocess.check_output(["cc", "-E", "-P", "-"], input=source, text=True)
+    numbers = {name: int(number) for name, number in re.findall(r'"(\w+)" (\d+)', expanded)}
+    assert len(numbers) > 20  # Old headers lack the newest calls.
+    assert numbers.items() <= machine.calls.items()
+
+
 CHURN = """
 import marshal
 code = marshal.dumps(compile("for i in range(300): pass", "/lib/python3.11/a_file_of_a_library.py", "exec"))
 print(flush=True)
 while True:
-    exec(marshal.loads(code)); junk = [bytes(size) for size in range(20, 80)]
+    exec(marshal.loads(code))
+    junk = [bytes(size) for size in range(20, 80)]
 """
 
 

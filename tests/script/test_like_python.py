@@ -18,13 +18,17 @@ import pytest
 from ..support.confinement import python_without_ptrace
 from ..support.limits import cap_resources, user_environment
 from ..support.processes import CRASH, descendants, has_ended, run_program
-from ..support.text import dedented
 
 RUN = [sys.executable, "-m", "ipytriage", "run"]
 # The watcher stands beside a script that it traces, and is the parent of any other.
 WAYS = {"python": [sys.executable], "traced": RUN, "untraced": [*RUN, "--no-trace"]}
 IMPORTS = "import atexit, os, signal, subprocess, sys, threading, time\n"
 INTERLEAVED = "for n in range(300): os.write(1 + n % 2, b'%d ' % n)"
+TICKS = """
+for _ in range(35):
+    print(flush=True)
+    time.sleep(0.1)
+"""
 LAST_SIGNAL = signal.SIGRTMAX
 # These cannot be caught, or cancel one another, or are ipytriage's own.
 UNCOUNTED = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT, signal.SIGCHLD, LAST_SIGNAL}
@@ -51,11 +55,11 @@ print("ready", flush=True)
 while True:
     time.sleep(0.01)
 """
-SLEEP = dedented("""
-    print('ready', flush=True)
-    while True:
-        time.sleep(0.01)
-    """)
+SLEEP = """
+print('ready', flush=True)
+while True:
+    time.sleep(0.01)
+"""
 DESCRIBE = """
 print(sys.argv, sys.orig_argv[1:], sys.path, sys.flags, sorted(globals()), __name__, __file__, __package__)
 print(type(__loader__).__name__, __spec__ and __spec__.name, sys.modules["__main__"].__dict__ is globals())
@@ -194,11 +198,11 @@ def jobs_outlive_the_script(job):
 
 
 @driven(
-    dedented("""
-        os.close(1)
-        os.close(0)
-        open('gate').read()
-        """)
+    """
+    os.close(1)
+    os.close(0)
+    open('gate').read()
+    """
 )
 def a_closed_stream_ends_at_once(job):
     os.mkfifo(job.folder / "gate")
@@ -288,10 +292,10 @@ SCENARIOS = {
     ),
     "order of 2>&1": shell(INTERLEAVED, "$PY s.py 2>&1 | cat; $PY s.py >log 2>&1; cat log"),
     "inherited descriptors": shell(
-        dedented("""
-            print(open(sys.argv[1]).read(), os.read(3, 9), os.read(0, 2))
-            os.write(9, b'nine')
-            """),
+        """
+        print(open(sys.argv[1]).read(), os.read(3, 9), os.read(0, 2))
+        os.write(9, b'nine')
+        """,
         "printf abcd | { $PY s.py <(echo piped) 3<<<three 9>log; cat - log; }",
     ),
     "closed streams": shell(
@@ -315,17 +319,21 @@ SCENARIOS = {
         "PYTHONWARNINGS=default $PY s.py; echo $?; cat log",
     ),
     "traceback": shell(
-        dedented("""
-            def f():
-                raise ValueError('no') from KeyError(1)
-            f()
-            """)
+        """
+        def f():
+            raise ValueError('no') from KeyError(1)
+        f()
+        """
     ),
     "syntax error": shell("print(1"),
     "exec": shell("os.execvp('sh', ['sh', '-c', 'echo replaced >&2; exit 3'])", "$PY s.py 2>&1"),
     "closed descriptors": shell("os.closerange(3, 2048)\nprint('done')", "$PY s.py 2>&1"),
     "crash": shell(f"print('before', file=sys.stderr)\n{CRASH}", "exec $PY s.py"),
 }
+
+
+# These scenarios concern only how the script's own process starts and ends, which is the same with or without ptrace.
+TRACED_ONLY = {"module", "folder", "script from a pipe", "its own random.py", "traceback", "syntax error"}
 
 
 def play(folder, way, source, drive):
@@ -341,9 +349,25 @@ def play(folder, way, source, drive):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_same_as_python(tmp_path, name):
-    seen = {way: play(tmp_path / way, command, *SCENARIOS[name]) for way, command in WAYS.items()}
-    assert seen["traced"] == seen["python"]
-    assert seen["untraced"] == seen["python"]
+    expected = play(tmp_path / "python", WAYS["python"], *SCENARIOS[name])
+    # A scenario with a mistake in it would fail alike in every way, and so prove nothing.
+    assert bool(re.search("(Syntax|Indentation|Name)Error", expected)) == (name == "syntax error")
+    for way in ["traced"] if name in TRACED_ONLY else ["traced", "untraced"]:
+        assert play(tmp_path / way, WAYS[way], *SCENARIOS[name]) == expected, way
+
+
+def test_each_process_writes_to_the_log(tmp_path):
+    (tmp_path / "s.py").write_text(f"import os\nos.chdir('/')\n{CRASH}")
+    run_program(*RUN, "s.py", folder=tmp_path, IPYTRIAGE_LOG="run.log")
+    log = (tmp_path / "run.log").read_text()
+    assert set(re.findall(r" (\w+)\[\d+\] \S+ started by", log)) == {"script", "watcher", "relay"}
+    assert "outcome crashed" in log
+
+
+def test_a_log_that_cannot_be_written_is_mentioned_once(tmp_path):
+    (tmp_path / "s.py").write_text("print('done')")
+    done = run_program(*RUN, "s.py", folder=tmp_path, IPYTRIAGE_LOG="missing/run.log")
+    assert (done.returncode, done.stdout, done.stderr.count("cannot be written")) == (0, "done\n", 1)
 
 
 def test_the_script_is_the_process_that_was_started(tmp_path):
@@ -360,12 +384,13 @@ def run(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "options", "status"),
+    ("run", "ending", "options", "status"),
     [
-        (CRASH, [], 139),
-        ("os.kill(os.getpid(), signal.SIGKILL)", [], 137),
-        ("threading.Event().wait()", ["--hang", "0.5"], 124),
+        *((way, CRASH, [], 139) for way in ("traced", "untraced", "forbidden")),
+        *((way, "os.kill(os.getpid(), signal.SIGKILL)", [], 137) for way in ("traced", "untraced")),
+        *((way, "threading.Event().wait()", ["--hang", "0.5"], 124) for way in ("traced", "forbidden")),
     ],
+    indirect=["run"],
 )
 def test_the_report_is_there_when_the_command_returns(tmp_path, run, ending, options, status):
     (tmp_path / "s.py").write_text(f"{IMPORTS}print('last words', file=sys.stderr)\n{ending}")
@@ -387,7 +412,7 @@ def test_a_limit_ends_the_workers_and_spares_the_pipeline(tmp_path, run):
 
 @pytest.mark.parametrize("redirection", ["| cat", ">log"])
 def test_output_is_progress(tmp_path, redirection):
-    (tmp_path / "s.py").write_text(f"{IMPORTS}for _ in range(40): print(flush=True); time.sleep(0.1)")
+    (tmp_path / "s.py").write_text(f"{IMPORTS}{TICKS}")
     line = f'set -o pipefail; "$@" --hang 2 s.py {redirection}'
     done = run_program("bash", "-c", line, "bash", *RUN, folder=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
