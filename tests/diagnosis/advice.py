@@ -2,10 +2,10 @@
 
 
 def advice(diagnosis):
-    """Its next step and its workarounds."""
+    """Join the diagnosis's next step and its workarounds."""
     parts = [part for one in diagnosis.workarounds for part in (one.title, one.cell, one.shell)]
     return "\n".join(filter(None, [diagnosis.next_step, *parts]))
 
 
-def told(diagnosis):
+def full_text(diagnosis):
     return "\n".join([diagnosis.title, diagnosis.explanation, *diagnosis.evidence, advice(diagnosis)])

@@ -1,3 +1,5 @@
+"""The catalogue is consistent, and each example that is not a cell gets its own entry first."""
+
 import re
 
 import pytest
@@ -12,6 +14,10 @@ cpp-exception native-exit thread-race fork-unsafe deadlock collective-hang worke
 file-descriptors host-oom cuda-oom cuda-assert cuda-illegal-access cuda-library-error library-mismatch
 openmp-conflict mps"""
 STATIC = [entry for entry in CATALOGUE if not isinstance(entry.example, LiveExample)]
+# The remedies of these entries need a cell, a framework or a package, which their short examples do not show.
+NO_WORKAROUND = """abort-at-import crash-at-exit cudnn-no-algorithm deadlock-detected gpu-steady-growth
+host-huge-request internal-error kernel-not-compiled library-not-loaded page-file peer-gone registered-twice
+rendezvous-timeout"""
 
 
 @pytest.mark.parametrize("entry", STATIC, ids=lambda entry: entry.code)
@@ -21,6 +27,7 @@ def test_an_example_gets_its_own_entry_first(entry):
     assert [diagnosis.code for diagnosis in report.diagnoses][:1] == [entry.code]
     first = report.diagnoses[0]
     assert first.evidence
+    assert bool(first.workarounds) == (bool(entry.remedies) and entry.code not in NO_WORKAROUND.split())
     assert first.workarounds or first.next_step
 
 

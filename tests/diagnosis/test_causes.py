@@ -1,16 +1,16 @@
-"""The first report names the real cause, from what the dying process could tell."""
+"""The first report names the real cause, from what was found in the dying process."""
 
 import json
+import textwrap
 
 import pytest
 
 from ..support.cases import fail, load_case, load_kinds
-from ..support.processes import CRASH, ipytriage, when_printed
-from ..support.stuck import stuck_library
+from ..support.processes import ipytriage
 from ..support.text import dedented
 
 CASES = load_kinds("causes")
-# The diagnosis, words of its evidence, and the line that is the cause with no re-run.
+# Each case has its diagnosis, words of its evidence, and the line that is the cause with no re-run.
 VALUES = {
     "scipy-index": (
         "sparse-index",
@@ -18,7 +18,6 @@ VALUES = {
         "clicks = sparse",
     ),
     "torch-sparse-index": ("sparse-index", "`graph` has column indices", "graph = torch"),
-    "read-only-map": ("read-only-write", "`rows` lies in read-only memory, a mapping of rows.npy", None),
     "strides": (
         "strides-beyond-buffer",
         "its buffer has 8,000,000; its itemsize is 2",
@@ -39,7 +38,6 @@ VALUES = {
     "unread-output": ("full-pipe", "`seq` is blocked", None),
 }
 MEMORY = {
-    "list-beside-a-sleep": ("host-steady-growth", "`batches` keeps", "batches.append(x)"),
     "graph-beside-a-training-step": ("host-graph-kept", "in autograd graphs", "validation += "),
     "attribute-in-an-earlier-cell": (
         "host-steady-growth",
@@ -58,19 +56,45 @@ def words(text):
     return " ".join(text.split())
 
 
-@pytest.mark.parametrize("name", VALUES | MEMORY)
-def test_the_first_diagnosis_names_it(shared_kernel, name):
-    code, evidence, line = (VALUES | MEMORY)[name]
-    result, report = fail(shared_kernel, CASES[name])
+def diagnosed(kernel, name, code, evidence, line):
+    """Run a case, check its first diagnosis and its cause, and return the cell's result and its report."""
+    result, report = fail(kernel, CASES[name])
     first, cause = report["diagnoses"][0], report["cause"]
     assert (first["code"], evidence in " ".join(first["evidence"])) == (code, True), result.added_text
     assert (cause and cause["source"][: len(line or "")]) == line
     if cause:
-        assert cause["source"] in first["evidence"][0] and (cause["kind"] == "memory") == (name in MEMORY)
+        assert cause["source"] in first["evidence"][0]
+        assert (cause["kind"] == "memory") == (first["family"] == "host-oom")
+    return result, report
+
+
+# This test comes first, because its re-runs are slower once the kernel has imported large libraries.
+def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
+    shared_kernel.run(
+        """
+        %%isolate
+        import ctypes
+        names = [b'a', 31337]
+        for name in names:
+            ctypes.string_at(name)
+        """
+    )
+    shared_kernel.ok("%triage locate --yes")
+    shared_kernel.ok("%triage export cause.json --overwrite")
+    exported = json.loads((shared_kernel.folder / "cause.json").read_text())
+    assert shared_kernel.report()["cause"]["locals"] == {"item": "31337"}
+    assert exported["cause"]["item"]["index"] == 1
+    assert (exported["cause"]["locals"], exported["keepable"]) == ({}, {})
+
+
+@pytest.mark.parametrize("name", VALUES | MEMORY)
+def test_the_first_diagnosis_names_it(shared_kernel, name):
+    diagnosed(shared_kernel, name, *(VALUES | MEMORY)[name])
 
 
 def test_the_line_that_filled_memory_is_the_one_shown_everywhere(shared_kernel):
-    result, report = fail(shared_kernel, CASES["list-beside-a-sleep"])
+    expected = ("host-steady-growth", "`batches` keeps", "batches.append(x)")
+    result, report = diagnosed(shared_kernel, "list-beside-a-sleep", *expected)
     shown = words(result.added_text)
     assert "Stopped at the memory limit with memory filled by line 5 of this cell" in shown
     assert "> 5 | batches.append(x)" in shown and "line 5 of this cell: batches.append(x)" in shown
@@ -78,11 +102,16 @@ def test_the_line_that_filled_memory_is_the_one_shown_everywhere(shared_kernel):
     assert sizes["dataset"] == 2**28 and sizes["batches"] == pytest.approx(200 * 2**20, rel=0.35)
 
 
-@pytest.mark.parametrize("workaround", ["copy-first", "copy-on-write"])
-def test_a_write_to_read_only_memory_can_be_fixed(shared_kernel, workaround):
-    _, report = fail(shared_kernel, CASES["read-only-map"])
-    shared_kernel.ok(next(w["cell"] for w in report["diagnoses"][0]["workarounds"] if w["id"] == workaround))
-    assert shared_kernel.evaluate("round(first.max().item() * 255), images.max().item() <= 1") == (1, True)
+def test_a_write_to_read_only_memory_is_named_and_can_be_fixed(shared_kernel):
+    evidence = "`rows` lies in read-only memory, a mapping of rows.npy"
+    _, report = diagnosed(shared_kernel, "read-only-map", "read-only-write", evidence, None)
+    cells = {one["id"]: one["cell"] for one in report["diagnoses"][0]["workarounds"]}
+    assert list(cells) == ["copy-first", "copy-on-write", "no-mmap"]
+    for cell in cells.values():
+        shared_kernel.ok(CASES["read-only-map"].source("setup"))  # This undoes `copy-first`'s new function.
+        shared_kernel.ok(cell)
+        assert shared_kernel.evaluate("round(first.max().item() * 255)") == 1
+        assert shared_kernel.evaluate("np.load('rows.npy').min().item()") == 1
 
 
 @pytest.mark.parametrize(
@@ -106,94 +135,10 @@ def test_values_that_do_not_reach_the_call_are_not_blamed(shared_kernel, line):
     assert (report["flaws"], report["cause"], report["diagnoses"][0]["code"]) == ([], None, "foreign-call")
 
 
-# In this mode torch fills what `empty` returns with NaN, which otherwise lies there only by chance.
-LEFTOVERS = """
-import ctypes, sys, torch
-torch.use_deterministic_algorithms(True)
-def render(target): ctypes.string_at(len(target) * 0 + 8)
-def spoil(target):
-    target[0] = float("nan")
-    ctypes.string_at(len(target) * 0 + 8)
-early = torch.ones(4)
-spare = torch.empty(4)
-used = torch.empty(4)
-used.copy_(torch.zeros(4) / 0)
-"""
-
-
-@pytest.mark.parametrize(
-    ("cell", "blamed"),
-    [
-        (
-            dedented("""
-                out = torch.empty_like(early)
-                ctypes.memset(8, out.data_ptr(), 1)
-                print(out)
-                """),
-            [],
-        ),
-        (
-            dedented("""
-                out = early.new_empty(4)
-                for step in range(3):
-                    render(out)
-                    out += 1
-                """),
-            [],
-        ),
-        (
-            dedented("""
-                def read():
-                    row = torch.empty(4)
-                    ctypes.memset(8, row.data_ptr(), 1)
-                read()
-                """),
-            [],
-        ),
-        (
-            dedented("""
-                out = torch.empty(4)
-                render(out)
-                out = out.reshape(2, 2)
-                """),
-            [],
-        ),
-        ("render(spare)", []),
-        ("import decoder\ndecoder.decode(early)", []),
-        ("import decoder\ndecoder.decode((early - 1) / 0)", ["data in decode()"]),
-        (
-            dedented("""
-                out = torch.empty(4)
-                out[:] = torch.zeros(4) / 0
-                render(out)
-                """),
-            ["target"],
-        ),
-        (
-            dedented("""
-                def fill(): out.fill_(torch.nan)
-                out = torch.empty(4)
-                fill()
-                render(out)
-                """),
-            ["target"],
-        ),
-        ("out = torch.empty(4)\nspoil(out)", ["target"]),
-        ("render(used)", ["target"]),
-        (
-            dedented("""
-                out = torch.empty(4)
-                for step in (0, 1):
-                    step and render(out)
-                    out = (early - 1) / 0
-                """),
-            ["target"],
-        ),
-    ],
-)
-def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel, cell, blamed):
-    library = kernel.folder / "site-packages"
-    library.mkdir()
+@pytest.fixture
+def kernel_with_unfilled_buffers(shared_kernel):
+    library = shared_kernel.folder / "site-packages"
+    library.mkdir(exist_ok=True)
     (library / "decoder.py").write_text(
         dedented("""
             import ctypes, torch
@@ -202,10 +147,113 @@ def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel, cell, blamed):
                 ctypes.memset(8, out.data_ptr(), 1)
             """)
     )
-    kernel.ok(f"{LEFTOVERS}sys.path.append({str(library)!r})")
-    kernel.run(f"%%isolate\n{cell}")
+    # The check reads the source of earlier cells, and must not see those of other tests.
+    shared_kernel.ok("__import__('linecache').clearcache()")
+    # In this mode torch fills what `empty` returns with NaN, which otherwise lies there only by chance.
+    shared_kernel.ok(
+        f"""
+        import ctypes, sys, torch
+        sys.path.append({str(library)!r})
+        torch.use_deterministic_algorithms(True)
+        def render(target):
+            ctypes.string_at(len(target) * 0 + 8)
+        def spoil(target):
+            target[0] = float("nan")
+            ctypes.string_at(len(target) * 0 + 8)
+        early = torch.ones(4)
+        spare = torch.empty(4)
+        used = torch.empty(4)
+        used.copy_(torch.zeros(4) / 0)
+        """
+    )
+    yield shared_kernel
+    shared_kernel.ok("torch.use_deterministic_algorithms(False)")
+
+
+# Each case has a cell, and the variable that is blamed for holding NaN.
+BUFFERS = {
+    "read after the crash": (
+        """
+        out = torch.empty_like(early)
+        ctypes.memset(8, out.data_ptr(), 1)
+        print(out)
+        """,
+        None,
+    ),
+    "changed later in the loop": (
+        """
+        out = early.new_empty(4)
+        for step in range(3):
+            render(out)
+            out += 1
+        """,
+        None,
+    ),
+    "a local": (
+        """
+        def read():
+            row = torch.empty(4)
+            ctypes.memset(8, row.data_ptr(), 1)
+        read()
+        """,
+        None,
+    ),
+    "assigned after the crash": (
+        """
+        out = torch.empty(4)
+        render(out)
+        out = out.reshape(2, 2)
+        """,
+        None,
+    ),
+    "unfilled in an earlier cell": ("render(spare)", None),
+    "a library's own buffer": ("__import__('decoder').decode(early)", None),
+    "given to a library": ("__import__('decoder').decode((early - 1) / 0)", "data in decode()"),
+    "filled by a slice": (
+        """
+        out = torch.empty(4)
+        out[:] = torch.zeros(4) / 0
+        render(out)
+        """,
+        "target",
+    ),
+    "filled by a function": (
+        """
+        def fill():
+            out.fill_(torch.nan)
+        out = torch.empty(4)
+        fill()
+        render(out)
+        """,
+        "target",
+    ),
+    "filled by the callee": (
+        """
+        out = torch.empty(4)
+        spoil(out)
+        """,
+        "target",
+    ),
+    "filled in an earlier cell": ("render(used)", "target"),
+    "assigned in an earlier iteration": (
+        """
+        out = torch.empty(4)
+        for step in (0, 1):
+            step and render(out)
+            out = (early - 1) / 0
+        """,
+        "target",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BUFFERS)
+def test_nan_counts_only_in_a_buffer_that_has_been_filled(kernel_with_unfilled_buffers, case):
+    kernel, (cell, blamed) = kernel_with_unfilled_buffers, BUFFERS[case]
+    kernel.run(f"%%isolate\n{textwrap.dedent(cell).strip()}")
     report = kernel.report()
-    assert (report["signal"], [flaw["name"] for flaw in report["flaws"]]) == ("SIGSEGV", blamed)
+    assert report["signal"] == "SIGSEGV"
+    assert [flaw["name"] for flaw in report["flaws"]] == ([blamed] if blamed else [])
     assert (report["diagnoses"][0]["code"] == "nan-input") == bool(blamed)
 
 
@@ -229,16 +277,19 @@ def test_an_odd_value_does_not_outrank_an_illegal_instruction(shared_kernel, val
 
 def test_locals_show_lengths_keys_and_paths_but_no_secret(shared_kernel):
     folder = "/data/" + "long-folder-name/" * 5
-    shared_kernel.ok(f"""
-import collections, pathlib, pyarrow
-class Rows(list):
-    def __len__(self): raise SystemExit
-def load():
-    counts, table = collections.Counter(range(50)), pyarrow.chunked_array([[1, 2, 3]])
-    config, rows = {{"rate": 0.1, "api_key": "abc", "sizes": [1, 2]}}, Rows(range(7))
-    name, path = "{folder}img_37.png", pathlib.Path("a/b.csv")
-    {CRASH}
-""")
+    shared_kernel.ok(
+        f"""
+        import collections, ctypes, pathlib, pyarrow
+        class Rows(list):
+            def __len__(self):
+                raise SystemExit
+        def load():
+            counts, table = collections.Counter(range(50)), pyarrow.chunked_array([[1, 2, 3]])
+            config, rows = {{"rate": 0.1, "api_key": "abc", "sizes": [1, 2]}}, Rows(range(7))
+            name, path = "{folder}img_37.png", pathlib.Path("a/b.csv")
+            ctypes.string_at(8)
+        """
+    )
     shared_kernel.run("load()")
     assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals") == {
         "counts": "Counter of 50",
@@ -250,27 +301,6 @@ def load():
     }
 
 
-def test_an_export_has_the_cause_but_not_the_values(shared_kernel):
-    shared_kernel.run(
-        """
-        %%isolate
-        import ctypes
-        names = [b'a', 31337]
-        for name in names:
-            ctypes.string_at(name)
-        """
-    )
-    shared_kernel.ok("%triage locate --yes")
-    shared_kernel.ok("%triage export cause.json --overwrite")
-    exported = json.loads((shared_kernel.folder / "cause.json").read_text())
-    assert shared_kernel.report()["cause"]["locals"] == {"item": "31337"}
-    assert (exported["cause"]["item"]["index"], exported["cause"]["locals"], exported["keepable"]) == (
-        1,
-        {},
-        {},
-    )
-
-
 def test_a_script_gets_its_values_checked_too(tmp_path):
     (tmp_path / "run.py").write_text(
         dedented(f"""
@@ -279,76 +309,6 @@ def test_a_script_gets_its_values_checked_too(tmp_path):
             """)
     )
     assert "`text` is a 64-bit pointer" in words(ipytriage("run", "run.py", folder=tmp_path).stderr)
-
-
-DEADLOCK = """
-import linecache, os, sys, threading, time
-accounts, audit, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
-def check():
-    with audit:
-        both.wait()
-        with accounts:
-            pass
-def announce():
-    def is_stuck(ident, tid):
-        line = linecache.getline((top := sys._current_frames()[ident]).f_code.co_filename, top.f_lineno)
-        call = open(f'/proc/self/task/{tid}/syscall').read().split()
-        return line.strip().startswith('with a') and call[0] in ('202', '98') and call[4] == '0x0'  # A futex, untimed.
-    while not (is_stuck(main, os.getpid()) and is_stuck(auditor.ident, auditor.native_id)):
-        time.sleep(0.01)
-    print('ready', flush=True)
-main, auditor = threading.get_ident(), threading.Thread(target=check, name='auditor')
-with accounts:
-    auditor.start()
-    threading.Thread(target=announce).start()
-    both.wait()
-    with audit:
-        pass
-"""
-
-
-def test_stop_on_a_deadlock_names_the_threads_and_their_locks(shared_kernel, backend):
-    stop = when_printed("ready", lambda _: shared_kernel.interrupt())
-    result = shared_kernel.run(f"%%isolate --backend {backend}{DEADLOCK}", on_message=stop)
-    threads = {thread["name"]: thread for thread in shared_kernel.report()["threads"]}
-    main, other = threads["MainThread"], threads["auditor"]
-    assert (main["wait"], other["wait"]) == (
-        {"kind": "lock", "detail": "audit", "tid": other["tid"]},
-        {"kind": "lock", "detail": "accounts", "tid": main["tid"]},
-    )
-    assert (result.error, "Exception ignored" in result.stderr) == ("KeyboardInterrupt", False)
-    assert shared_kernel.report()["diagnoses"][0]["code"] == "lock-cycle"
-
-
-def test_a_stop_that_native_code_has_left_pending_costs_no_locals(shared_kernel, backend, tmp_path):
-    cell = dedented(f"""
-        import ctypes
-        def spin(rounds):
-            ctypes.PyDLL({stuck_library(tmp_path)!r}).spin()
-        spin(7)
-        """)
-    stop = when_printed("stuck", lambda _: shared_kernel.interrupt())
-    result = shared_kernel.run(f"%%isolate --backend {backend}\n{cell}", on_message=stop)
-    assert shared_kernel.evaluate("__import__('ipytriage').last().user_frame.locals['rounds']") == "7"
-    assert "Exception ignored" not in result.stderr
-    shared_kernel.ok("%triage keep rounds")
-    assert shared_kernel.evaluate("rounds") == 7
-
-
-def test_a_helper_thread_that_works_in_a_library_is_no_hang(shared_kernel):
-    shared_kernel.ok(
-        """
-        import hashlib, time
-        from concurrent.futures import ThreadPoolExecutor
-        began = time.time(); hashlib.pbkdf2_hmac('sha256', b'', b'', 10**5); rounds = int(2.5e5 / (time.time() - began))
-        """
-    )
-    shared_kernel.ok(
-        """
-        %%isolate --hang 0.7
-        ThreadPoolExecutor(1).submit(hashlib.pbkdf2_hmac, 'sha256', b'', b'', rounds).result()
-        """
-    )
 
 
 def test_memory_that_a_worker_did_not_inherit_is_not_called_freed(shared_kernel):

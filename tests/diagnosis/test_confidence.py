@@ -1,4 +1,4 @@
-"""Confidence is about the cause. Where that is unknown, a diagnosis says so, and gives the last words and a lead."""
+"""Confidence is about the cause. Where that is unknown, a diagnosis says so, and quotes the last output."""
 
 import re
 
@@ -10,7 +10,7 @@ from ipytriage import explain
 from ipytriage.common.guesses import without_guesses
 
 from ..support.text import dedented
-from .advice import advice, told
+from .advice import advice, full_text
 
 CRASH = dedented("""
     Fatal Python error: Segmentation fault
@@ -129,7 +129,7 @@ def test_the_last_words_are_quoted(text, quoted):
 
 def test_a_command_or_a_persons_words_are_not_the_last_words():
     for before in ("$ python train.py", "I get this every time:"):
-        assert before not in told(explain(f"{before}\nAborted (core dumped)").diagnoses[0])
+        assert before not in full_text(explain(f"{before}\nAborted (core dumped)").diagnoses[0])
 
 
 @pytest.mark.parametrize(
@@ -302,6 +302,6 @@ def test_the_setting_tells_look_alikes_apart(text, code, advised):
 
 def test_a_possible_cause_leads_and_the_unknown_one_keeps_its_leads():
     error = "RuntimeError: HIP error: the operation cannot be performed in the present state"
-    hunch, unknown = explain(error).diagnoses
-    assert (hunch.code, hunch.confidence) == ("rocm-kernel-refused", "possible")
+    tentative, unknown = explain(error).diagnoses
+    assert (tentative.code, tentative.confidence) == ("rocm-kernel-refused", "possible")
     assert unknown.title.startswith("The cause is unknown") and "tracker" in unknown.next_step

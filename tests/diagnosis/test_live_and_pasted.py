@@ -8,6 +8,7 @@ from ipytriage import explain
 
 from ..support.processes import compile_library
 from ..support.scripts import watch
+from ..support.text import dedented
 
 SOURCE = r"""
 #include <cassert>
@@ -20,7 +21,10 @@ extern "C" void free_twice() { void *volatile block = malloc(900); free(block); 
 
 
 def printing(text, ending="os.abort()"):
-    return f"os.write(2, {text.encode()!r} + b'\\n'); {ending}"
+    return dedented(f"""
+        os.write(2, {text.encode()!r} + b'\\n')
+        {ending}
+        """)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +63,12 @@ def library(tmp_path_factory):
 )
 def test_both_read_the_same_fatal_line(shared_kernel, library, cell, family, message):
     shared_kernel.run(
-        f"%%isolate --discard\nimport ctypes, os\nlibrary = ctypes.CDLL({str(library)!r})\n{cell}"
+        dedented(f"""
+            %%isolate --discard
+            import ctypes, os
+            library = ctypes.CDLL({str(library)!r})
+            {cell}
+            """)
     )
     live = shared_kernel.report()
     shell = signal.strsignal(signal.Signals[live["signal"]]) if live["signal"] else ""

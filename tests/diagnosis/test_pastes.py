@@ -11,7 +11,7 @@ import pytest
 
 from ipytriage import explain
 
-from .advice import told
+from .advice import full_text
 
 PASTES = re.findall(
     r"^=== (\S+)\n((?:(?!=== ).*\n)*)", (Path(__file__).parent / "pastes.txt").read_text(), re.MULTILINE
@@ -29,12 +29,17 @@ FOLDER = Path(__file__).parents[1] / "cases" / "pastes"
 CASES = json.loads((FOLDER / "index.json").read_text())
 
 
+def test_every_paste_is_read():
+    assert len(PASTES) == (Path(__file__).parent / "pastes.txt").read_text().count("\n=== ") + 1
+    assert sorted(case["file"] for case in CASES) == sorted(path.name for path in FOLDER.glob("*.txt"))
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
 def test_the_real_cause(case):
     report = explain((FOLDER / case["file"]).read_bytes())
-    first, everything = report.diagnoses[0], "\n".join(map(told, report.diagnoses)).lower()
+    first, everything = report.diagnoses[0], "\n".join(map(full_text, report.diagnoses)).lower()
     assert first.family in (case["family"], *case["also_ok"])
-    assert any(words in told(first).lower() for words in case["must_say"] or [""]), told(first)
+    assert any(words in full_text(first).lower() for words in case["must_say"] or [""]), full_text(first)
     assert [words for words in case["must_not_say"] if words in everything] == []
     assert sum(len(thread.frames) for thread in report.threads) >= case.get("frames_min", 0)
     assert report.signal == case.get("signal", report.signal)

@@ -13,7 +13,7 @@ from ..support.text import dedented
 WORKER_DIED = "DataLoader worker (pid 7) is killed by signal: Segmentation fault."
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 20.00 MiB"
 ASSERT = "CUDA error: device-side assert triggered"
-# The error, the cell, the workaround, and the cell that it gives.
+# Each row has the error, the cell, the workaround's id, and the cell that it gives.
 REWRITES = [
     (
         WORKER_DIED,
@@ -38,7 +38,10 @@ REWRITES = [
     ),
     (
         OUT_OF_MEMORY,
-        "batch_size = 64  # tuned\nfit(batch_size)",
+        dedented("""
+            batch_size = 64  # tuned
+            fit(batch_size)
+            """),
         "smaller-batch",
         dedented("""
             %%isolate --timeout 9
@@ -46,7 +49,15 @@ REWRITES = [
             fit(batch_size)
             """),
     ),
-    (ASSERT, "fit()", "launch-blocking", "%%isolate --timeout 9 --env CUDA_LAUNCH_BLOCKING=1\nfit()"),
+    (
+        ASSERT,
+        "fit()",
+        "launch-blocking",
+        dedented("""
+            %%isolate --timeout 9 --env CUDA_LAUNCH_BLOCKING=1
+            fit()
+            """),
+    ),
 ]
 
 
@@ -62,27 +73,22 @@ def test_comments_and_layout_are_kept(message, cell, name, expected):
     assert workarounds(message, cell)[name].rstrip() == expected
 
 
-def test_options_that_need_a_worker_go_with_the_workers():
-    cell = (
-        "loader = DataLoader(range(2), num_workers=2, persistent_workers=True, prefetch_factor=4, timeout=5)"
-    )
-    namespace = {}
-    exec(
-        "from torch.utils.data import DataLoader\n"
-        + workarounds(WORKER_DIED, cell)["num-workers-0"].partition("\n")[2],
-        namespace,
-    )
-    assert len(list(namespace["loader"])) == 2
+def test_options_that_need_a_worker_go_with_the_workers(shared_kernel):
+    cell = dedented("""
+        from torch.utils.data import DataLoader
+        loader = DataLoader(range(2), num_workers=2, persistent_workers=True, prefetch_factor=4, timeout=5)
+        """)
+    shared_kernel.ok(workarounds(WORKER_DIED, cell)["num-workers-0"].partition("\n")[2])
+    assert shared_kernel.evaluate("loader.num_workers, len(list(loader))") == (0, 2)
 
 
-def test_a_device_side_assert_is_re_run_on_the_cpu():
+def test_a_device_side_assert_is_re_run_on_the_cpu(shared_kernel):
     cell = dedented("""
         import torch
         x = torch.ones(2, device='cuda').cuda()
         y = x.to('cuda:0')[5]
         """)
-    with pytest.raises(IndexError):
-        exec(workarounds(ASSERT, cell)["run-on-cpu"].partition("\n")[2], {})
+    assert shared_kernel.run(workarounds(ASSERT, cell)["run-on-cpu"].partition("\n")[2]).error == "IndexError"
 
 
 EARLIER = {
@@ -103,24 +109,22 @@ def test_a_loader_from_an_earlier_cell(shared_kernel, maker):
     shared_kernel.ok(f"{load_case('zoo', 's04_frame_reader').source('setup')}\n{EARLIER[maker]}")
     # A fork does not inherit this buffer, so the dataset opens it on first use.
     shared_kernel.ok("Frames.reader = property(lambda self: globals()['ring'], lambda self, value: None)")
-    assert (
-        shared_kernel.run(
-            """
-            %%isolate --discard
-            ring = lib.reader_open()
-            print(len(list(batches())))
-            """
-        ).error
-        == "RuntimeError"
+    result = shared_kernel.run(
+        """
+        %%isolate --discard
+        ring = lib.reader_open()
+        print(len(list(batches())))
+        """
     )
+    assert result.error == "RuntimeError"
     cell = shared_kernel.report()["diagnoses"][0]["workarounds"][0]["cell"]
     assert shared_kernel.ok(cell).stdout == "8\n"
 
 
-def workaround_of(kernel, earlier, cell, name, options=""):
+def workaround_of(kernel, earlier, cell, name):
     """Run a cell that fails, and return the cell of one of its workarounds."""
     kernel.ok(earlier)
-    result = kernel.run(f"%%isolate --discard {options}\n{cell}")
+    result = kernel.run(f"%%isolate --discard\n{cell}")
     assert result.error, result.stdout
     found = {
         w["id"]: w["cell"] for diagnosis in kernel.report()["diagnoses"] for w in diagnosis["workarounds"]
@@ -138,9 +142,16 @@ class Rows(D.Dataset):
         return i
 """
 HERE, EVERYWHERE = "num-workers-0", "num-workers-0-everywhere"
-# An earlier cell, the cell, and the workaround. Each counts four batches.
+# Each case has an earlier cell, a cell that counts four batches, and the workaround's id.
 LOADERS = {
-    "positional": ("", "länge = len([*D.DataLoader(Rows(), 2, False, None, None, 2)])  # é\nlänge", HERE),
+    "positional": (
+        "",
+        dedented("""
+            länge = len([*D.DataLoader(Rows(), 2, False, None, None, 2)])  # é
+            länge
+            """),
+        HERE,
+    ),
     "an alias": (
         "",
         dedented("""
@@ -149,7 +160,14 @@ LOADERS = {
             """),
         HERE,
     ),
-    "dict()": ("", "kw = dict(num_workers=1, timeout=60)\nlen([*D.DataLoader(Rows(), 2, **kw)])", HERE),
+    "dict()": (
+        "",
+        dedented("""
+            kw = dict(num_workers=1, timeout=60)
+            len([*D.DataLoader(Rows(), 2, **kw)])
+            """),
+        HERE,
+    ),
     "keys": (
         "",
         dedented("""
@@ -168,7 +186,14 @@ LOADERS = {
             """),
         HERE,
     ),
-    "indented": ("", "    made = D.DataLoader(Rows(), 2, num_workers=1)\n    len([*made])", HERE),
+    "indented": (
+        "",
+        dedented("""
+                made = D.DataLoader(Rows(), 2, num_workers=1)
+                len([*made])
+            """),
+        HERE,
+    ),
     "wrapped over lines": (
         "made = D.DataLoader(Rows(), 2, num_workers=1)",
         dedented("""
@@ -218,12 +243,18 @@ LOADERS = {
     ),
     "one seen and one hidden": (
         "splits = {'val': D.DataLoader(Rows(), 2, num_workers=1)}",
-        "train = D.DataLoader(range(2), num_workers=1)\n%time len([*splits['val']])",
+        dedented("""
+            train = D.DataLoader(range(2), num_workers=1)
+            %time len([*splits['val']])
+            """),
         EVERYWHERE,
     ),
     "under a cell magic": (
         "held = [D.DataLoader(Rows(), 2, num_workers=1)]",
-        "%%time\nn = 0; len([*held[n]])",
+        dedented("""
+            %%time
+            n = 0; len([*held[n]])
+            """),  # The value to show is on a line with another statement.
         EVERYWHERE,
     ),
 }
@@ -238,7 +269,9 @@ def test_loaders_lose_their_workers_and_the_result_still_shows(shared_kernel, ca
 MODELS = f"""
 import torch, torch.nn as N
 class Coder(N.Module):
-    def __init__(self): super().__init__(); self.layer = N.Linear(2, 1)
+    def __init__(self):
+        super().__init__()
+        self.layer = N.Linear(2, 1)
     def forward(self, x): return self.layer(x)
 xs = torch.ones(3, 2)
 def need(condition):
@@ -246,7 +279,14 @@ def need(condition):
     return 'ran'
 """
 MEMORY = {
-    "an aliased layer": ("", "head = N.Linear(2, 1)\nneed(not head(xs).requires_grad)", "no-grad"),
+    "an aliased layer": (
+        "",
+        dedented("""
+            head = N.Linear(2, 1)
+            need(not head(xs).requires_grad)
+            """),
+        "no-grad",
+    ),
     "the cell's own function": (
         "",
         dedented("""
@@ -259,7 +299,10 @@ MEMORY = {
     ),
     "a comprehension": (
         "enc = Coder()",
-        "kept = [enc(x) for x in xs]\nneed(not kept[0].requires_grad)",
+        dedented("""
+            kept = [enc(x) for x in xs]
+            need(not kept[0].requires_grad)
+            """),
         "detach",
     ),
     "records": (
@@ -267,7 +310,8 @@ MEMORY = {
         dedented("""
             log = []
             for x in xs:
-                err = enc(x).sum(); err.backward()
+                err = enc(x).sum()
+                err.backward()
                 log.append({'err': err, 'n': 1})
             need(not log[0]['err'].requires_grad)
             """),
@@ -303,7 +347,14 @@ MEMORY = {
         "need(fit(xs, 64) == 32)",
         "smaller-batch",
     ),
-    "a power of two": ("", "BATCH_SIZE = 2 ** 6\nneed(BATCH_SIZE == 32)", "smaller-batch"),
+    "a power of two": (
+        "",
+        dedented("""
+            BATCH_SIZE = 2 ** 6
+            need(BATCH_SIZE == 32)
+            """),
+        "smaller-batch",
+    ),
     "an earlier dictionary": ("cfg = {'batch_size': 64}", "need(cfg['batch_size'] == 32)", "smaller-batch"),
 }
 
@@ -325,8 +376,8 @@ def frames(*lines):
     return tuple(Frame("python", source=line, user=True) for line in lines)
 
 
-THREADS = "from threading import Thread\nts = [Thread(target=f), Thread(target=g)]\n"
-# The rewrite, the cell, the lines of its frames, and the cell that results.
+THREADS = "ts = [Thread(target=f), Thread(target=g)]"
+# Each row has the rewrite, the cell, the lines of its frames, and the cell that results.
 TEXTS = [
     (concurrency.one_thread, "Pool(**opts)", (), 'Pool(**{**opts, "processes": 1})'),
     (concurrency.one_thread, "cf.ThreadPoolExecutor(*args)", (), "cf.ThreadPoolExecutor(1, *args[1:])"),
@@ -350,13 +401,15 @@ TEXTS = [
     (
         concurrency.threads_in_turn,
         dedented(f"""
-            {THREADS}for i in (0, 1):
+            {THREADS}
+            for i in (0, 1):
                 ts[i].start()  # Go.
             ts[1].join()
             """),
         (),
         dedented(f"""
-            {THREADS}for i in (0, 1):
+            {THREADS}
+            for i in (0, 1):
                 ts[i].start()  # Go.
                 ts[i].join()
             ts[1].join()
@@ -364,9 +417,17 @@ TEXTS = [
     ),
     (
         concurrency.threads_in_turn,
-        f"{THREADS}[t.start() for t in ts]\n[t.join() for t in ts]",
+        dedented(f"""
+            {THREADS}
+            [t.start() for t in ts]
+            [t.join() for t in ts]
+            """),
         (),
-        f"{THREADS}[t.start() or t.join() for t in ts]\n[t.join() for t in ts]",
+        dedented(f"""
+            {THREADS}
+            [t.start() or t.join() for t in ts]
+            [t.join() for t in ts]
+            """),
     ),
     (
         concurrency.lock_the_call,
@@ -388,10 +449,21 @@ TEXTS = [
                     )
             """),
     ),
-    (concurrency.reentrant_locks, "from multiprocessing import Lock\na = Lock()", (), None),
     (
         concurrency.reentrant_locks,
-        "import threading as th\na = th.Lock()",
+        dedented("""
+            from multiprocessing import Lock
+            a = Lock()
+            """),
+        (),
+        None,
+    ),
+    (
+        concurrency.reentrant_locks,
+        dedented("""
+            import threading as th
+            a = th.Lock()
+            """),
         (),
         dedented("""
             import threading
@@ -420,19 +492,28 @@ TEXTS = [
     ),
     (
         native.without_mmap,
-        "import numpy as n\na = n.load(p, 'r')",
+        dedented("""
+            import numpy as n
+            a = n.load(p, 'r')
+            """),
         (),
-        "import numpy as n\na = n.load(p, None)",
+        dedented("""
+            import numpy as n
+            a = n.load(p, None)
+            """),
     ),
     (
         devices.on_the_cpu,
-        "x.to(0); f(device=1); m.to(local_rank)",
+        "x.to(0), f(device=1), m.to(local_rank)",
         (),
-        'x.to("cpu"); f(device="cpu"); m.to("cpu")',
+        'x.to("cpu"), f(device="cpu"), m.to("cpu")',
     ),
     (
         gradients.without_gradients,
-        "import torch\nmodel(x);",
+        dedented("""
+            import torch
+            model(x);
+            """),
         (),
         dedented("""
             import torch

@@ -19,6 +19,7 @@ PASTES = [
     for path in sorted((Path(__file__).parent / "signatures").glob("*.txt"))
     for paste in re.findall(r"^=== (not )?(\S+)\n((?:(?!=== ).*\n)*)", path.read_text("utf-8"), re.MULTILINE)
 ]
+REMEDIES = {entry.code: entry.remedies for entry in SIGNATURES}
 
 
 @pytest.mark.parametrize(("denied", "code", "text"), PASTES, ids=[f"{no}{code}" for no, code, _ in PASTES])
@@ -27,6 +28,8 @@ def test_a_paste_gets_its_signature_first_and_a_near_miss_does_not(denied, code,
     codes = [diagnosis.code for diagnosis in diagnoses]
     assert code not in codes if denied else codes[:1] == [code], codes
     assert denied or advice(diagnoses[0]), "the platform has ruled out the whole fix"
+    if not denied and REMEDIES[code]:
+        assert [(one.id, bool(one.shell)) for one in diagnoses[0].workarounds] == [(code, True)]
 
 
 def test_the_pastes_name_only_signatures_that_exist():
@@ -36,6 +39,7 @@ def test_the_pastes_name_only_signatures_that_exist():
 def test_every_signature_has_a_paste_a_public_source_and_a_known_family():
     pasted = {code for denied, code, _ in PASTES if not denied}
     families = {entry.family for entry in CATALOGUE}
+    assert SIGNATURES
     for entry in SIGNATURES:
         assert entry.code in pasted and entry.source.startswith("https://"), entry.code
         assert entry.family in families, entry.code
