@@ -1,19 +1,27 @@
 """A real JupyterLab and Notebook on loopback, and a real Chromium."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 import nbformat
 import pytest
+from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect, sync_playwright
 
-from ..support.limits import ROOT, user_environment
+from ..support.limits import MEMORY_CAP, ROOT, user_environment
 from ..support.needs import program
 
 TOKEN = "for-tests"
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+OPTIONS = [
+    *("--allow-root", "--no-browser", "--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={TOKEN}"),
+    *("--expose-app-in-browser", "--JupyterNotebookApp.expose_app_in_browser=True"),
+    *("--LabApp.extension_manager=readonly", "--LanguageServerManager.autodetect=False"),
+]
+METADATA = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
@@ -34,20 +42,12 @@ class Server:
         command = [
             "prlimit",
             "--core=0",
-            f"--data={8 * 2**30}",
+            f"--data={MEMORY_CAP}",
             sys.executable,
             "-m",
             "jupyterlab",
-            "--allow-root",
-            "--no-browser",
+            *OPTIONS,
         ]
-        command += [
-            "--ip=127.0.0.1",
-            "--port=0",
-            f"--IdentityProvider.token={TOKEN}",
-            "--expose-app-in-browser",
-        ]
-        command += ["--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
         environment = user_environment(IPYTHONDIR=folder / "ipython", JUPYTER_PREFER_ENV_PATH=0, **homes)
         self.process = subprocess.Popen(
             command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True
@@ -66,11 +66,18 @@ class Server:
 
 
 class Notebook:
-    def __init__(self, page, server, name, cells, app):
-        self.page, self.server, self.path = page, server, server.folder / name
-        book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-        book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-        nbformat.write(book, self.path)
+    def __init__(self, page, server, content, app, trusted):
+        """`content` is a whole notebook, or a list of the sources of its cells."""
+        self.page, self.server = page, server
+        self.path = server.folder / f"n{len(list(server.folder.glob('*.ipynb')))}.ipynb"
+        if isinstance(content, list):
+            cells = list(map(nbformat.v4.new_code_cell, content))
+            content = nbformat.v4.new_notebook(cells=cells, metadata=METADATA)
+        nbformat.write(content, self.path)
+        if trusted:
+            notary = NotebookNotary(data_dir=str(server.folder / "data"))
+            notary.sign(content)
+            notary.store.close()
         self.cells = page.locator(".jp-Notebook:visible .jp-Cell")
         self.open(app)
 
@@ -90,6 +97,12 @@ class Notebook:
         self.page.evaluate(f"window.jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
         self.command("notebook:run-cell")
 
+    def run(self, index):
+        """Run a cell that has not run yet, wait for its end, and return it."""
+        self.start(index)
+        expect(self.cells.nth(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+        return self.cells.nth(index)
+
     def save(self):
         self.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
 
@@ -99,7 +112,7 @@ class Notebook:
         )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory):
     program("chromium", "chromium-browser")
     started = Server(tmp_path_factory.mktemp("lab"))
@@ -107,25 +120,27 @@ def server(tmp_path_factory):
     started.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
+    """The tests share one context, so that Chromium fetches and compiles JupyterLab's scripts only once."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program("chromium", "chromium-browser"), args=QUIET.split()
+        path = program("chromium", "chromium-browser")
+        context = playwright.chromium.launch(executable_path=path, args=QUIET.split()).new_context(
+            viewport={"width": 1280, "height": 1500}, permissions=["clipboard-read", "clipboard-write"]
         )
+        context.set_default_timeout(90_000)
+        yield context
 
 
 @pytest.fixture
 def open_notebook(server, browser):
-    context = browser.new_context(
-        viewport={"width": 1280, "height": 1500}, permissions=["clipboard-read", "clipboard-write"]
-    )
-    context.set_default_timeout(90_000)
-
-    def open_one(cells, app="lab"):
-        return Notebook(
-            context.new_page(), server, f"n{len(list(server.folder.glob('*.ipynb')))}.ipynb", cells, app
-        )
+    def open_one(content, app="lab", trusted=False):
+        return Notebook(browser.new_page(), server, content, app, trusted)
 
     yield open_one
-    context.close()
+    for page in browser.pages:
+        page.close()
+    sessions, token = f"{server.url}/api/sessions", {"token": TOKEN}
+    for session in browser.request.get(sessions, params=token).json():
+        browser.request.delete(f"{sessions}/{session['id']}", params=token)
+    browser.clear_cookies()
