@@ -1,8 +1,7 @@
-"""The command line. All but `lab` work with the standard library alone."""
+"""The command line. Every command but `lab` works with the standard library alone."""
 
 import argparse
 import functools
-import math
 import os
 import re
 import sys
@@ -14,6 +13,7 @@ from typing import NoReturn
 from . import __version__, course, monitor, parsing, views
 from .common.logs import suppress
 from .diagnosis import diagnose
+from .options import seconds
 from .reading import read_any, read_file
 from .report import Report
 from .script import run_script
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     try:
         status: int = arguments.action(arguments)
-    except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
+    except BrokenPipeError:  # The reader of stdout, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, ValueError, parsing.TraceTooLarge) as error:
@@ -57,9 +57,9 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="watch a script, and exit as it did", allow_abbrev=False)
     run.add_argument("--json", metavar="FILE", help="write the report here; {rank} and {pid} are filled in")
-    run.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="end it after this long")
+    run.add_argument("--timeout", type=seconds, metavar="SECONDS", help="end it after this long")
     run.add_argument(
-        "--hang", type=_seconds, metavar="SECONDS", help="end it after this long with no progress"
+        "--hang", type=seconds, metavar="SECONDS", help="end it after this long with no progress"
     )
     run.add_argument("--memory-limit", metavar="SIZE", help="end it at this much host memory: 700M, 4G, 50%%")
     run.add_argument("--no-trace", action="store_true", help="leave ptrace to your own debugger")
@@ -80,15 +80,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
-
-
 def _explain(arguments: argparse.Namespace) -> int:
     report = read_any([read_file(sys.stdin.fileno() if name == "-" else name) for name in arguments.files])
     print(report.to_json() if arguments.json else views.render_text(report))
@@ -98,7 +89,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> NoReturn:
     memory = monitor.parse_size(arguments.memory_limit) if arguments.memory_limit else None
     limits = monitor.Limits(arguments.timeout, arguments.hang, memory, not arguments.no_trace)
-    # The watcher may have another pid than the one that the user knows, and has other descriptors.
+    # The watcher writes the report. Its pid and descriptors differ from this process's, so resolve both now.
     path, fd = arguments.json and arguments.json.replace("{pid}", str(os.getpid())), None
     folder = os.path.dirname(arguments.json or "") or os.curdir
     if path and _DESCRIPTOR.fullmatch(path):
@@ -107,10 +98,10 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
         raise ValueError(f"The report could not be written in {folder!r}. Give --json a folder that exists.")
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     argv = script if arguments.module is None else ["-m", *arguments.module, *script]
-    run_script(argv, limits, _tell_of_stall, functools.partial(_deliver, path=path), fd)
+    run_script(argv, limits, _report_stall, functools.partial(_write_report, path=path), fd)
 
 
-def _deliver(report: Report, path: str | None) -> None:
+def _write_report(report: Report, path: str | None) -> None:
     report = diagnose(report)
     if path:
         file = Path(path.replace("{rank}", str(report.rank or 0)))
@@ -118,29 +109,29 @@ def _deliver(report: Report, path: str | None) -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(report.to_json() + "\n", encoding="utf-8")
         except OSError as error:
-            _tell(
+            _warn(
                 f"ipytriage: the report could not be written to {file}: {error.strerror}. Give --json another place."
             )
     if report.diagnoses or report.signal or not (report.outcome == "finished" or report.exception):
         text = views.render_text(report, color=views.wants_color(sys.stderr))
         if report.rank is not None:
             text = f"{REPORT_START} {report.rank}\n{text}\n{REPORT_END} {report.rank}"
-        _tell(f"\n{text}")
+        _warn(f"\n{text}")
     elif lost_rights := [notice.text for notice in report.notices if notice.code == "setuid-ignored"]:
-        _tell(f"ipytriage: {lost_rights[0]}")
+        _warn(f"ipytriage: {lost_rights[0]}")
 
 
-def _tell_of_stall(event: monitor.Event) -> None:
+def _report_stall(event: monitor.Event) -> None:
     if isinstance(event, monitor.Stalled) and event.threads:
         frame = Report(threads=event.threads).user_frame
         place = f" at {frame.file}:{frame.line}" if frame else ""
         text = f"ipytriage: no progress for {event.seconds:.0f} s{place}. It is still running."
         # Stderr may be a full pipe, which must not keep the watcher from its limits.
-        threading.Thread(target=_tell, args=(text,), daemon=True).start()
+        threading.Thread(target=_warn, args=(text,), daemon=True).start()
 
 
-def _tell(text: str) -> None:
-    """A stderr that is closed or full does not change how the command exits."""
+def _warn(text: str) -> None:
+    """Write a line to stderr. If stderr is closed or full, the command must still exit as the script did."""
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(f"{text}\n")
 

@@ -1,4 +1,4 @@
-"""`ipytriage lab`: the teaching notebooks, in a folder of the learner's own."""
+"""`ipytriage lab` copies the teaching notebooks to a folder of the learner's own, and opens JupyterLab there."""
 
 import importlib.util
 import os
@@ -16,7 +16,10 @@ _TAKES_PATH = re.compile(r"(config|file|dir|[-_]ca)$")
 
 
 def split_arguments(words: Sequence[str]) -> tuple[Path, list[str]]:
-    """The course's folder and Jupyter's options, which may come in any order."""
+    """Separate the course's folder from Jupyter's options, which may come in any order.
+
+    argparse cannot do this, because it would take the value of an option that it does not know for the folder.
+    """
     folders: list[str] = []
     options, rest = [], list(words)
     while rest:
@@ -40,7 +43,7 @@ def split_arguments(words: Sequence[str]) -> tuple[Path, list[str]]:
 
 
 def _takes_value(option: str) -> bool:
-    """Every option does but Jupyter's flags, which differ between its versions."""
+    """Every option takes a value unless it is a flag. The flags differ between versions, so Jupyter is asked."""
     if option.startswith(("--no-", "--help")):
         return False
     try:
@@ -55,14 +58,14 @@ def _takes_value(option: str) -> bool:
 
 
 def _option(name: str, value: str) -> str:
-    """Jupyter starts in the course's folder, where a relative path would mean another file."""
+    """Make a path absolute, since Jupyter starts in the course's folder, where it would name another file."""
     is_path = _TAKES_PATH.search(name) and os.path.exists(value)
     return f"{name}={os.path.abspath(value) if is_path else value}"
 
 
 def copy_notebooks(folder: Path) -> Path:
-    """Copy those that are missing, and return the first."""
-    # In a checkout they are beside the package, and in a wheel inside it.
+    """Copy the notebooks and figures that the folder lacks, and return the first notebook."""
+    # In a checkout the notebooks are beside the package, and in a wheel inside it.
     source = next(
         place for place in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if place.is_dir()
     )
@@ -80,15 +83,10 @@ def open_lab(notebook: Path, options: Sequence[str]) -> int:
             f"The notebooks are in {notebook.parent}, but JupyterLab is not installed. "
             "Run `pip install 'ipytriage[lab,torch]'`, and then this command again."
         )
-    as_root = ["--allow-root"] if getattr(os, "geteuid", lambda: 1)() == 0 else []  # As in most containers.
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        f"--LabApp.default_url=/lab/tree/{notebook.name}",
-        *as_root,
-        *options,
-    ]
+    command = [sys.executable, "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{notebook.name}"]
+    if os.name == "posix" and os.geteuid() == 0:  # Most containers run as root, which Jupyter refuses.
+        command.append("--allow-root")
+    command += options
     os.chdir(notebook.parent)
     if os.name == "posix":
         os.execv(sys.executable, command)

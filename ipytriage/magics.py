@@ -1,8 +1,9 @@
-"""The magics. They read options, and leave the work to `desk`."""
+"""The magics and their settings. They parse options, and leave the work to the controller."""
 
 import contextlib
 import os
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.core.error import StdinNotImplementedError, UsageError
@@ -13,12 +14,13 @@ from . import blackbox, explain, views
 from .common.logs import suppress
 from .controller import Controller
 from .experiments import ExperimentError
-from .fresh import IsolatedCell, MagicParser, Options, forget, parse_options, reraise, seconds, split_words
+from .fresh import forget, reraise
 from .kernel.last_death import PostMortemError
 from .kernel.loading import hands_over_at_once
 from .kernel.program import Program, finish_now
 from .kernel.runner import ProtectionSettings
 from .monitor import Monitor, doctor, parse_size
+from .options import IsolatedCell, MagicParser, Options, parse_options, seconds, split_words
 from .report import Latest, Notice, Report, ReportFormatError, Workaround
 
 _RERUNS = ("verify", "minimize", "locate")
@@ -82,7 +84,8 @@ class TriageMagics(Magics):
         self.observe(self._apply_settings, ["protect", "trace"])
         kernel = getattr(self.shell, "kernel", None)
         if kernel is not None and not hasattr(kernel, "io_loop") and hasattr(kernel, "shell_stream"):
-            # It is loaded from the configuration, before the kernel has started. No cell can come first.
+            # The configuration is loading ipytriage before the kernel has started. This callback runs when it
+            # has, and before any cell.
             from tornado.ioloop import IOLoop
 
             IOLoop.current().add_callback(self._start, hand_over=True)
@@ -96,6 +99,7 @@ class TriageMagics(Magics):
         self.start_black_box()
 
     def start_black_box(self) -> None:
+        """Start recording, and show the report of this kernel's last death if the user has not seen it."""
         if self.black_box and (report := blackbox.install(self.shell, self.controller.runner.first_pid)):
             Latest.report = report
             self.controller.show(report)
@@ -132,9 +136,8 @@ class TriageMagics(Magics):
         --discard                   run it in a throwaway copy, and keep no changes
         --no-trace                  leave ptrace to your own debugger or profiler
         """
-        if (
-            cell is not None
-        ):  # Another magic or a program has called this. The interceptor takes a typed cell.
+        if cell is not None:
+            # The interceptor handles a typed `%%isolate` cell, so another magic or a program has called this.
             parsed = IsolatedCell.parse(line, cell, self._defaults())
             parsed = parsed.as_typed(f"%%isolate {line}\n{cell}", self.controller.interceptor.outermost)
             error = finish_now(self.controller.isolate(parsed, lambda: Program.of_cell(self.shell, parsed)))
@@ -171,11 +174,17 @@ class TriageMagics(Magics):
         After a death, %debug opens pdb in the dead cell's frames.
         export leaves out locals, home paths and tokens unless --private, and replaces a file only with --overwrite.
         """
-        if cell is None and split_words(line, "%triage")[:1] == ["restart"]:
-            _triage_parser().parse_args(split_words(line, "%triage"))
+        if cell is not None:
+            text = f"{line}\n{cell}" if line.strip() else cell  # A paste may begin on the magic's own line.
+            self._when_free(lambda: self.controller.show(explain(text)))
+        elif (words := split_words(line, "%triage"))[:1] == ["restart"]:
+            _triage_parser().parse_args(words)
             self._restart()
         else:
-            self.controller.when_free(lambda: self._triage(line, cell))
+            self._when_free(lambda: self._command(_triage_parser().parse_args(words)))
+
+    def _when_free(self, action: Callable[[], None]) -> None:
+        self.controller.when_free(_as_usage_errors()(action))
 
     def _restart(self) -> None:
         if self.controller.runner.first_pid == os.getpid():
@@ -184,64 +193,31 @@ class TriageMagics(Magics):
                 "in terminal IPython, if `%load_ext ipytriage` comes in the first cell, before CUDA is initialised. "
                 "Save your work and restart the kernel instead."
             )
-        from .kernel.restart import command  # It needs Linux.
+        from .kernel.restart import command  # That module can be imported only on Linux.
 
         command(self.shell)
 
-    def _triage(self, line: str, cell: str | None) -> None:
-        # The parsers take long to import, and most notebooks need none.
-        from .parsing import TraceTooLarge
-        from .reading import DamagedArchive
-
-        try:
-            if cell is None:
-                self._command(_triage_parser().parse_args(split_words(line, "%triage")))
-            else:  # A trace that was pasted on the magic's own line is part of it.
-                self.controller.show(explain(f"{line}\n{cell}" if line.strip() else cell))
-        except (
-            PostMortemError,
-            DamagedArchive,
-            ExperimentError,
-            views.ExportError,
-            ReportFormatError,
-            TraceTooLarge,
-        ) as error:
-            raise UsageError(str(error)) from None
-
     def _command(self, arguments: Namespace) -> None:
-        if arguments.command == "doctor":
-            views.show_text(views.render_checks(doctor()))
-            return
-        if arguments.command == "explain":
-            self._explain(arguments.files)
-            return
-        if arguments.command == "keep":
-            views.show_notices(
-                self.controller.last_death.keep(" ".join(arguments.names).replace(",", " ").split())
-            )
-            return
-        if arguments.command == "apply" and arguments.id is not None:
-            self._apply(self._on_card(arguments.id))
-            return
-        report = self.controller.last_failure if arguments.command in ("apply", *_RERUNS) else Latest.report
-        if report is None:
-            raise UsageError(
-                "There is no report yet. One comes when a cell dies or runs under %%isolate. You can also "
-                "paste a trace under %%triage."
-            )
-        if arguments.command == "apply":
-            self._apply(_numbered(report, arguments.number))
-        elif arguments.command == "export":
-            file = arguments.file or views.unused_file_name()
-            views.show_text(
-                views.export_and_describe(
-                    report, file, private=arguments.private, overwrite=arguments.overwrite
-                )
-            )
-        elif arguments.command in _RERUNS:
-            self._rerun(report, arguments)
-        else:
-            self.controller.show(report)
+        match arguments.command:
+            case "doctor":
+                views.show_text(views.render_checks(doctor()))
+            case "explain":
+                self._explain(arguments.files)
+            case "keep":
+                names = " ".join(arguments.names).replace(",", " ").split()
+                views.show_notices(self.controller.last_death.keep(names))
+            case "apply" if arguments.id is not None:
+                self._apply(self._on_card(arguments.id))
+            case "apply":
+                self._apply(_numbered(_required(self.controller.last_failure), arguments.number))
+            case "export":
+                report, file = _required(Latest.report), arguments.file or views.unused_file_name()
+                flags = {"private": arguments.private, "overwrite": arguments.overwrite}
+                views.show_text(views.export_and_describe(report, file, **flags))
+            case command if command in _RERUNS:
+                self._rerun(_required(self.controller.last_failure), arguments)
+            case _:
+                self.controller.show(_required(Latest.report))
 
     def _explain(self, files: list[str]) -> None:
         from .reading import read_any, read_file
@@ -314,6 +290,29 @@ class TriageMagics(Magics):
         except ValueError as error:
             raise TraitError(str(error)) from None
         return proposal.value  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    """Show the errors that are written for the user as one line, without a traceback."""
+    # The parsers take long to import, and most notebooks need none.
+    from .parsing import TraceTooLarge
+    from .reading import DamagedArchive
+
+    bad_input = (DamagedArchive, ReportFormatError, TraceTooLarge)
+    try:
+        yield
+    except (*bad_input, PostMortemError, ExperimentError, views.ExportError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _required(report: Report | None) -> Report:
+    if report is None:
+        raise UsageError(
+            "There is no report yet. One comes when a cell dies or runs under %%isolate. You can also "
+            "paste a trace under %%triage."
+        )
+    return report
 
 
 def _numbered(report: Report, number: int) -> Workaround:

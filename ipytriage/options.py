@@ -1,4 +1,7 @@
-"""The words of an `%%isolate` line, and the cell that they apply to."""
+"""The options of an `%%isolate` line, and the cell that they apply to.
+
+The command line shares `seconds`, so this module imports IPython only to report a mistake.
+"""
 
 import argparse
 import dataclasses
@@ -8,8 +11,6 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NoReturn
-
-from IPython.core.error import UsageError
 
 from .monitor import Limits, parse_size
 from .monitor.stacks.cell_lines import header_of
@@ -38,9 +39,9 @@ class Options:
 class IsolatedCell:
     body: str
     options: Options = Options()
-    words: tuple[str, ...] = ()  # As the user wrote them, for workarounds to keep.
-    offset: int = 0  # Lines above the body in the editor.
-    header: str = ""  # Those lines, if the body is to be compiled below them. A re-run's is not.
+    words: tuple[str, ...] = ()  # The options as the user wrote them, so that a workaround can repeat them.
+    offset: int = 0  # The number of lines above the body in the editor.
+    header: str = ""  # The text of those lines, if the body is compiled below them. A re-run has none.
     text: str | None = None  # The whole cell. Jupyter's debugger looks for a file that is named after it.
 
     @classmethod
@@ -64,10 +65,10 @@ class IsolatedCell:
         return cls.parse("", text, defaults, offset=0)
 
     def as_typed(self, text: str, outer: str = "") -> "IsolatedCell":
-        """Number its lines as the editor does. `outer` is the cell that is running, which may be a magic's."""
+        """Number the lines as the editor does. `outer` is the running cell, in which a magic may wrap `text`."""
         is_within = outer.rstrip().endswith(self.body.rstrip()) and "%%isolate" in header_of(outer)
         header = header_of(outer if is_within else text)
-        # Under `%isolate on` the cell has no such line of its own, and a pasted prompt can hide it.
+        # Under `%isolate on` the cell has no `%%isolate` line, and a pasted `>>>` prompt can hide that line.
         if self.body.lstrip() == text.lstrip() or "%%isolate" not in header:
             header = "\n" * self.offset
         return dataclasses.replace(self, offset=header.count("\n"), header=header, text=text)
@@ -77,29 +78,31 @@ class IsolatedCell:
 
 
 class MagicParser(argparse.ArgumentParser):
-    """Reports a mistake as IPython's one-line UsageError."""
+    """A parser that reports a mistake as IPython's one-line UsageError."""
 
     def __init__(self, prog: str, **settings: object) -> None:
         super().__init__(prog, add_help=False, allow_abbrev=False, **settings)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
         magic = self.prog.split()[0]
-        raise UsageError(f"{self.prog}: {message}. Run `{magic}?` for the options.")
+        _refuse(f"{self.prog}: {message}. Run `{magic}?` for the options.")
+
+
+def _refuse(message: str) -> NoReturn:
+    from IPython.core.error import UsageError
+
+    raise UsageError(message) from None
 
 
 def split_words(line: str, magic: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split = True
-    lexer.commenters = ""  # shlex would cut a value at its '#'.
-    words = []
-    try:
-        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
-            if (word := lexer.get_token()) is None:
-                break
-            words.append(word)
-    except ValueError as error:
-        raise UsageError(f"{magic}: {str(error).lower()} in {line.strip()!r}. Check the quotes.") from None
-    return words
+    """Split the line as a shell does, so that only an unquoted `#` at the start of a word begins a comment."""
+    # shlex's own handling of comments would cut `A=b#c` too. So try each place where a comment could begin.
+    for end in (*(found.start() for found in re.finditer(r"(^|[ \t])(?=#)", line)), len(line)):
+        try:
+            return shlex.split(line[:end])
+        except ValueError as error:
+            problem = str(error).lower()
+    _refuse(f"{magic}: {problem} in {line.strip()!r}. Check the quotes.")
 
 
 def parse_options(words: Sequence[str], defaults: Options) -> Options:

@@ -1,4 +1,4 @@
-"""`ipytriage.try_each`: runs a loop's body in forks, to list the items that kill it."""
+"""`ipytriage.try_each` runs a loop's body in forks, to list the items at which it dies or raises."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from .common.logs import suppress
+from .common.signals import signal_name
 from .fresh.launch import openmp
 from .monitor.agent.summaries import summarize
 
 _Item = TypeVar("_Item")
-_PLACE = struct.Struct("q")
+_INDEX = struct.Struct("q")  # A fork keeps the index of its current item in shared memory.
 _DONE = -1
 
 
 def try_each(iterable: Iterable[_Item]) -> Iterator[_Item]:
-    """Each fork goes on from the item after the last bad one. This process itself gets no item."""
+    """Yield the items only in forks. When one fork ends early, the next goes on after the bad item."""
     items, start, count = list(iterable), 0, 0
-    with mmap.mmap(-1, _PLACE.size) as place:
+    with mmap.mmap(-1, _INDEX.size) as shared:
         while start < len(items):
-            _PLACE.pack_into(place, 0, start)
+            _INDEX.pack_into(shared, 0, start)
             openmp.pause(openmp.gnu_runtimes())
             sys.stdout.flush()
             if not (pid := os.fork()):
@@ -33,16 +34,16 @@ def try_each(iterable: Iterable[_Item]) -> Iterator[_Item]:
                     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                     _silence()
                     for index in range(start, len(items)):
-                        _PLACE.pack_into(place, 0, index)
+                        _INDEX.pack_into(shared, 0, index)
                         yield items[index]
-                    _PLACE.pack_into(place, 0, _DONE)
+                    _INDEX.pack_into(shared, 0, _DONE)
                 finally:  # An exception or a `break` in the body closes this generator.
                     os._exit(0)
             status = _wait(pid)
-            (index,) = _PLACE.unpack_from(place)
+            (index,) = _INDEX.unpack_from(shared)
             if index == _DONE:
                 break
-            how = signal.Signals(-status).name if status < 0 else "it raised or left the loop"
+            how = signal_name(-status) if status < 0 else "it raised or left the loop"
             print(f"Item {index} is bad ({how}): {summarize(items[index])}")
             start, count = index + 1, count + 1
     print(f"Bad items: {count} of {len(items)}.")

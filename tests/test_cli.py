@@ -32,7 +32,7 @@ def test_run_exits_as_the_script_did(tmp_path, source, status, reports):
 
 
 def test_the_script_gets_its_arguments_and_input(tmp_path):
-    (tmp_path / "s.py").write_text("import sys; print(__name__, sys.argv, input())")
+    (tmp_path / "s.py").write_text("print(__name__, __import__('sys').argv, input())")
     done = ipytriage(
         "run", "--timeout", "60", "s.py", "--json", "-m", "x y", folder=tmp_path, stdin="typed\n"
     )
@@ -55,9 +55,7 @@ def test_explain_reads_a_gzipped_log(tmp_path):
 
 
 def test_explain_reads_standard_input():
-    assert (
-        "Segmentation fault" in ipytriage("explain", "-", stdin="Process finished with exit code 139").stdout
-    )
+    assert "Segmentation fault" in ipytriage("explain", "-", stdin="exit code 139").stdout
     assert "faulthandler" in ipytriage("explain", "-", stdin="good morning").stdout
 
 

@@ -1,10 +1,13 @@
 """The magics' own behaviour: options, defaults, help, loading and unloading."""
 
+import gzip
 import json
 import re
 import sys
 
 import pytest
+
+from ipytriage.options import PARSER, split_words
 
 from .support.processes import CRASH, has_ended, helpers, run_program
 from .support.text import dedented
@@ -35,47 +38,49 @@ def test_a_mistake_is_one_line_that_names_it(shared_kernel, cell):
     assert MISTAKES[cell] in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("# It's only a comment.", []),
+        ("--timeout 3  # It's a comment # with two marks.", ["--timeout", "3"]),
+        ("--env A=b#c", ["--env", "A=b#c"]),
+        ("--env 'A=b #c' #d", ["--env", "A=b #c"]),
+        (r"--env A=b\ #c", ["--env", "A=b #c"]),
+        ('export "#1.md"', ["export", "#1.md"]),
+    ],
+)
+def test_a_line_is_split_as_a_shell_splits_it(line, words):
+    assert split_words(line, "%%isolate") == words
+
+
 def test_discard(shared_kernel, backend):
-    assert (
-        shared_kernel.ok(
-            f"""
-            %%isolate --discard --backend {backend}
-            x = 1
-            x
-            """
-        ).value
-        == "1"
-    )
+    result = shared_kernel.ok(f"""
+        %%isolate --discard --backend {backend}
+        x = 1
+        x
+    """)
+    assert result.value == "1"
     assert (shared_kernel.evaluate("'x' in dir()"), shared_kernel.report()["state"]) == (False, "rolled-back")
 
 
 def test_nested_isolate_just_runs(shared_kernel, backend):
-    assert (
-        shared_kernel.ok(
-            f"""
-            %%isolate --backend {backend}
-            %%isolate
-            x = 4
-            x
-            """
-        ).value
-        == "4"
-    )
-    assert shared_kernel.evaluate("x") == 4
+    result = shared_kernel.ok(f"""
+        %%isolate --backend {backend}
+        %%isolate
+        x = 4
+        x
+    """)
+    assert (result.value, shared_kernel.evaluate("x")) == ("4", 4)
 
 
 def test_isolate_on_and_off(shared_kernel):
     shared_kernel.ok("%isolate on --timeout 30")
-    assert (
-        shared_kernel.ok(
-            """
-            import asyncio
-            x = await asyncio.sleep(0, 5)
-            x
-            """
-        ).value
-        == "5"
-    )
+    result = shared_kernel.ok("""
+        import asyncio
+        x = await asyncio.sleep(0, 5)
+        x
+    """)
+    assert result.value == "5"
     assert "line 2 of this cell" in shared_kernel.run(f"x = 0\n{CRASH}").traceback
     assert shared_kernel.report()["options"] == ["--timeout", "30"]
     assert shared_kernel.ok("In[-2][:7]").value == "'print(r'"
@@ -85,18 +90,21 @@ def test_isolate_on_and_off(shared_kernel):
 
 
 def test_config_sets_the_defaults(kernel):
-    kernel.ok("%config TriageMagics.backend = 'fresh'\n%config TriageMagics.timeout = 0.3")
-    kernel.run("%%isolate\nimport time; time.sleep(600)")
+    kernel.ok("""
+        %config TriageMagics.backend = 'fresh'
+        %config TriageMagics.timeout = 0.3
+        import time
+    """)
+    kernel.run("%%isolate\ntime.sleep(600)")
     assert (kernel.report()["backend"], kernel.report()["outcome"]) == ("fresh", "hung")
-    kernel.ok("%%isolate --backend fork --timeout 60\nimport time; time.sleep(0.5)")
+    kernel.ok("%%isolate --backend fork --timeout 60\ntime.sleep(0.5)")
     assert "is not a size" in kernel.run("%config TriageMagics.memory_limit = 'lots'").stderr
 
 
 def test_help_lists_every_option(shared_kernel):
-    from ipytriage.options import PARSER
-
     text = shared_kernel.ok("%%isolate?").reply["payload"][0]["data"]["text/plain"]
-    assert [option for option in PARSER._option_string_actions if option not in text] == []
+    options = re.findall(r"--[\w-]+", PARSER.format_usage())
+    assert "--no-trace" in options and [option for option in options if option not in text] == []
 
 
 def test_reload_and_unload(kernel):
@@ -112,12 +120,8 @@ def test_reload_and_unload(kernel):
 
 def test_loading_imports_no_heavy_library(kernel):
     kernel.ok("%%isolate\nx = 1")
-    assert (
-        kernel.evaluate(
-            "{'torch', 'matplotlib', 'numpy', 'ipywidgets'} & set(__import__('sys').modules) or 0"
-        )
-        == 0
-    )
+    loaded = set(kernel.evaluate("list(__import__('sys').modules)"))
+    assert loaded & {"ipytriage", "torch", "matplotlib", "numpy", "ipywidgets"} == {"ipytriage"}
 
 
 def test_a_pasted_trace_and_its_export(shared_kernel):
@@ -140,10 +144,8 @@ def test_a_pasted_trace_and_its_export(shared_kernel):
 def test_apply_makes_a_new_cell(shared_kernel):
     shared_kernel.run(f"%%isolate\n{CRASH}")
     (payload,) = shared_kernel.ok("%triage apply 1").reply["payload"]
-    assert (payload["text"], payload["replace"]) == (
-        shared_kernel.report()["diagnoses"][0]["workarounds"][0]["cell"],
-        False,
-    )
+    first = shared_kernel.report()["diagnoses"][0]["workarounds"][0]
+    assert (payload["text"], payload["replace"]) == (first["cell"], False)
     assert "no workaround 9" in shared_kernel.run("%triage apply 9").stderr
 
 
@@ -171,16 +173,13 @@ def test_a_plain_error_is_the_failure_if_it_was_isolated_by_hand_or_there_is_no_
     for cell in ("typo", "x = 1\n1 / 0", "print(1)"):
         kernel.run(cell)
     assert "1 / 0" in minimal()
-    for cell in (
-        CRASH,
-        "%isolate off",
-        dedented("""
-            %%isolate
-            x = 1
-            2 / 0
-            """),
-    ):
-        kernel.run(cell)
+    kernel.run(CRASH)
+    kernel.ok("%isolate off")
+    kernel.run("""
+        %%isolate
+        x = 1
+        2 / 0
+    """)
     assert "2 / 0" in minimal()
 
 
@@ -193,28 +192,22 @@ def test_a_cards_command_gives_that_cards_code(shared_kernel):
 
 
 def test_a_report_that_loses_its_controls_says_why(kernel):
-    def notes(result):
+    def updates(result):
         return [one["data"]["text/plain"] for one in result.contents("update_display_data")]
 
     kernel.run(CRASH)
-    assert (
-        notes(
-            kernel.ok(
-                """
-                import ipytriage
-                for _ in range(9):
-                    ipytriage.explain('Killed')
-                    %triage
-                """
-            )
-        )
-        == []
-    )
+    nine_more = kernel.ok("""
+        import ipytriage
+        for _ in range(9):
+            ipytriage.explain('Killed')
+            %triage
+    """)
+    assert updates(nine_more) == []
     comms = "len(get_ipython().kernel.comm_manager.comms)"
     before = kernel.evaluate(comms)
-    (note,) = notes(kernel.run(CRASH))
+    (note,) = updates(kernel.run(CRASH))
     assert "Only the last 10 reports" in note and kernel.evaluate(comms) == before
-    (note,) = notes(kernel.ok("%unload_ext ipytriage"))
+    (note,) = updates(kernel.ok("%unload_ext ipytriage"))
     assert "unloaded" in note
 
 
@@ -266,7 +259,8 @@ def test_pdb_on_enters_the_cells_frames(kernel, backend):
     result = kernel.run(
         f"""
         %%isolate --backend {backend}
-        def f(x): 1 / 0
+        def f(x):
+            1 / 0
         f(21)
         """,
         answers=["p x * 2", "q"],
@@ -276,8 +270,6 @@ def test_pdb_on_enters_the_cells_frames(kernel, backend):
 
 
 def test_triage_explains_a_file(shared_kernel):
-    shared_kernel.ok(
-        "import gzip, pathlib; pathlib.Path('x.log.gz').write_bytes(gzip.compress(b'exit code 139'))"
-    )
+    (shared_kernel.folder / "x.log.gz").write_bytes(gzip.compress(b"exit code 139"))
     shared_kernel.ok("%triage explain x.log.gz")
     assert shared_kernel.report()["signal"] == "SIGSEGV"

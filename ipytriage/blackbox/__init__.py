@@ -1,4 +1,4 @@
-"""A record that outlives a kernel which dies with no standby.
+"""The black box is a record on disk that explains the death of a kernel which had no standby.
 
 `recorder` writes it in the kernel, `server` adds the exit status, and `record` makes a report of it.
 """

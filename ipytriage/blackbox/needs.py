@@ -1,4 +1,4 @@
-"""What a cell lacks in a restarted kernel. The JupyterLab extension asks this before "Re-run isolated"."""
+"""Finds the names that a cell lacks in a restarted kernel. The JupyterLab extension asks before it re-runs one."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def answer(question: str) -> Pretty:
 
 
 def missing_names(source: str, namespace: Mapping[str, Any]) -> list[str]:
-    """Those that the code, or a notebook function that it names, reads and that nothing has bound."""
+    """Return the unbound names that the code reads, either itself or through a function of the notebook."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         code = compile(source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -52,7 +52,10 @@ def missing_names(source: str, namespace: Mapping[str, Any]) -> list[str]:
 
 
 def _unbound(code: types.CodeType) -> Iterator[str]:
-    """A function's body runs later, so it can count on all that the code around it binds. A comprehension cannot."""
+    """Yield the names that the code reads before it binds them.
+
+    A function's body runs later, so it may use all that the code around it binds. A comprehension runs at once.
+    """
     bound = {"__annotations__"}
     for step in dis.get_instructions(code):
         if step.opname in ("STORE_NAME", "STORE_GLOBAL"):

@@ -1,4 +1,4 @@
-"""In the kernel: keep the record up to date, at the cost of a few small writes for each cell."""
+"""Keeps the record up to date from inside the kernel, at the cost of a few small writes for each cell."""
 
 import atexit
 import contextlib
@@ -12,24 +12,25 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..compat.applications import application_of
 from ..compat.cpython import start_hidden_thread
 from ..monitor import Ceiling, Timeline, is_user_file, process_table
 from ..report import Latest, Report, Sample
 from . import record
-from .record import Record, dead_records
+from .record import Record, RecordedCell, dead_records
 
 _INTERVAL = 0.25
 _MOST_SAMPLES = 10_000
 _MOST_SOURCE = 16 * 2**20
 
 
-class _Recorder:
-    current: "_Recorder | None" = None
+class _BlackBox:
+    current: "_BlackBox | None" = None
     kept_in_forks = False
     autoloads = False  # Whether ipytriage was loaded as the kernel started, as it will be after a restart.
 
@@ -37,19 +38,19 @@ class _Recorder:
         self._shell, self._record, self._limit = shell, own, Ceiling.find().limit
         own.remove()
         own.path.mkdir(0o700)
-        if _Recorder.autoloads:
+        if _BlackBox.autoloads:
             own.mark(record.AUTOLOADS)
         names = (record.DUMP, record.CELL, record.SOURCES, record.SAMPLES)
         self._files = {
             name: os.open(own.path / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) for name in names
         }
         self._lock, self._closed = threading.Lock(), threading.Event()
-        # This is no Event, since a Stop in the middle of `Event.set` leaves its lock held for good.
+        # An Event will not do, because a KeyboardInterrupt in the middle of `Event.set` leaves its lock held.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._cells: list[dict[str, Any]] = []  # A magic may run a cell within a cell.
+        self._cells: list[RecordedCell] = []  # A magic may run a cell within a cell.
         self._began, self._logged = 0.0, dict[str, int]()
         for name, entry in linecache.cache.copy().items():
-            if len(entry) == 4 and entry[1] is None and is_user_file(name):
+            if len(entry) == 4 and entry[1] is None and is_user_file(name):  # A cell has no time of change.
                 self._log_source(name)
         self._was_enabled = faulthandler.is_enabled()
         faulthandler.enable(self._files[record.DUMP], all_threads=True)
@@ -66,7 +67,7 @@ class _Recorder:
     def take_over(self) -> str:
         dump = self._record.text(record.DUMP)
         self._write(record.DUMP)
-        self._write(record.CELL, *self._cells[:1])
+        self._write(record.CELL, *map(asdict, self._cells[:1]))
         if not self._sampler.is_alive():
             self._lock, self._wakeups = threading.Lock(), queue.SimpleQueue()
             self._sampler = start_hidden_thread("ipytriage black box", self._sample)
@@ -89,9 +90,7 @@ class _Recorder:
         self._record.remove()
 
     def _begin(self, info: Any) -> None:
-        self._cells.append(
-            {"id": getattr(info, "cell_id", None), "source": info.raw_cell, "limit": self._limit}
-        )
+        self._cells.append(RecordedCell(info.raw_cell, getattr(info, "cell_id", None), self._limit))
         if len(self._cells) == 1:
             with self._lock:
                 self._began = time.monotonic()
@@ -106,13 +105,14 @@ class _Recorder:
     def _cache_and_log(self, *arguments: Any, **named: Any) -> str:
         name: str = self._cache(*arguments, **named)
         self._log_source(name)
-        if self._cells and "file" not in self._cells[0]:
-            self._cells[0]["file"] = name
-            self._write(record.CELL, self._cells[0])
+        if self._cells and self._cells[0].file is None:
+            self._cells[0].file = name
+            self._write(record.CELL, asdict(self._cells[0]))
         return name
 
     def _log_source(self, name: str) -> None:
-        text = "".join(linecache.getlines(name))  # An isolated cell's body replaces the call of its magic.
+        # A name can get new text, since an isolated cell's body replaces the call of its magic.
+        text = "".join(linecache.getlines(name))
         if self._logged.get(name) == hash(text) or not self._files:
             return
         if os.fstat(self._files[record.SOURCES]).st_size > _MOST_SOURCE:
@@ -129,7 +129,7 @@ class _Recorder:
                 os.write(self._files[name], "".join(f"{json.dumps(value)}\n" for value in values).encode())
 
     def _wait_for_sample(self, interval: float) -> bool:
-        """Sleep until a cell runs, and then for the interval. Returns False once the recorder is closed."""
+        """Sleep until a cell runs, and then for the interval. Return False once the recorder is closed."""
         while not self._cells and not self._closed.is_set():
             self._wakeups.get()
         return not self._closed.wait(interval)
@@ -160,14 +160,14 @@ def _user_line() -> dict[str, Any]:
 
 
 def _place(shell: Any) -> tuple[Path, str]:
+    """Return the folder of the records, and a name that this kernel keeps across restarts."""
     connection = getattr(getattr(getattr(shell, "kernel", None), "parent", None), "abs_connection_file", None)
-    if not connection:  # The next IPython in the same terminal is this one's successor.
+    if not connection:  # In a terminal, the next IPython in the same session counts as the restarted kernel.
         session = os.getsid(0) if hasattr(os, "getsid") else os.getppid()
         return Path(shell.profile_dir.security_dir, "ipytriage"), f"terminal-{session}"
     folder, name = record.folder_and_name(connection)
-    if notebook := shell.user_ns.get(
-        "__vsc_ipynb_file__"
-    ):  # VS Code makes a new connection file at each start.
+    # VS Code makes a new connection file at each start, so there the notebook's path gives the name.
+    if notebook := shell.user_ns.get("__vsc_ipynb_file__"):
         name = "notebook-" + hashlib.sha256(str(notebook).encode(errors="replace")).hexdigest()[:16]
     return folder, name
 
@@ -175,23 +175,25 @@ def _place(shell: Any) -> tuple[Path, str]:
 def install(shell: Any, pid: int) -> Report | None:
     """Start recording, and return the report of this kernel's last death if nobody has seen it.
 
-    One that has been seen only becomes the last report, for `%triage`. `pid` is the process whose end is the
-    kernel's: the proxy, if there is one.
+    A report that the user has seen only becomes the last report, for `%triage`. `pid` is the process that Jupyter
+    started, which is the proxy if there is one.
     """
     uninstall()
-    _Recorder.autoloads |= _loads_at_start(shell)
+    _BlackBox.autoloads |= _loads_at_start(shell)
     try:
         folder, name = _place(shell)
         folder.mkdir(0o700, exist_ok=True)
         facts = folder.lstat()
         if hasattr(os, "getuid") and (facts.st_uid != os.getuid() or facts.st_mode & 0o077):
-            return None  # Others could read or replace the record.
+            log("no black box, because other users could read or replace the records in %s", folder)
+            return None
         dead = dead_records(folder, name)
         reports = [(found.report(), found.has(record.SHOWN)) for found in dead]
         for found in dead:
             found.remove()
-        _Recorder.current = _Recorder(shell, Record.of(folder, name, pid))
-    except OSError:  # With nowhere to write, everything else still works.
+        _BlackBox.current = _BlackBox(shell, Record.of(folder, name, pid))
+    except OSError as error:  # The rest of ipytriage works without a black box.
+        log("no black box: %s", error)
         return None
     for report, is_shown in reports:
         Latest.report = report if report and is_shown else Latest.report
@@ -199,7 +201,7 @@ def install(shell: Any, pid: int) -> Report | None:
 
 
 def _loads_at_start(shell: Any) -> bool:
-    """The configuration names it, or start-up code is loading it before any request has come."""
+    """Whether the configuration names ipytriage, or start-up code is loading it before any request has come."""
     app = application_of(shell)
     if app and "ipytriage" in (*app.extensions, *app.extra_extensions):
         return True
@@ -207,35 +209,35 @@ def _loads_at_start(shell: Any) -> bool:
 
 
 def uninstall() -> None:
-    recorder, _Recorder.current = _Recorder.current, None
+    recorder, _BlackBox.current = _BlackBox.current, None
     if recorder:
         recorder.close()
 
 
 def descriptors() -> list[int]:
-    return _Recorder.current.descriptors if _Recorder.current else []
+    return _BlackBox.current.descriptors if _BlackBox.current else []
 
 
 def take_over() -> str:
-    """In a standby that has become the child kernel. Returns faulthandler's dump of the death."""
-    return _Recorder.current.take_over() if _Recorder.current else ""
+    """Go on recording in a standby that has become the child kernel. Return faulthandler's dump of the death."""
+    return _BlackBox.current.take_over() if _BlackBox.current else ""
 
 
 @contextlib.contextmanager
 def kept_in_forks() -> Iterator[None]:
-    """For a fork that is to go on as the kernel."""
-    _Recorder.kept_in_forks = True
+    """A fork that is made in this block goes on recording, because it will become the kernel."""
+    _BlackBox.kept_in_forks = True
     try:
         yield
     finally:
-        _Recorder.kept_in_forks = False
+        _BlackBox.kept_in_forks = False
 
 
 def disown() -> None:
-    """In a copy of the kernel, whose death is not the kernel's."""
-    if _Recorder.kept_in_forks:
+    """Stop recording in a copy of the kernel, whose death must not be taken for the kernel's."""
+    if _BlackBox.kept_in_forks:
         return
-    recorder, _Recorder.current = _Recorder.current, None
+    recorder, _BlackBox.current = _BlackBox.current, None
     if recorder:
         recorder.detach()
 

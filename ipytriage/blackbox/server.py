@@ -12,12 +12,12 @@ from tornado import web
 
 from .. import views
 from ..common.logs import suppress
+from ..common.signals import SIGNALS
 from ..monitor import Ceiling
 from ..report import Notice
-from .record import AUTOLOADS, DUMP, EXIT, SHOWN, Record, dead_records, folder_and_name
+from .record import AUTOLOADS, EXIT, SHOWN, Record, dead_records, folder_and_name
 
 _KERNEL_EVENTS = "https://events.jupyter.org/jupyter_server/kernel_actions/v1"
-_SIGKILL = 9
 _NOT_LOADED = Notice(
     "not-loaded",
     (),
@@ -25,11 +25,11 @@ _NOT_LOADED = Notice(
 )
 
 
-class _Witness:
+class _KernelWatcher:
     """Watches every kernel that the server starts."""
 
     def __init__(self, kernels: Any) -> None:
-        self.connection_files: dict[str, str] = {}  # Kept, since a kernel that stays dead is forgotten.
+        self.connection_files: dict[str, str] = {}  # The server itself forgets a kernel that stays dead.
         self._kernels, self._ceiling = kernels, Ceiling.find()
         self._oom_kills = self._ceiling.oom_kills()
 
@@ -44,9 +44,9 @@ class _Witness:
             self._oom_kills = self._ceiling.oom_kills()
             for event in ("restart", "dead"):
                 manager.add_restart_callback(lambda: self._note_death(manager), event)
-        elif data["action"] in ("restart", "shutdown"):  # The user's own doing is no crash.
+        elif data["action"] in ("restart", "shutdown"):  # The user asked for this, so it is no crash.
             for record in self.records(kernel_id):
-                if record.has(SHOWN) or not (record.text(EXIT) or record.text(DUMP)):
+                if record.has(SHOWN) or not record.shows_death:
                     record.remove()
 
     def records(self, kernel_id: str) -> list[Record]:
@@ -54,10 +54,12 @@ class _Witness:
         return dead_records(*folder_and_name(connection)) if connection else []
 
     def _note_death(self, manager: Any) -> None:
-        """Just before the restart, while the old process still has its exit status."""
+        """Add the exit status to the record. This runs just before the restart, while the manager still has it."""
         returncode = getattr(getattr(manager.provisioner, "process", None), "returncode", None)
         before, self._oom_kills = self._oom_kills, self._ceiling.oom_kills()
-        counted = returncode == -_SIGKILL and before is not None and self._oom_kills is not None
+        counted = (
+            returncode == -SIGNALS["SIGKILL"].number and before is not None and self._oom_kills is not None
+        )
         status = {"returncode": returncode, "oom_killed": self._oom_kills != before if counted else None}
         for record in dead_records(*folder_and_name(manager.connection_file)):
             with suppress(OSError), open(record.path / EXIT, "x", encoding="utf-8") as file:
@@ -67,22 +69,21 @@ class _Witness:
 class BlackBoxHandler(APIHandler):
     auth_resource = "kernels"
 
-    def initialize(self, witness: _Witness) -> None:
-        self._witness = witness
+    def initialize(self, watcher: _KernelWatcher) -> None:
+        self._watcher = watcher
 
     @web.authenticated
     @authorized
     async def get(self, kernel_id: str, _: str | None) -> None:
-        unseen = (record for record in self._witness.records(kernel_id) if not record.has(SHOWN))
-        records = [record for record in unseen if record.text(EXIT) or record.text(DUMP)]
+        records = [one for one in self._watcher.records(kernel_id) if one.shows_death and not one.has(SHOWN)]
         deaths = await asyncio.to_thread(lambda: [death for death in map(_death, records) if death])
         self.finish(json.dumps(deaths))
 
     @web.authenticated
     @authorized
     def delete(self, kernel_id: str, pid: str | None) -> None:
-        """The record is not served again. It stays for `%triage` until the kernel loads ipytriage or ends."""
-        for record in self._witness.records(kernel_id):
+        """Mark the record as shown. It stays for `%triage` until the kernel loads ipytriage or ends."""
+        for record in self._watcher.records(kernel_id):
             if str(record.pid) == pid:
                 with suppress(FileNotFoundError):
                     record.mark(SHOWN)
@@ -91,6 +92,7 @@ class BlackBoxHandler(APIHandler):
 
 
 def _death(record: Record) -> dict[str, Any] | None:
+    """Return the JSON for the `Death` of labextension/src/black-box.ts."""
     report, cell = record.report(), record.cell
     if report is None:
         return None
@@ -100,7 +102,7 @@ def _death(record: Record) -> dict[str, Any] | None:
         "text/plain": views.render_text(report, color=False, width=100),
         "text/html": views.render_html(report),
     }
-    return {"id": str(record.pid), "cell_id": cell.get("id"), "source": cell.get("source"), "data": data}
+    return {"id": str(record.pid), "cell_id": cell and cell.id, "source": cell and cell.source, "data": data}
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
@@ -108,7 +110,7 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
-    witness = _Witness(server.kernel_manager)
-    server.event_logger.add_listener(schema_id=_KERNEL_EVENTS, listener=witness.on_event)
+    watcher = _KernelWatcher(server.kernel_manager)
+    server.event_logger.add_listener(schema_id=_KERNEL_EVENTS, listener=watcher.on_event)
     route = url_path_join(server.web_app.settings["base_url"], r"ipytriage/black-box/([\w-]+)(?:/(\d+))?")
-    server.web_app.add_handlers(".*$", [(route, BlackBoxHandler, {"witness": witness})])
+    server.web_app.add_handlers(".*$", [(route, BlackBoxHandler, {"watcher": watcher})])

@@ -1,7 +1,6 @@
-"""Run a cell again: to try its workarounds, to shrink it, or to find the cause of its failure."""
+"""Re-runs a failed cell to try its workarounds, to shrink it, or to find the cause of its failure."""
 
-from .consent import warning
-from .drift import Drift
+from .consent import Drift, warning
 from .minimize import minimize
 from .rerunner import ExperimentError, Progress, Rerunner
 from .verify import verify

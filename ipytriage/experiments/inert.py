@@ -1,8 +1,8 @@
-"""Which statements provably have no effect on the others. It is for runs that nothing keeps from writing.
+"""Proves that statements have no effect on the others. Minimize needs this when it cannot confine a run's writes.
 
 A call can do anything, so the proof is narrow. An *inert* statement only prints, defines a function, imports
-a module that is loaded, or computes with the cell's own literals. It may go if no kept code mentions a name that
-it binds or changes. So may a statement that never ran, and one after which nothing that is kept can run.
+a module that is loaded, or computes with the cell's own literals. It may be dropped if no kept code mentions a name
+that it binds or changes. So may a statement that never ran, and one after which no kept code can run.
 """
 
 import ast
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Collection
 
 from ..state.reach import WIDENERS
-from .statements import Outline, Statement, binding
+from .statements import FUNCTIONS, LOOPS, Outline, Statement, binding
 
 _BUILTINS = {
     *("abs", "bool", "dict", "enumerate", "float", "int", "len", "list", "max", "min", "range", "repr"),
@@ -24,7 +24,7 @@ _EXPRESSIONS = (
     *(ast.Slice, ast.JoinedStr, ast.FormattedValue),
 )
 _MUTATORS = ("append", "extend", "add", "update", "insert")
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*FUNCTIONS, ast.ClassDef)
 
 
 class Proof:
@@ -35,27 +35,27 @@ class Proof:
         variables: Collection[str],
         names_used: Callable[[str], Collection[str]],
     ) -> None:
-        """`reached` has the lines that the cell ran. `names_used` looks into the notebook's functions."""
+        """`reached` has the lines that ran. `names_used` gives the names that code reads, also through functions."""
         self._outline, self._reached, self._names_used = outline, reached, names_used
-        # Every value that is given to each name. None stands for one that is not written out.
+        # This lists every expression that the cell assigns to each name. None stands for an unknown value.
         self._values: dict[str, list[ast.expr | None]] = {}
         given: dict[ast.AST, ast.expr] = {}
         for node in ast.walk(outline.tree):
             if isinstance(node, ast.Assign) and len(node.targets) == 1:
                 given |= _pairs(node.targets[0], node.value)
             elif isinstance(node, ast.AugAssign):
-                given[node.target] = ast.BinOp(
-                    ast.Name(getattr(node.target, "id", ""), ast.Load()), node.op, node.value
-                )
+                before = ast.Name(getattr(node.target, "id", ""), ast.Load())
+                given[node.target] = ast.BinOp(before, node.op, node.value)
             elif isinstance(node, (ast.For, ast.comprehension)):
                 given[node.target] = ast.Subscript(node.iter, ast.Constant(0), ast.Load())
             if name := binding(node):
                 from_magic = any(map(outline.has_magic, outline.around(getattr(node, "lineno", 0))[:1]))
                 self._values.setdefault(name, []).append(None if from_magic else given.get(node))
         self._builtins = {*_BUILTINS, "print"}.difference(variables, self._values)
+        # A name is plain if every value that it gets is computed from literals and other plain names.
         self._plain = self._values.keys() - outline.needs(())
-        while doubtful := {name for name in self._plain if not all(map(self._is_plain, self._values[name]))}:
-            self._plain -= doubtful
+        while impure := {name for name in self._plain if not all(map(self._is_plain, self._values[name]))}:
+            self._plain -= impure
 
     def allows(self, dropped: Collection[Statement]) -> bool:
         kept, text = self._outline.kept(dropped), self._outline.text(dropped)
@@ -65,24 +65,21 @@ class Proof:
             holders = [found for found in around if found.holds(gone) and found != gone]
             if not set(holders) <= set(kept) or self._never_ran(gone, holders):
                 continue
-            repeats = any(
-                isinstance(found.node, (*_SCOPES, ast.For, ast.AsyncFor, ast.While)) for found in holders
-            )
+            repeats = any(isinstance(found.node, (*_SCOPES, *LOOPS)) for found in holders)
             # A `with` block's exit, like a `finally` block, runs after its last statement.
             exits = any(isinstance(found.node, (ast.With, ast.AsyncWith)) for found in holders)
             if not (repeats or exits or any(found.first > gone.last for found in kept)):
                 continue
             changed = None if self._outline.has_magic(gone) else self._changed([gone.node])
-            if (
-                changed is None
-                or changed & mentioned
-                or (changed and mentioned & (WIDENERS - {"get_ipython"}))
-            ):
+            if changed is None or changed & mentioned:
+                return False
+            # Code that calls `globals()`, `eval` or the like can read a name without mentioning it.
+            if changed and mentioned & (WIDENERS - {"get_ipython"}):
                 return False
         return True
 
     def _never_ran(self, statement: Statement, holders: list[Statement]) -> bool:
-        """A function of which no line was seen may have run compiled, or in a spawned process."""
+        """If no line of a function was traced, it may still have run as compiled code or in a spawned process."""
 
         def ran(first: int, last: int) -> bool:
             return any(line in self._reached for line in range(first, last + 1))
@@ -92,7 +89,7 @@ class Proof:
         return was_seen and not ran(statement.first, statement.last)
 
     def _changed(self, block: list[ast.stmt]) -> set[str] | None:
-        """The names that these statements bind or change. None if one of them may do more than that."""
+        """Return the names that these statements bind or change, or None if one of them may do more than that."""
         names: set[str] = set()
         for node in block:
             if (own := self._changed_by(node)) is None:
@@ -114,13 +111,10 @@ class Proof:
                 names = {binding(part) or "" for part in _pairs(target, value)}
                 return names if names <= self._plain else None
             case ast.AugAssign(ast.Name(name), _, value) if name in self._plain:
-                # `+=` changes a list in place, and so under its other names too.
-                first = [given for given in self._values[name] if not _is_update(given, name)]
-                return (
-                    {name}
-                    if all(isinstance(given, (ast.Constant, *_CONTAINERS)) for given in first)
-                    else None
-                )
+                # `+=` changes a list in place, so the name must never have been an alias of another.
+                first = (given for given in self._values[name] if not _is_update(given, name))
+                is_own = all(isinstance(given, (ast.Constant, *_CONTAINERS)) for given in first)
+                return {name} if is_own else None
             case ast.Assign([ast.Subscript(ast.Name(name), index)], value):
                 is_inert = self._is_own_container(name) and self._is_plain(index) and self._is_plain(value)
                 return {name} if is_inert else None
@@ -141,7 +135,7 @@ class Proof:
         return name in self._plain and all(isinstance(value, _CONTAINERS) for value in self._values[name])
 
     def _is_plain(self, node: ast.AST | None) -> bool:
-        """Whether it computes with literals and built-in functions alone."""
+        """Whether the expression computes with literals, plain names and built-in functions alone."""
         if isinstance(node, ast.Name):
             return node.id in self._plain
         if isinstance(node, ast.Call):
@@ -153,7 +147,7 @@ class Proof:
 
 
 def _pairs(target: ast.expr, value: ast.expr) -> dict[ast.AST, ast.expr]:
-    """What each target of an assignment gets, where `a, b = 1, 2` writes that out."""
+    """Pair an assignment's target with its value. `a, b = 1, 2` gives two pairs."""
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
         return dict(zip(target.elts, value.elts, strict=True))
     return {target: value}

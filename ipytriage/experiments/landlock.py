@@ -9,9 +9,11 @@ from ..common.syscalls import OwnSyscalls
 
 _SYS_CREATE_RULESET, _SYS_ADD_RULE, _SYS_RESTRICT_SELF = 444, 445, 446
 _CREATE_RULESET_VERSION, _RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
-_RESTRICT_SELF_TSYNC = 1 << 3  # From ABI 8. It applies the rules to the threads that already exist, too.
+_RESTRICT_SELF_TSYNC = (
+    1 << 3
+)  # From ABI 8, this flag applies the rules to the threads that already exist too.
 _WRITE_FILE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
-_REMOVE_AND_MAKE = (1 << 13) - (1 << 4)  # From LANDLOCK_ACCESS_FS_REMOVE_DIR to LANDLOCK_ACCESS_FS_MAKE_SYM.
+_REMOVE_AND_MAKE = (1 << 13) - (1 << 4)  # The bits from LANDLOCK_ACCESS_FS_REMOVE_DIR to ..._FS_MAKE_SYM.
 
 
 def _abi() -> int:
@@ -25,7 +27,10 @@ def is_available() -> bool:
 
 
 def restrict_writes(folders: Iterable[str], existing_files_in: Iterable[str]) -> None:
-    """It holds for good, and for every thread and process started afterwards. Missing folders are passed over."""
+    """Allow any change in `folders`, writes to the files that exist in `existing_files_in`, and no other.
+
+    The rules are permanent, and bind every thread and process that starts later. A missing folder is skipped.
+    """
     call, abi = OwnSyscalls(), _abi()
 
     def checked(result: int) -> int:
@@ -39,16 +44,8 @@ def restrict_writes(folders: Iterable[str], existing_files_in: Iterable[str]) ->
     for path, rights in {**dict.fromkeys(existing_files_in, writes), **dict.fromkeys(folders, every)}.items():
         if os.path.isdir(path):
             folder = os.open(path, os.O_PATH)
-            checked(
-                call(
-                    "syscall",
-                    _SYS_ADD_RULE,
-                    ruleset,
-                    _RULE_PATH_BENEATH,
-                    struct.pack("=Qi", rights, folder),
-                    0,
-                )
-            )
+            rule = struct.pack("=Qi", rights, folder)  # struct landlock_path_beneath_attr
+            checked(call("syscall", _SYS_ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0))
             os.close(folder)
     checked(call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     checked(call("syscall", _SYS_RESTRICT_SELF, ruleset, _RESTRICT_SELF_TSYNC if abi >= 8 else 0))

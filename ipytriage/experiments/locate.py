@@ -1,4 +1,4 @@
-"""Re-run the cell to find the line or the item that caused its failure."""
+"""`%triage locate` re-runs the cell to find the line or the item that caused its failure."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..common.logs import log
 from ..diagnosis import diagnose
 from ..fresh import IsolationError
 from ..report import Cause, Notice, Report
@@ -23,7 +24,7 @@ Search = Callable[[], Cause | None]
 
 
 def locate(report: Report, rerunner: Rerunner, progress: Progress) -> Report:
-    """The report with its cause, or with a notice of what was ruled out."""
+    """Return the report with its cause, or with a notice of what was ruled out."""
     seen: list[str] = []
     cause = report.cause
     with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
@@ -45,18 +46,19 @@ def locate(report: Report, rerunner: Rerunner, progress: Progress) -> Report:
             seen.append("It was stopped.")
     notices = tuple(notice for notice in report.notices if notice.code != _NOT_LOCATED)
     if cause is None:
-        seen = list(dict.fromkeys(seen)) or [
-            "It knows no way to search for the cause of this kind of failure."
-        ]
-        text = " ".join(["`%triage locate` could not tell where the cause is.", *seen])
+        why = (
+            " ".join(dict.fromkeys(seen))
+            or "It knows no way to search for the cause of this kind of failure."
+        )
+        text = f"`%triage locate` could not tell where the cause is. {why}"
         return replace(report, notices=(*notices, Notice(_NOT_LOCATED, (), text)))
-    if cause.line:  # So no earlier cell did the damage.
+    if cause.line:  # The cause is in this cell, so the warning that an earlier one did the damage is wrong.
         notices = tuple(notice for notice in notices if notice.code != "damage-may-stay")
     return _with_counts(diagnose(replace(report, cause=cause, notices=notices)), report)
 
 
 def _plan(report: Report, searches: Searches) -> list[Search]:
-    """What the diagnoses point to comes first. Earlier damage can show as any crash, so the rest follows."""
+    """Put first the searches that the diagnoses point to. The others follow, since damage can show as any crash."""
     families = {diagnosis.family for diagnosis in report.diagnoses}
     if families & _NOT_BY_ONE_LINE and report.outcome != "crashed" and report.signal in (None, "SIGKILL"):
         return [searches.dataset_item]
@@ -66,22 +68,22 @@ def _plan(report: Report, searches: Searches) -> list[Search]:
         *([searches.check] if families & {"cuda-assert", "cuda-illegal-access"} else []),
     ]
     every = [searches.dataset_item, searches.value, searches.loop_item, searches.check]
-    is_explained = report.diagnoses and report.diagnoses[0].family in _NOT_BY_DAMAGE
-    return list(
-        dict.fromkeys([*pointed, *every, *([] if is_explained else [searches.heap, searches.references])])
-    )
+    if not (report.diagnoses and report.diagnoses[0].family in _NOT_BY_DAMAGE):
+        every += [searches.heap, searches.references]
+    return list(dict.fromkeys([*pointed, *every]))
 
 
 def _try(search: Search, seen: list[str]) -> Cause | None:
     try:
         return search()
     except (NotFoundError, IsolationError, OSError) as error:
+        log("the search %s ended with %s", search.__name__, type(error).__name__)
         seen.append(str(error))
         return None
 
 
 def _with_counts(new: Report, old: Report) -> Report:
-    """What an earlier verify found stays with its workarounds."""
+    """Diagnosing again makes new workarounds, so copy the results of an earlier verify to them."""
     counts = {(found.id, found.cell): found.verified for found in old.workarounds}
     diagnoses = (
         replace(

@@ -1,4 +1,4 @@
-"""Shrink a cell to the least that still dies in the same way.
+"""`%triage minimize` shrinks a cell to the least that still dies in the same way.
 
 A cell without some of its statements is another program, which nobody has read. So it is kept from doing what
 the whole cell did not: `probes.reach` ends it before any line or file that the whole cell did not reach, and
@@ -11,18 +11,20 @@ import shlex
 import tempfile
 from dataclasses import dataclass, replace
 
-from ..common.logs import suppress
+from ..common.logs import log, suppress
 from ..report import Notice, Report
 from . import landlock
 from .inert import Proof
 from .probes.reach import CELL, Place, ReachProbe
-from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, patience
+from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, rerun_timeout
 from .scratch import Scratch
 from .statements import Outline, Statement
 from .unreached import beyond_the_failure
 
 _STEADY_RUNS, _MOST_RUNS = 3, 12
-_MISS = 0.05  # The chance allowed of keeping a needless statement because an intermittent crash did not come.
+_MISS = (
+    0.05  # The accepted chance that a needless statement stays because an intermittent crash did not come.
+)
 _NOTICES = {
     "minimize-unfinished": "The search was cut short, so a smaller cell may exist.",
     "minimize-in-place": "The cell needs its own directories, so it was re-run there.",
@@ -33,19 +35,16 @@ _NOTICES = {
 }
 
 
-def signature(report: Report) -> tuple[object, ...]:
-    """The signal, the user's line and, for a fault, the innermost native frames."""
+def _signature(report: Report) -> tuple[object, ...]:
+    """Two runs died in the same way if they share the ending, the user's line and the innermost native frames."""
     frames = report.culprit.frames if report.culprit and report.signal not in (None, "SIGKILL") else ()
     line = report.user_frame.source if report.user_frame and report.outcome != "killed" else None
-    return (
-        ending(report),
-        line,
-        [frame.function or frame.library for frame in frames[:3] if frame.kind == "native"],
-    )
+    native = [frame.function or frame.library for frame in frames[:3] if frame.kind == "native"]
+    return ending(report), line, native
 
 
 def minimize(report: Report, rerunner: Rerunner, progress: Progress, allow_writes: bool = False) -> Report:
-    """The report with its `minimal_cell`. After Stop, or when time runs out, with the least found so far."""
+    """Return the report with its `minimal_cell`. If the search is cut short, that is the smallest found so far."""
     dying = {frame.function or "" for frame in report.culprit.frames if frame.user} if report.culprit else ()
     try:
         outline = Outline(report.cell or "", dying)
@@ -54,26 +53,27 @@ def minimize(report: Report, rerunner: Rerunner, progress: Progress, allow_write
             f"The cell cannot be split into statements: {error.msg}. Simplify it by hand."
         ) from None
     codes, confined = [], landlock.is_available() and not allow_writes
+    log("minimizing %d statements, with writes confined: %s", len(outline.statements), confined)
     with tempfile.TemporaryDirectory(prefix="ipytriage-", ignore_cleanup_errors=True) as folder:
         scratch = Scratch(os.path.join(os.path.realpath(folder), "run"), _working_directory(), confined)
-        search = _Search(report, rerunner, progress, outline, scratch)
+        search = _Minimizer(report, rerunner, progress, outline, scratch)
         try:
             if search.calibrate():
-                codes += ["minimize-in-place"] * (search.scratch != scratch) + ["minimize-careful"] * (
-                    not confined
-                )
+                if search.scratch != scratch:
+                    codes.append("minimize-in-place")
+                if not confined:
+                    codes.append("minimize-careful")
                 search.shrink()
             else:
                 codes.append("minimize-needs-writes")
         except (OutOfTimeError, KeyboardInterrupt) as stop:
-            if search.tries:
-                codes.append("minimize-unfinished")
-            elif isinstance(stop, KeyboardInterrupt):
-                raise ExperimentError("It was stopped before the cell had failed again.") from None
-            else:
+            if not search.tries:
+                if isinstance(stop, KeyboardInterrupt):
+                    raise ExperimentError("It was stopped before the cell had failed again.") from None
                 raise ExperimentError(
                     "The cell was not reproduced in time. Give more with --budget."
                 ) from None
+            codes.append("minimize-unfinished")
     notices = [notice for notice in report.notices if notice.code not in _NOTICES]
     notices += [Notice(code, (), _NOTICES[code].format(search.refusal)) for code in codes]
     magic = shlex.join(["%%isolate", *report.options])
@@ -92,30 +92,30 @@ def _working_directory() -> str | None:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _ProbedRun:
     report: Report
     reached: frozenset[Place]
-    turned_back: bool  # It was ended before something that the failed run did not reach.
-    refused_at: (
-        int | None
-    )  # It was ended at this line of the cell, or at 0 for none, for a write was refused.
+    went_further: bool  # The probe ended the run before a line or a file that the failed run did not reach.
+    refused_at: int | None  # A refused write ended the run at this line of the cell, or elsewhere if it is 0.
 
     @property
     def ended_itself(self) -> bool:
-        return not self.turned_back and self.refused_at is None
+        return not self.went_further and self.refused_at is None
 
     @property
     def survived(self) -> bool:
-        return self.turned_back or self.report.outcome == "finished"
+        return self.went_further or self.report.outcome == "finished"
 
 
-class _Search:
+class _Minimizer:
     def __init__(
         self, report: Report, rerunner: Rerunner, progress: Progress, outline: Outline, scratch: Scratch
     ) -> None:
         self.scratch = scratch
         self.dropped: list[Statement] = []
-        self.tries = 0  # For each candidate.
+        self.tries = (
+            0  # How many runs a smaller cell gets in which to die. It is 0 until the whole cell has died.
+        )
         self.refusal: str | None = None  # The error of the last write that was refused.
         self._report, self._rerunner, self._progress, self._outline = report, rerunner, progress, outline
         self._beyond = beyond_the_failure(report, outline)
@@ -123,14 +123,14 @@ class _Search:
             found for found in outline.statements if self._beyond.get((CELL, found.node.lineno)) == ()
         ]
         self._reached: frozenset[Place] = frozenset()
-        self._signatures = [signature(report)]
-        self._timeout = patience(report)
+        self._signatures = [_signature(report)]
+        self._timeout = rerun_timeout(report)
         self._survivors: set[str] = set()
 
     def calibrate(self) -> bool:
-        """Find where the whole cell dies, how often, and what it reaches. False if it needs to write."""
+        """Find where the whole cell dies, how often, and what it reaches. Return False if it must write."""
         run = self._count_deaths()
-        if not self.tries and self.scratch.original:
+        if not self.tries and self.scratch.original:  # The cell may need its real working directory.
             self.scratch, self.dropped = replace(self.scratch, original=None), []
             run = self._count_deaths()
         if self.tries:
@@ -138,11 +138,11 @@ class _Search:
         if self.refusal:
             self.dropped = self._unreached
             return False
-        how = "got past the place where it had failed" if run.turned_back else describe(run.report)
+        how = "got past the place where it had failed" if run.went_further else describe(run.report)
         raise ExperimentError(f"The whole cell did not fail in the same way again: it {how}.")
 
-    def _count_deaths(self) -> _Run:
-        """Statements whose writes are refused are left out, with those that need what they define."""
+    def _count_deaths(self) -> _ProbedRun:
+        """Run the whole cell to set `tries`. Drop each statement whose write is refused, and its dependents."""
         runs = deaths = 0
         while True:
             run = self._run(self.dropped, "the whole cell", allowed=None)
@@ -159,7 +159,7 @@ class _Search:
             same = run.ended_itself and ending(run.report) == ending(self._report)
             runs, deaths = runs + 1, deaths + same
             if same:
-                self._signatures.append(signature(run.report))
+                self._signatures.append(_signature(run.report))
                 self._reached |= run.reached
             if same and run.report.stopped_by != "timeout":
                 self._timeout = max(self._timeout or 0, 3 * (run.report.duration or 0) + 5)
@@ -171,24 +171,20 @@ class _Search:
                 return run
 
     def shrink(self) -> None:
-        lines = {line for file, line in self._reached if file == CELL}
-        proof = (
-            None
-            if self.scratch.confined
-            else Proof(self._outline, lines, self._rerunner.namespace, self._rerunner.names_used)
-        )
-        self.dropped = (
-            [*self.dropped, *self._unreached]
-            if self._is_allowed([*self.dropped, *self._unreached], proof)
-            else self.dropped
-        )
+        """Try to drop ever smaller groups of statements, until no single statement can be dropped."""
+        proof = None
+        if not self.scratch.confined:
+            lines = {line for file, line in self._reached if file == CELL}
+            proof = Proof(self._outline, lines, self._rerunner.namespace, self._rerunner.names_used)
+        if self._is_allowed([*self.dropped, *self._unreached], proof):
+            self.dropped = [*self.dropped, *self._unreached]
         size = max(len(self._outline.kept(self.dropped)) // 2, 1)
         while True:
             before, kept = len(self.dropped), self._outline.kept(self.dropped)
-            # From the end, since a statement can go only after those that use it.
+            # Start at the end, since a statement can be dropped only after those that use it.
             for end in range(len(kept), 0, -size):
                 self._try(kept[max(end - size, 0) : end], proof)
-            if size == 1 and proof:  # There a variable can go only together with all that changes it.
+            if size == 1 and proof:  # The proof drops a variable only with every statement that uses it.
                 for found in self._outline.kept(self.dropped):
                     self._try(self._outline.with_dependents([*self.dropped, found]), proof)
             if size == 1 and len(self.dropped) == before:
@@ -208,14 +204,14 @@ class _Search:
             return
         for _ in range(self.tries):
             run = self._run(dropped, f"{len(kept)} statements left", self._reached)
-            if run.ended_itself and signature(run.report) in self._signatures:
+            if run.ended_itself and _signature(run.report) in self._signatures:
                 self.dropped = dropped
                 return
             if not run.survived:
                 break
         self._survivors.add(text)
 
-    def _run(self, dropped: list[Statement], text: str, allowed: frozenset[Place] | None) -> _Run:
+    def _run(self, dropped: list[Statement], text: str, allowed: frozenset[Place] | None) -> _ProbedRun:
         self._progress(self._rerunner.runs, 0, text)
         cell = self._rerunner.original(self._report, self._outline.text(dropped))
         cell = cell.with_options(timeout=cell.options.timeout or self._timeout)
@@ -233,4 +229,4 @@ class _Search:
             if refusal and allowed is None:
                 self.refusal = refusal.strip().split("\n")[0][:200]
             reached = frozenset((file, line) for file, line in journal.added("reached"))
-            return _Run(report, reached, bool(journal.get("turned-back")), line)
+            return _ProbedRun(report, reached, bool(journal.get("went-further")), line)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import multiprocessing.util
 import os
 import shutil
 import tempfile
@@ -13,9 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..common.logs import suppress
+from ..compat.multiprocessing_temp import set_temp_dir
 from . import landlock
 
-_MOST_ENTRIES, _MOST_BYTES = 400, 64 * 2**20  # Of the working directory, to copy for each run.
+_MOST_ENTRIES, _MOST_BYTES = 400, 64 * 2**20  # Each run gets a copy of this much of the working directory.
 _SHARED_MEMORY = "/dev/shm"  # Semaphores and shared tensors are files here, so it has to stay writable.
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
@@ -23,7 +23,9 @@ _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 @dataclass(frozen=True)
 class Scratch:
     root: str
-    original: str | None  # The working directory that `work` stands in for. None runs the cell where it is.
+    original: (
+        str | None
+    )  # The working directory that `work` is a copy of. With None, the cell runs in the real one.
     confined: bool
 
     @property
@@ -33,7 +35,8 @@ class Scratch:
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         """Each run starts with the same files under the same names, whatever an earlier run did."""
-        with tempfile.TemporaryDirectory(dir=os.path.dirname(self.root), ignore_cleanup_errors=True) as bin_:
+        # The used folder is moved away first, so that its name is free even if some file cannot be deleted.
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(self.root), ignore_cleanup_errors=True) as used:
             try:
                 os.makedirs(os.path.join(self.root, "tmp"))
                 if self.original:
@@ -41,12 +44,12 @@ class Scratch:
                 yield
             finally:
                 with suppress(FileNotFoundError):
-                    os.rename(self.root, os.path.join(bin_, "used"))
+                    os.rename(self.root, os.path.join(used, "run"))
 
     def enter(self) -> None:
-        """In the process that runs the cell."""
+        """Move the calling process into the folder, and confine its writes if that is wanted."""
         temporary = os.path.join(self.root, "tmp")
-        multiprocessing.util.get_temp_dir = lambda: temporary
+        set_temp_dir(temporary)
         if self.original:
             os.chdir(self.work)
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
@@ -58,7 +61,7 @@ class Scratch:
         return f"{path}/".startswith(f"{self.root}/")
 
     def users_file(self, path: str, shared_before: frozenset[str]) -> str | None:
-        """The existing file of the user's that this resolved path names, or is the copy of."""
+        """Return the existing file of the user's that this resolved path names, or is the copy of."""
         if self.original and f"{path}/".startswith(f"{self.work}/"):
             path = self.original + path.removeprefix(self.work)
         elif path.startswith(f"{_SHARED_MEMORY}/") and not self.holds(path):
@@ -115,26 +118,22 @@ def _copied(path: str, new: str) -> bool:
 
 
 def _disconnect_open_files() -> None:
-    """Landlock checks a file when it is opened. Logs and memory maps of earlier cells are open already."""
-    # These need Linux.
+    """Landlock checks a file only when it is opened, so replace the files and memory maps that are open already."""
+    # These modules can be imported only on Linux.
     from ..common.maps import read_maps
     from ..common.syscalls import OwnSyscalls, memory_file, move_descriptor
     from ..fencing.descriptors import read_table
 
     call = OwnSyscalls()
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_FIXED
     for mapping in read_maps(call.pid).shared():
         if not mapping.deleted and os.path.isfile(mapping.path):
             with open(mapping.path, "rb") as file:
-                access, flags = (
-                    mmap.PROT_READ | mmap.PROT_WRITE,
-                    mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_FIXED,
+                result = call(
+                    "mmap", mapping.start, mapping.size, access, flags, file.fileno(), mapping.offset
                 )
-                if (
-                    error := call(
-                        "mmap", mapping.start, mapping.size, access, flags, file.fileno(), mapping.offset
-                    )
-                ) < 0:
-                    raise OSError(-error, os.strerror(-error), mapping.path)
+            if result < 0:
+                raise OSError(-result, os.strerror(-result), mapping.path)
     for found in read_table(call.pid).values():
         if found.kind == "file" and not found.deleted and found.access != os.O_RDONLY:
             is_log = found.access == os.O_WRONLY

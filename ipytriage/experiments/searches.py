@@ -12,8 +12,8 @@ from typing import Any
 from ..diagnosis.causes import CAUSE_OF_FLAW, at, flaw_sentence
 from ..diagnosis.facts import Facts
 from ..diagnosis.rewrites.items import Loop, running_loops, with_loops
-from ..fresh import IsolatedCell
 from ..monitor.native.heap import can_check_heap
+from ..options import IsolatedCell
 from ..report import BadItem, Cause, Frame, Report
 from .probes import jit
 from .probes.heap import HeapProbe, Stretch
@@ -21,25 +21,23 @@ from .probes.items import WRAPPER, DatasetProbe, LoopProbe
 from .probes.journal import Journal
 from .probes.references import ReferenceProbe
 from .probes.values import ValueProbe
-from .rerunner import OutOfTimeError, Rerunner, describe, ending, patience
+from .rerunner import OutOfTimeError, Probe, Rerunner, describe, ending, rerun_timeout
 
 _MOST_HEAP_RUNS, _MOST_SOUND_RUNS = 14, 3
-_LEAST_INTERPRETED = 20.0  # Seconds for running jitted functions as Python.
+_LEAST_INTERPRETED = 20.0  # A run with jitted functions as plain Python gets at least this many seconds.
 _CHECKS = {
     "sparse-invariants": "torch's check of sparse tensors",
     "launch-blocking": "With synchronous launches, CUDA",
     "anomaly-mode": "Anomaly mode",
 }
 
-Probe = Callable[[Any], None]
-
 
 class NotFoundError(Exception):
-    """The message says what was seen instead, as a sentence."""
+    """A search found no cause. The message is a sentence that says what it saw instead."""
 
 
 class Searches:
-    """Each method returns a cause or raises NotFoundError. One that does not apply returns None, and runs nothing."""
+    """Each method returns a cause or raises NotFoundError. If it does not apply, it returns None at once."""
 
     def __init__(
         self, report: Report, rerunner: Rerunner, folder: str, announce: Callable[[str], None]
@@ -47,36 +45,30 @@ class Searches:
         self._report, self._rerunner, self._folder, self._announce = report, rerunner, folder, announce
         self._facts = Facts(report)
         self._cell = self._with_limit(rerunner.original(report))
-        # The cell's own file, by the names that re-runs gave it.
+        # Each re-run gives the cell's file another name. This maps those names to the one in the report.
         self._files: dict[str | None, str | None] = {}
 
     def heap(self) -> Cause | None:
+        """Find the line that damages the heap. Each run narrows down the stretch of steps for the next."""
         if not self._report.signal or not can_check_heap():
             return None
         stretch, sound_runs = None, 0
         for _ in range(_MOST_HEAP_RUNS):
-            doing = (
-                f"checking the heap between steps {stretch.good} and {stretch.bad}"
-                if stretch
-                else "checking the heap"
+            where = f" between steps {stretch.good} and {stretch.bad}" if stretch else ""
+            run, journal = self._run(
+                f"checking the heap{where}", functools.partial(HeapProbe, stretch=stretch)
             )
-            run, journal = self._run(doing, functools.partial(HeapProbe, stretch=stretch))
             if description := journal.get("earlier"):
                 detail = f"The heap was damaged before the cell began, so by an earlier one: {description}"
-                return Cause(
-                    "heap", detail=f"{detail}. `%triage restart` gives you a sound one", found_by="re-run"
-                )
+                detail += ". `%triage restart` gives you a sound one"
+                return Cause("heap", detail=detail, found_by="re-run")
             if cause := journal.cause():
-                return self._ours(cause)
+                return self._in_original_file(cause)
             if damaged := journal.get("damaged"):
                 stretch = Stretch(*damaged)
                 continue
             self._require_failure(run)
-            process, good, last = journal.get(f"progress-{run.culprit.pid if run.culprit else 0}") or (
-                "0",
-                0,
-                0,
-            )
+            process, good, last = journal.get(f"progress-{_culprit_pid(run)}") or ("0", 0, 0)
             sound_runs += 1
             if sound_runs == _MOST_SOUND_RUNS and good != last:
                 raise NotFoundError("The heap added up wherever it was checked.")
@@ -86,64 +78,59 @@ class Searches:
         raise NotFoundError("The heap was damaged at another step in each run, as by a race between threads.")
 
     def references(self) -> Cause | None:
+        """Find the line that lowers an object's reference count too far."""
         if not self._report.signal:
             return None
         run, journal = self._run("following reference counts", ReferenceProbe)
         if cause := journal.cause():
-            return self._ours(cause)
+            return self._in_original_file(cause)
         self._require_failure(run)
         raise NotFoundError("No object on a line of yours lost references.")
 
     def value(self) -> Cause | None:
-        """Its cause has no line if the value came with the flaw."""
-        told = " ".join(line for diagnosis in self._report.diagnoses for line in diagnosis.evidence)
-        flaws = (
-            flaw for flaw in self._report.flaws if flaw_sentence(flaw) in told and flaw.kind != "callback"
+        """Find the line that gave a value its flaw. The cause has no line if the value had it before the cell."""
+        evidence = " ".join(line for diagnosis in self._report.diagnoses for line in diagnosis.evidence)
+        cited = (flaw for flaw in self._report.flaws if flaw_sentence(flaw) in evidence)
+        flaw, target = (
+            next((flaw for flaw in cited if flaw.kind != "callback"), None),
+            self._report.user_frame,
         )
-        flaw, target = next(flaws, None), self._report.user_frame
         if flaw is None or target is None or flaw.kind in ("cut-pointer", "not-inherited"):
             return None
-        kind, names = (
-            CAUSE_OF_FLAW.get(flaw.kind, "value"),
-            [variable.name for variable in self._report.variables],
-        )
+        kind = CAUSE_OF_FLAW.get(flaw.kind, "value")
+        names = [variable.name for variable in self._report.variables]
         probe = functools.partial(ValueProbe, flaw=flaw.kind, kind=kind, target=target, names=names)
         run, journal = self._run(f"following `{flaw.name}` back", probe)
         if cause := journal.cause():
-            return self._ours(
-                replace(cause, kind=kind, detail=f"{flaw_sentence(flaw)}. {cause.detail}", found_by="re-run")
-            )
+            detail = f"{flaw_sentence(flaw)}. {cause.detail}"
+            return self._in_original_file(replace(cause, kind=kind, detail=detail, found_by="re-run"))
         self._require_failure(run)
         raise NotFoundError(
             f"{flaw_sentence(flaw)}, but no variable showed that before the line that failed."
         )
 
     def dataset_item(self) -> Cause | None:
+        """Find the dataset's item at which the cell fails, and check that it fails alone and its neighbour not."""
         getter = next((frame for frame in reversed(self._frames()) if frame.function == "__getitem__"), None)
         if getter is None:
             return None
         run, journal = self._run("counting the dataset's items", lambda j: DatasetProbe(j, getter.line, None))
         self._require_failure(run)
-        index, name, length = journal.get(f"index-{run.culprit.pid if run.culprit else 0}") or (
-            None,
-            None,
-            None,
-        )
+        index, name, length = journal.get(f"index-{_culprit_pid(run)}") or (None, None, None)
         if index is None:
             raise NotFoundError("The dataset was not asked for one item by its number.")
-        run, journal = self._run(
-            f"item {index} alone", lambda j: DatasetProbe(j, getter.line, (index, length))
-        )
+
+        def run_alone(item: int) -> tuple[Report, Journal]:
+            return self._run(f"item {item} alone", lambda j: DatasetProbe(j, getter.line, (item, length)))
+
+        run, journal = run_alone(index)
         where, error = f"It failed at item {index} of `{name}`", self._report.exception
         is_same_error = error and not self._report.signal and journal.get("raised") == error.type
         if journal.get("item") is None:
             raise NotFoundError(f"{where}, but a re-run without workers did not come to that dataset.")
         if not is_same_error and (journal.get("passed") or journal.get("raised") or not self._is_same(run)):
             raise NotFoundError(f"{where}, but not with that item alone and no workers.")
-        neighbour = index - 1 if index else 1
-        _, control = self._run(
-            f"item {neighbour} alone", lambda j: DatasetProbe(j, getter.line, (neighbour, length))
-        )
+        _, control = run_alone(index - 1 if index else 1)
         if not control.get("passed"):
             raise NotFoundError(f"{where}, but so did that item's neighbour.")
         detail = f"Item {index} of `{name}` fails when it is run alone, and its neighbour passes"
@@ -151,8 +138,9 @@ class Searches:
         return replace(cause, found_by="re-run", item=BadItem(index, name))
 
     def loop_item(self) -> Cause | None:
+        """Find the item of a loop at which the cell fails, and check that it fails alone and another does not."""
         cell, frames = self._facts.cell, self._facts.cell.frames
-        # A DataLoader's worker runs ahead of the loop, so the loop's item is not the one that it died of.
+        # A DataLoader's worker runs ahead of the loop, so the loop's current item is not the one that killed it.
         is_prefetch = self._facts.stack.has(r"^_worker_loop ")
         loops = running_loops(cell, self._frames() if is_prefetch else frames)
 
@@ -187,7 +175,7 @@ class Searches:
         return replace(cause, found_by="re-run", item=BadItem(index))
 
     def check(self) -> Cause | None:
-        """Tries the checking modes of the libraries that are in play."""
+        """Re-run the cell in the checking modes of the libraries that it uses, until one raises an error."""
         tried = []
         if self._report.signal and self._facts.libraries(r"/numba/") and self._uses_jit():
             tried.append("numba's bounds check")
@@ -220,10 +208,9 @@ class Searches:
         return self._checked(found, f"With numba's bounds checked (NUMBA_BOUNDSCHECK=1): {_error_of(found)}")
 
     def _uses_jit(self) -> bool:
-        is_mentioned = self._facts.code.mentions(r"jit\b", "numba") or self._facts.has_variable(
-            "CPUDispatcher"
-        )
-        return bool(is_mentioned or any(one.code == "jit-out-of-bounds" for one in self._report.diagnoses))
+        if self._facts.code.mentions(r"jit\b", "numba") or self._facts.has_variable("CPUDispatcher"):
+            return True
+        return any(diagnosis.code == "jit-out-of-bounds" for diagnosis in self._report.diagnoses)
 
     def _checked(self, run: Report, detail: str) -> Cause:
         """A workaround's cell has other line numbers, so the line is found again by its text."""
@@ -235,37 +222,37 @@ class Searches:
         return replace(at(frame, "value", detail), found_by="check")
 
     def _frames(self) -> list[Frame]:
-        """The user's, in the thread that failed."""
+        """Return the user's frames in the thread that failed."""
         return [frame for frame in self._facts.stack.frames if frame.user]
 
     def _index(self, number: int, loop: Loop, run: Report, journal: Journal) -> int | None:
-        """A pool's item is known by the first argument of the function that its worker was in."""
+        """Return the index of the loop's current item. For a pool, the dead worker's first argument tells it."""
         if not loop.is_map:
             index: int | None = journal.get(f"index-{number}")
             return index
-        frames = [
-            frame for frame in (run.culprit.frames if run.culprit else ()) if frame.user and frame.locals
-        ]
+        frames = (f for f in (run.culprit.frames if run.culprit else ()) if f.user and f.locals)
         given = {next(iter(frame.locals.values())) for frame in frames if frame.function != "<module>"}
         items = journal.get(f"mapped-{number}") or ()
         matches = [index for index, summaries in enumerate(items) if given.intersection(summaries)]
         return matches[0] if len(matches) == 1 else None
 
     def _header(self, loop: Loop) -> Frame:
+        """Return a frame for the line on which the loop begins."""
         if loop.part is self._facts.cell:
             return Frame("python", None, self._report.cell_file, loop.items.lineno, loop.source)
-        for frame in self._facts.cell.frames:  # It is in a function of an earlier cell.
+        for frame in self._facts.cell.frames:  # The loop is in a function of an earlier cell.
             lines = [line.strip() for line in linecache.getlines(frame.file or "")][: frame.line]
             if loop.source in lines:
-                return Frame(
-                    "python", None, frame.file, len(lines) - lines[::-1].index(loop.source), loop.source
-                )
+                number = len(lines) - lines[::-1].index(loop.source)
+                return Frame("python", None, frame.file, number, loop.source)
         return Frame("python", source=loop.source)
 
     def _with_limit(self, cell: IsolatedCell) -> IsolatedCell:
         """A probe slows the cell, so a timeout stays only if that is how the cell failed."""
         hung = ending(self._report)[0] == "hung"
-        return cell.with_options(timeout=(cell.options.timeout or patience(self._report)) if hung else None)
+        return cell.with_options(
+            timeout=(cell.options.timeout or rerun_timeout(self._report)) if hung else None
+        )
 
     def _run(
         self, doing: str, make: Callable[[Journal], Probe], cell: IsolatedCell | None = None
@@ -276,7 +263,7 @@ class Searches:
         self._files[run.cell_file] = self._report.cell_file
         return run, journal
 
-    def _ours(self, cause: Cause) -> Cause:
+    def _in_original_file(self, cause: Cause) -> Cause:
         return replace(cause, file=self._files.get(cause.file, cause.file))
 
     def _is_same(self, run: Report) -> bool:
@@ -287,6 +274,10 @@ class Searches:
     def _require_failure(self, run: Report) -> None:
         if not self._is_same(run):
             raise NotFoundError(f"A re-run did not fail in the same way: it {describe(run)}.")
+
+
+def _culprit_pid(run: Report) -> int | None:
+    return run.culprit.pid if run.culprit else None
 
 
 def _is_index_error(run: Report) -> bool:

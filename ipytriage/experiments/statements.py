@@ -1,4 +1,4 @@
-"""A cell as statements that can be left out, with its own text kept."""
+"""Splits a cell into statements, and gives the cell's own text without some of them."""
 
 import ast
 import builtins
@@ -11,17 +11,20 @@ from dataclasses import dataclass, field
 from ..diagnosis.rewrites.magics import as_python, unindented
 
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Assert)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_SCOPES = (*FUNCTIONS, ast.Lambda)
+_TESTERS = (ast.If, ast.While, ast.Assert, ast.IfExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
 class Statement:
-    """Whole lines, counted from 1."""
+    """A statement occupies the whole of its lines, which are counted from 1."""
 
     first: int
     last: int
-    block: int
+    block: int  # The number of the block that it is in. The top level is 0.
     guards: bool  # It can leave the block early, which keeps the statements after it from running.
     binds: frozenset[str]
     node: ast.stmt = field(compare=False)
@@ -37,27 +40,24 @@ class Outline:
         python, start = as_python(body, with_names=True)
         if python is None:
             raise SyntaxError("its cell magic does not run Python")
-        self.header = body[:start]  # Its cell magics, such as %%time.
+        self.header = body[:start]  # The cell magics above the code, such as %%time.
         above = body[: len(body) - len(body[start:].lstrip())].count("\n")  # Blank lines count too.
         body, python = body.split("\n", above)[-1], python.split("\n", above)[-1]
         written, lines, pythons = zip(*_one_statement_a_line(body, python), strict=True)
         self._lines: list[str] = list(lines)
         self._python: list[str] = list(pythons)
         self.tree = tree = parse("\n".join(self._python))
-        # For each line as IPython numbered it, the last line here that was part of it.
-        self.numbers = list(
-            {written[n - 1]: n for n in self._as_ipython_counts(range(1, len(lines) + 1))}.values()
-        )
+        # `a; b` becomes two lines here. This maps each line, as IPython numbered it, to the last of its parts.
+        counted = self._as_ipython_counts(range(1, len(lines) + 1))
+        self.numbers = list({written[n - 1]: n for n in counted}.values())
         self._while_loops = [
             range(n.lineno, n.end_lineno or 0) for n in ast.walk(tree) if isinstance(n, ast.While)
         ]
-        functions = (
-            node for node in ast.walk(tree) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
-        )
+        functions = (node for node in ast.walk(tree) if isinstance(node, FUNCTIONS))
         # A function that dies never comes to its last `return`, which therefore guards nothing.
         self._unreached = [node.body[-1] for node in functions if node.name in dying]
         self.statements: list[Statement] = []
-        for number, block in enumerate(_blocks(tree)):
+        for number, block in enumerate(block for node in ast.walk(tree) for block in _own_blocks(node)):
             self.statements += self._statements(block, number)
         self.statements.sort(key=lambda statement: (statement.first, -statement.last))
         self._needs = self.needs(())
@@ -69,7 +69,7 @@ class Outline:
         return self._render(self._lines, dropped)
 
     def origins(self, dropped: Collection[Statement]) -> list[int]:
-        """For each line of `text` as IPython will number it, its number here, or 0 for an added `pass`."""
+        """Map each line of `text`, as IPython will number it, to its number here. An added `pass` gets 0."""
         return self._as_ipython_counts(number for number, _ in self._remaining(self._lines, dropped))
 
     def has_magic(self, statement: Statement) -> bool:
@@ -77,11 +77,11 @@ class Outline:
         return self._lines[lines] != self._python[lines]
 
     def around(self, line: int) -> list[Statement]:
-        """The statements that hold this line, innermost first."""
+        """Return the statements that hold this line, innermost first."""
         return [found for found in reversed(self.statements) if found.first <= line <= found.last]
 
     def with_dependents(self, dropped: list[Statement]) -> list[Statement]:
-        """Add the statements that read a name which only those that are dropped have bound."""
+        """Add the statements that read a name which only the dropped statements bind."""
         while lost := self.needs(dropped) - self._needs:
             lines = (n.lineno for n in ast.walk(self.tree) if isinstance(n, ast.Name) and n.id in lost)
             if not (readers := {self.around(line)[0] for line in lines}.intersection(self.kept(dropped))):
@@ -90,21 +90,17 @@ class Outline:
         return dropped
 
     def needs(self, dropped: Collection[Statement]) -> set[str]:
-        """The names that are read before the cell has bound them."""
+        """Return the names that are read before the cell has bound them."""
         return _free_names(parse(self._render(self._python, dropped))) - {"get_ipython"}
 
     def is_safe(self, dropped: Collection[Statement]) -> bool:
-        """What is left must do nothing that the whole cell would have been kept from doing."""
+        """Whether the remaining statements keep every guard, condition and binding that they depend on."""
         kept = self.kept(dropped)
         try:
             tree = parse(self._render(self._python, dropped))
         except SyntaxError:
             return False
-        tests = (
-            node.test
-            for node in ast.walk(tree)
-            if isinstance(node, (ast.If, ast.While, ast.Assert, ast.IfExp))
-        )
+        tests = (node.test for node in ast.walk(tree) if isinstance(node, _TESTERS))
         tested = {node.id for test in tests for node in ast.walk(test) if isinstance(node, ast.Name)}
         for gone in dropped:
             # A statement inside one that was dropped too has nothing left to guard.
@@ -113,9 +109,9 @@ class Outline:
             outermost = min((s for s in self.statements if s.holds(gone)), key=lambda s: (s.first, -s.last))
             later = [s for s in kept if s.first > gone.last]
             ends_loop = any(gone.first - 1 in loop for loop in self._while_loops)
-            if (gone.guards and (later or ends_loop)) or (
-                gone.binds & tested and (later or outermost != gone)
-            ):
+            if gone.guards and (later or ends_loop):
+                return False
+            if gone.binds & tested and (later or outermost != gone):
                 return False
         # A name that the cell no longer binds would silently be the notebook's.
         return self.needs(dropped) <= self._needs
@@ -129,27 +125,22 @@ class Outline:
             if is_under_magic or re.match(r"\s*elif\b", self._python[first - 1]):
                 return []
             last = node.end_lineno or first
-            found.append(Statement(first, last, number, guards, frozenset(_bound(node)), node))
+            binds = frozenset(filter(None, map(binding, _within(node))))
+            found.append(Statement(first, last, number, guards, binds, node))
         return found
 
     def _as_ipython_counts(self, numbers: Iterable[int]) -> list[int]:
-        """IPython joins a magic that a backslash continues into one line."""
-        lines, python = self._lines, self._python
-        return [
-            n
-            for n in numbers
-            if n < 2
-            or not (
-                lines[n - 2].endswith("\\")
-                and lines[n - 1] != python[n - 1]
-                and lines[n - 2] != python[n - 2]
-            )
-        ]
+        """Leave out the lines that continue a magic after a backslash, since IPython joins them into one."""
+        in_magic = [line != python for line, python in zip(self._lines, self._python, strict=True)]
+        ends = (n for n, line in enumerate(self._lines[:-1]) if line.endswith("\\"))
+        continuations = {n + 2 for n in ends if in_magic[n] and in_magic[n + 1]}
+        return [n for n in numbers if n not in continuations]
 
     def _render(self, lines: list[str], dropped: Collection[Statement]) -> str:
         return "".join(f"{line}\n" for _, line in self._remaining(lines, dropped))
 
     def _remaining(self, lines: list[str], dropped: Collection[Statement]) -> list[tuple[int, str]]:
+        """Number the lines that stay. A statement takes its comments with it, and an emptied block gets a `pass`."""
         result: list[tuple[int, str] | None] = list(enumerate(lines, 1))
         kept_blocks = {statement.block for statement in self.kept(dropped)}
         for gone in sorted(dict.fromkeys(dropped), key=lambda statement: statement.last - statement.first):
@@ -173,7 +164,7 @@ class Outline:
 
 
 def _one_statement_a_line(body: str, python: str) -> Iterator[tuple[int, str, str]]:
-    """Split `a; b` and `if a: b`. Each line comes with the number that it had, as written and as Python."""
+    """Split `a; b` and `if a: b`. Yield each line's old number, its text as written, and its text as Python."""
     lines, pythons = body.split("\n"), python.split("\n")
     cuts: dict[int, list[tuple[int, str]]] = {}
     for parent in ast.walk(parse(python)):
@@ -205,10 +196,6 @@ def parse(python: str) -> ast.Module:
         return ast.parse(python)
 
 
-def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
-    return (block for node in ast.walk(tree) for block in _own_blocks(node))
-
-
 def _own_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
     for name in ("body", "orelse", "finalbody"):
         if isinstance(block := getattr(node, name, None), list) and block:
@@ -216,7 +203,7 @@ def _own_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def _within(node: ast.AST) -> Iterator[ast.AST]:
-    """In the order in which they run, and without the bodies of functions."""
+    """Yield the node and its parts in the order in which they run, but not the bodies of functions."""
     yield node
     if isinstance(node, _SCOPES + _COMPREHENSIONS):
         return
@@ -233,20 +220,15 @@ def _guards(statement: ast.stmt, in_loop: bool = False) -> bool:
         return bool(re.match(r"(sys\.|os\._)?(exit|quit)\(", ast.unparse(statement)))
     if isinstance(statement, _SCOPES):
         return False
-    in_loop = in_loop or isinstance(statement, (ast.For, ast.AsyncFor, ast.While))
-    parts = (part for child in ast.iter_child_nodes(statement) for part in _inner_statements(child))
-    return any(_guards(part, in_loop) for part in parts)
-
-
-def _inner_statements(node: ast.AST) -> list[ast.stmt]:
-    return (
-        [node]
-        if isinstance(node, ast.stmt)
-        else [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt)]
-    )
+    in_loop = in_loop or isinstance(statement, LOOPS)
+    # An `except` clause or a `case` is no statement itself, but holds statements.
+    children = ast.iter_child_nodes(statement)
+    parts = (p for c in children for p in ([c] if isinstance(c, ast.stmt) else ast.iter_child_nodes(c)))
+    return any(_guards(part, in_loop) for part in parts if isinstance(part, ast.stmt))
 
 
 def binding(node: ast.AST) -> str | None:
+    """Return the name that this node binds, if it binds one."""
     if isinstance(node, ast.Name):
         return node.id if isinstance(node.ctx, ast.Store) else None
     if isinstance(node, ast.alias):
@@ -254,21 +236,13 @@ def binding(node: ast.AST) -> str | None:
     return node.arg if isinstance(node, ast.arg) else getattr(node, "name", None)
 
 
-def _bound(statement: ast.stmt) -> Iterator[str]:
-    return filter(None, map(binding, _within(statement)))
-
-
 def _free_names(tree: ast.Module) -> set[str]:
     free: set[str] = set()
     bound: set[str | None] = set()
-    later: set[str] = set()
+    later: set[str] = set()  # Functions read these when they are called, so any statement may bind them.
     for node in _within(tree):
-        if (
-            isinstance(node, ast.AugAssign)
-            and isinstance(node.target, ast.Name)
-            and node.target.id not in bound
-        ):
-            free.add(node.target.id)
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            free |= {node.target.id} - bound
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store) and node.id not in bound:
             free.add(node.id)
         if isinstance(node, _SCOPES + _COMPREHENSIONS):

@@ -1,4 +1,4 @@
-"""The lines that the failed run cannot have reached, by its stack at the end."""
+"""Finds, from its last stack, the lines that the failed run cannot have reached."""
 
 import ast
 import linecache
@@ -6,16 +6,15 @@ from collections.abc import Iterator
 
 from ..report import Frame, Report
 from .probes.reach import CELL, Place, is_top_level
-from .statements import Outline, parse
+from .statements import FUNCTIONS, LOOPS, Outline, parse
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_REPEATERS = (ast.For, ast.AsyncFor, ast.While, ast.comprehension, ast.Lambda)
+_REPEATERS = (*LOOPS, ast.comprehension, ast.Lambda)
 
 
 def beyond_the_failure(report: Report, outline: Outline) -> dict[Place, tuple[Place, ...]]:
-    """Each line that comes after the point of failure, with its callers there, innermost first.
+    """Map each line that comes after the point of failure to its callers at that point, innermost first.
 
-    It goes inwards from the cell's own line as far as the first loop, whose body may have run whole before.
+    The search goes inwards from the cell's own line. It stops at the first loop, whose whole body may have run.
     """
     found: dict[Place, tuple[Place, ...]] = {}
     callers: tuple[Place, ...] = ()
@@ -42,27 +41,27 @@ def beyond_the_failure(report: Report, outline: Outline) -> dict[Place, tuple[Pl
 
 
 def _stack(report: Report, outline: Outline) -> list[Frame]:
-    """The user's frames in the thread that ran the cell, outermost first."""
+    """Return the user's frames in the thread that ran the cell, outermost first."""
     for thread in report.threads:
         frames = [frame for frame in reversed(thread.frames) if frame.user and frame.kind == "python"]
         if frames and frames[0].file == report.cell_file and is_top_level(frames[0].function):
-            # A cell magic runs its body as a file of its own, or, as %%prun does, as none of the user's.
+            # Each cell magic adds a frame. Its body is a file of its own, which under %%prun is not the user's.
             frames = frames[outline.header.count("%%") :]
             return frames if frames and is_top_level(frames[0].function) else []
     return []
 
 
 def _function(tree: ast.Module, name: str | None, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    """None for one that can run more than once for one call: a generator, or one with a decorator."""
+    """Find a function's definition. Return None for a generator or a decorated one, which one call can run twice."""
     for node in ast.walk(tree):
-        if isinstance(node, _FUNCTIONS) and node.name == name and node.lineno <= line <= _last(node):
+        if isinstance(node, FUNCTIONS) and node.name == name and node.lineno <= line <= _last(node):
             yields = any(isinstance(part, (ast.Yield, ast.YieldFrom)) for part in ast.walk(node))
             return None if yields or node.decorator_list else node
     return None
 
 
 def _descend(block: list[ast.stmt], line: int, later: list[ast.stmt], unwinds: bool) -> ast.stmt | None:
-    """Gather the statements after the line. Returns the simple statement that holds it, if no loop does."""
+    """Add the statements after the line to `later`. Return the line's own statement, unless it is in a loop."""
     holder = next((node for node in block if node.lineno <= line <= _last(node)), None)
     if holder is None:
         return None

@@ -1,4 +1,4 @@
-"""Try each workaround against the unchanged cell, which is the control.
+"""`%triage verify` tries each workaround against the unchanged cell, which is the control.
 
 The two take turns, and the control has the first run and the last. So a crash that stops by itself, or a
 notebook that has changed, shows in the control, and is not put down to a workaround.
@@ -6,14 +6,15 @@ notebook that has changed, shows in the control, and is not put down to a workar
 
 from dataclasses import dataclass, replace
 
-from ..fresh import IsolatedCell, IsolationError
+from ..fresh import IsolationError
+from ..options import IsolatedCell
 from ..report import Baseline, Notice, Report, Verified, Workaround
 from .odds import FEWEST_RUNS, RUNS_TO_GIVE_UP, is_hopeless, rules_out_luck, runs_needed
-from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, patience
+from .rerunner import ExperimentError, OutOfTimeError, Progress, Rerunner, describe, ending, rerun_timeout
 
-_ENOUGH_FAILURES, _ENOUGH_RUNS = 8, 20  # To tell how often an intermittent crash comes.
-_CONTROL_SHARE = 0.45  # Of the budget, for the control when no workaround is left to try.
-_RUN_SHARE = 0.5  # Of the time left, for one run of a workaround.
+_ENOUGH_FAILURES, _ENOUGH_RUNS = 8, 20  # This many are enough to tell how often an intermittent crash comes.
+_CONTROL_SHARE = 0.45  # With no workaround left to try, the control stops at this share of the budget.
+_RUN_SHARE = 0.5  # One run of a workaround may take this share of the time left.
 _RANKS = {"proven": 0, "unclear": 1, "failed": 3}
 _UNTRIED_RANK = 2
 # A workaround that raises one of these was rewritten wrongly, and has revealed nothing.
@@ -22,7 +23,7 @@ _NOTICES = ("only-control", "verify-unfinished", "verify-could-not-tell")
 
 
 def verify(report: Report, rerunner: Rerunner, progress: Progress, only: str | None = None) -> Report:
-    """The report with counts on its workarounds, proven ones first. After Stop, with the counts so far."""
+    """Return the report with counts on its workarounds, proven ones first. Stop keeps the counts so far."""
     chosen = [found for found in report.workarounds if found.cell and only in (None, found.id)]
     trial, cut_short = _Trial(report, rerunner, progress, chosen), None
     try:
@@ -58,7 +59,7 @@ def verify(report: Report, rerunner: Rerunner, progress: Progress, only: str | N
     elif standing or trial.has_changed:
         notices.append(Notice("verify-could-not-tell", (), f"Verify {trial.caveat()}.{stays}"))
     elif not any(verified.runs for verified in results.values()):
-        notices.append(Notice("only-control", (), trial.account_of_control()))
+        notices.append(Notice("only-control", (), trial.control_summary()))
     return replace(
         report,
         baseline=report.baseline if standing and not results else trial.baseline,
@@ -77,7 +78,7 @@ class _Candidate:
     workaround: Workaround
     clean_runs: int = 0
     control: Baseline | None = None  # The runs of the unchanged cell just before and after its own.
-    result: Verified | None = None  # Once it has one, it is run no more.
+    result: Verified | None = None  # A workaround that has a result is not run again.
     has_same_failure: bool = False
 
 
@@ -103,7 +104,7 @@ class _Trial:
             for candidate in trying:
                 candidate.control = candidate.control or Baseline(1, failed)
                 candidate.result = self._run_candidate(candidate)
-                # One double turn makes the counts equal each time that the control has run.
+                # The control has one run more, as it runs first and last. One extra run here evens the counts.
                 if candidate.result is None and candidate.control.runs == FEWEST_RUNS - 1:
                     candidate.result = self._run_candidate(candidate)
             failed = self._run_control()
@@ -118,11 +119,11 @@ class _Trial:
         return waiting[: max(int(runs_left / turns_left) - 1, 1)] if turns_left > 0 else waiting
 
     def _judge(self, candidate: _Candidate, control_failed: bool) -> None:
-        """After the run of the control that follows its own."""
+        """Update the candidate with the control's run that followed the candidate's own."""
         assert candidate.control
         candidate.control = Baseline(candidate.control.runs + 1, candidate.control.failed + control_failed)
         runs = candidate.clean_runs
-        if self._other_endings_in_a_row:  # Whatever has changed the control may have changed its run too.
+        if self._other_endings_in_a_row:  # Whatever has changed the control may have changed this run too.
             if not candidate.has_same_failure and candidate.result and candidate.result.verdict != "unclear":
                 candidate.result = None
         elif candidate.result is None and rules_out_luck(candidate.control, runs):
@@ -142,6 +143,7 @@ class _Trial:
         return results
 
     def caveat(self) -> str:
+        """Say why there is no verdict, in words that can follow "It"."""
         if self.has_changed or (self._other_ending and not self.baseline.failed):
             return f"could not tell: the unchanged cell now ends in another way (it {self._other_ending})"
         if not self.baseline.failed:
@@ -150,7 +152,7 @@ class _Trial:
             return "could not tell in the time that it had"
         return "could not tell: the unchanged cell failed too seldom to rule out luck"
 
-    def account_of_control(self) -> str:
+    def control_summary(self) -> str:
         runs, failed = self.baseline.runs, self.baseline.failed
         parts = [f"Unchanged, the cell failed {failed} of {runs} runs."]
         if self._other_ending:
@@ -182,7 +184,7 @@ class _Trial:
         return ending(run) == ending(self._report) or run.outcome == self._report.outcome == "crashed"
 
     def _run_control(self) -> bool:
-        """Returns whether it failed as the report did."""
+        """Run the unchanged cell, and return whether it failed as it did in the report."""
         self._show("the unchanged cell")
         run = self._rerunner.run(self._prepared(self._rerunner.original(self._report), self.baseline.runs))
         same = self._is_same_failure(run)
@@ -195,7 +197,7 @@ class _Trial:
         return same
 
     def _run_candidate(self, candidate: _Candidate) -> Verified | None:
-        """Returns None after a clean run."""
+        """Run a workaround once. Return its result, or None after a clean run, which settles nothing."""
         workaround, passed = candidate.workaround, candidate.clean_runs
         self._show(workaround.title)
         cell = self._prepared(self._rerunner.parse(workaround.cell or ""), passed)
@@ -207,12 +209,11 @@ class _Trial:
         except OutOfTimeError:
             if self._rerunner.spent >= self._rerunner.budget:
                 raise
-            return Verified(
-                passed, passed, detail="One run took half of the time left. Give more with --budget."
-            )
+            detail = "One run took half of the time left. Give more with --budget."
+            return Verified(passed, passed, detail=detail)
         candidate.has_same_failure = self._is_same_failure(run)
         if workaround.effect == "reveals":
-            result = self._revelation(workaround, run, passed + 1)
+            result = self._judge_revealing(workaround, run, passed + 1)
         elif ending(run) != ("finished", None):
             result = Verified(passed + 1, passed, "failed", f"It {describe(run)}.")
         else:
@@ -220,21 +221,18 @@ class _Trial:
         candidate.clean_runs += result is None
         return result
 
-    def _revelation(self, workaround: Workaround, run: Report, runs: int) -> Verified | None:
-        """It has succeeded if the run says more than the failure did: a clear error, or a death on another line."""
+    def _judge_revealing(self, workaround: Workaround, run: Report, runs: int) -> Verified | None:
+        """A workaround that reveals has succeeded if its run ends in a clear error, or dies on another line."""
         here, there = run.user_frame, self._report.user_frame
         place = f", at `{here.source}`" if here and here.source else ""
         if run.outcome == "finished":
             if workaround.id == "list-bad-items" and any(n.code == "worker-died" for n in run.notices):
-                return Verified(
-                    runs, 1, "proven", "It finished, and found bad items. Run it to see the list."
-                )
+                detail = "It finished, and found bad items. Run it to see the list."
+                return Verified(runs, 1, "proven", detail)
             return None
         error = run.exception if not run.signal else None
-        is_new = error is not None and (
-            ending(run) != ending(self._report) or error != self._report.exception
-        )
-        is_clear = is_new and error is not None and error.type not in _MISTAKES
+        is_new = ending(run) != ending(self._report) or error != self._report.exception
+        is_clear = error and is_new and error.type not in _MISTAKES
         has_moved = run.outcome == "crashed" and here and there and here.source != there.source
         # Only with synchronous launches is the line of a CUDA error known to be the right one.
         if is_clear or has_moved or (error and workaround.id == "launch-blocking"):
@@ -243,12 +241,11 @@ class _Trial:
         return Verified(runs, 0, "failed", f"It {describe(run)}{place}.")
 
     def _prepared(self, cell: IsolatedCell, number: int) -> IsolatedCell:
-        cell = cell.with_options(timeout=cell.options.timeout or patience(self._report))
+        cell = cell.with_options(timeout=cell.options.timeout or rerun_timeout(self._report))
         return self._rerunner.reseeded(cell, number)
 
     def _show(self, text: str) -> None:
-        """The total is the most that a steady crash takes. For any other there is no telling, so it is 0."""
+        """Show progress. Only a crash that comes every time has a known total of runs. Otherwise the total is 0."""
         done, total = self._rerunner.runs, FEWEST_RUNS * (1 + len(self._candidates))
-        self._progress(
-            done, total if self.baseline.failed == self.baseline.runs and done < total else 0, text
-        )
+        is_known = self.baseline.failed == self.baseline.runs and done < total
+        self._progress(done, total if is_known else 0, text)

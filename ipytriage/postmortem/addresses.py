@@ -1,4 +1,4 @@
-"""How a post-mortem copy is found: each listens on an abstract socket, named after its kernel and its original."""
+"""Each post-mortem copy listens on an abstract socket, which is named after its keeper and the process that died."""
 
 from __future__ import annotations
 
@@ -18,16 +18,15 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def prefix_for(keeper: int) -> str:
-    """`keeper` is the process that was started as the kernel. Its start tells it from one in another container."""
+    """The keeper's start time is part of the name, since a process in another container may have the same pid."""
     entry = ProcTable().entry(keeper)
     return f"ipytriage-{keeper}-{entry.started if entry else 0}-"
 
 
 def copies(keeper: int) -> set[int]:
-    """The pids that the originals had."""
-    return set(
-        map(int, re.findall(rf"@{prefix_for(keeper)}(\d+)$", read_text("/proc/net/unix"), re.MULTILINE))
-    )
+    """Return the pids of the dead processes that have a copy."""
+    pids = re.findall(rf"@{prefix_for(keeper)}(\d+)$", read_text("/proc/net/unix"), re.MULTILINE)
+    return set(map(int, pids))
 
 
 def listen(keeper: int, original: int) -> socket.socket:
@@ -39,7 +38,7 @@ def listen(keeper: int, original: int) -> socket.socket:
 
 
 def connect(keeper: int, original: int) -> Channel:
-    """Raises OSError if there is no such copy."""
+    """Connect to the copy of the dead process `original`. Raises OSError if there is none."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"\0{prefix_for(keeper)}{original}")
@@ -50,10 +49,9 @@ def connect(keeper: int, original: int) -> Channel:
 
 
 def trusted(connection: socket.socket) -> Channel:
-    """Any user of the machine can reach an abstract socket, and what comes over it is unpickled."""
-    _, user, _ = _CREDENTIALS.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
+    """Refuse another user. Anyone on the machine can reach an abstract socket, and its messages are unpickled."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
     if user != os.geteuid():
         connection.close()
         raise PermissionError("another user is at the other end")
@@ -61,6 +59,7 @@ def trusted(connection: socket.socket) -> Channel:
 
 
 def release(keeper: int, but: Collection[int | None] = ()) -> None:
+    """End the keeper's copies, except those of the pids in `but`."""
     for original in copies(keeper).difference(but):
         with suppress(OSError), contextlib.closing(connect(keeper, original)) as channel:
             channel.send(RELEASE)

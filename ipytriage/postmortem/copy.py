@@ -1,4 +1,4 @@
-"""Takes the post-mortem copy, and is its life. All of it runs inside a signal handler, with one thread.
+"""Takes the post-mortem copy, and runs its main loop. All of this runs inside a signal handler, with one thread.
 
 It forks by the bare system call. Libraries' at-fork handlers would wait for threads that are held, and
 Python's would free the other threads' frames, which the debugger needs.
@@ -18,7 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ..common.logs import suppress
+from ..common.channel import Channel
+from ..common.logs import log, log_exception, set_role, suppress
 from ..common.maps import Maps, read_maps
 from ..common.processes.procfs import POST_MORTEM_NAME, ProcTable
 from ..common.syscalls import OwnSyscalls, libc, move_descriptor, open_path, put_dead_descriptor
@@ -37,24 +38,28 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.5
 
 @dataclass
 class DeathContext:
-    """What a request is served from."""
+    """The state of the dead process that a request can use."""
 
     shell: Any
     stacks: Stacks
-    ident: int | None  # Of the thread that crashed or was busy.
+    ident: int | None  # The id of the thread that crashed or was busy.
     saved_gpu: Any = None  # A `state.cuda.Saved`, if the GPU's memory was copied to the host at the death.
-    unreadable: list[range] = field(default_factory=list)  # Memory that a fork does not get.
+    unreadable: list[range] = field(
+        default_factory=list
+    )  # The addresses of memory that a fork does not inherit.
 
 
 @dataclass
 class Copier:
+    """The handler that answers the monitor at a death calls this to take the copy."""
+
     shell: Any = None
-    keeper: int | None = None  # The process that was started as the kernel. With none, no copy is taken.
+    keeper: int | None = None  # The copy ends with this process. If it is None, no copy is taken.
     save_gpu: Callable[[], Any] | None = None
     _saved_gpu: Any = None
 
     def save_devices(self) -> None:
-        """For a cell that is about to be stopped, and can still call CUDA."""
+        """Copy the GPU's memory to the host. The cell is about to be stopped, and can still call CUDA."""
         self._saved_gpu = self.save_gpu() if self.save_gpu else None
 
     def __call__(self, stacks: Stacks, question: Query) -> None:
@@ -63,30 +68,34 @@ class Copier:
         if question.is_first:
             addresses.release(self.keeper)
         ceiling, original = Ceiling.find(), os.getpid()
-        if question.holders and _would_starve(ceiling):
+        if question.holders and _leaves_too_little_memory(ceiling):
+            log("no post-mortem copy, because memory is short")
             return
-        maps, (outlet, inlet) = read_maps(original), os.pipe()
+        maps, (read_end, write_end) = read_maps(original), os.pipe()
+        # The copy is born with its own name, so that the monitor never counts it as a worker.
         name = ctypes.create_string_buffer(16)
         libc().prctl(_PR_GET_NAME, name, 0, 0, 0)
         libc().prctl(_PR_SET_NAME, POST_MORTEM_NAME.encode(), 0, 0, 0)
         if _fork() == 0:
             try:
-                death = DeathContext(
-                    self.shell, stacks, question.ident, self._saved_gpu, _let_go(maps, inlet)
-                )
+                set_role("post-mortem copy")
+                unreadable = _release_resources(maps, write_end)
+                death = DeathContext(self.shell, stacks, question.ident, self._saved_gpu, unreadable)
                 server = addresses.listen(self.keeper, original)
-                os.close(inlet)
+                os.close(write_end)
                 _wait(server, death, self.keeper, ceiling)
+            except BaseException as error:
+                log_exception(error)
             finally:
                 os._exit(0)
         libc().prctl(_PR_SET_NAME, name, 0, 0, 0)
-        os.close(inlet)
-        os.read(outlet, 1)  # Until the copy has let go, it holds the ports and locks that the standby needs.
-        os.close(outlet)
+        os.close(write_end)
+        os.read(read_end, 1)  # Wait until the copy has released the ports and locks that the standby needs.
+        os.close(read_end)
 
 
-def _would_starve(ceiling: Ceiling) -> bool:
-    """The cell that follows a memory limit is likely to want as much again."""
+def _leaves_too_little_memory(ceiling: Ceiling) -> bool:
+    """After a cell has run out of memory, the next cell is likely to need as much as the copy would hold."""
     room, own = ceiling.room(), ProcTable().resident(os.getpid())
     return room is not None and own is not None and room - 2 * ceiling.margin < own.size
 
@@ -97,8 +106,11 @@ def _fork() -> int:
     return int(ctypes.PyDLL(None).syscall(*map(ctypes.c_long, (THIS.clone, flags, 0, 0, 0, 0))))
 
 
-def _let_go(maps: Maps, kept: int) -> list[range]:
-    """Hold nothing that the kernel or another program could notice, and share nothing that either could change."""
+def _release_resources(maps: Maps, kept: int) -> list[range]:
+    """Hold nothing that the kernel or another program could notice, and share nothing that either could change.
+
+    The descriptor `kept` stays open. Return the addresses of the memory that can no longer be read.
+    """
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -116,7 +128,7 @@ def _let_go(maps: Maps, kept: int) -> list[range]:
         if number <= 2:
             move_descriptor(call, open_path(call, os.devnull, os.O_RDWR), number)
         elif is_needed and (anew := open_path(call, f"/proc/self/fd/{number}", found.access)) >= 0:
-            call("lseek", anew, found.offset, os.SEEK_SET)  # Opened anew, it shares no lock and no offset.
+            call("lseek", anew, found.offset, os.SEEK_SET)  # A reopened file shares no lock and no offset.
             move_descriptor(call, anew, number)
         else:
             put_dead_descriptor(call, number)
@@ -124,14 +136,16 @@ def _let_go(maps: Maps, kept: int) -> list[range]:
 
 
 def _wait(server: socket.socket, death: DeathContext, keeper: int, ceiling: Ceiling) -> None:
+    """Serve requests until the copy is released, memory is short or the keeper ends."""
     poller, prefix = select.poll(), addresses.prefix_for(keeper)
     poller.register(server, select.POLLIN)
-    while (
-        (entry := ProcTable().entry(keeper)) and not entry.zombie and addresses.prefix_for(keeper) == prefix
-    ):
+    while (entry := ProcTable().entry(keeper)) and not entry.zombie:
+        if addresses.prefix_for(keeper) != prefix:  # Another process has got the keeper's pid.
+            return
         room = ceiling.room()
         slack = float("inf") if room is None else room - 2 * ceiling.margin
         if slack < 0:
+            log("ending, because memory is short")
             return
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
@@ -148,12 +162,14 @@ def _wait(server: socket.socket, death: DeathContext, keeper: int, ceiling: Ceil
                     _serve(request, channel, death)
 
 
-def _serve(request: Callable[..., None], channel: Any, death: DeathContext) -> NoReturn:
+def _serve(request: Callable[..., None], channel: Channel, death: DeathContext) -> NoReturn:
     try:
         libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         channel.send(os.getpid())
         _use_one_thread()
         request(channel, death)
+    except BaseException as error:
+        log_exception(error)
     finally:
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""pdb in a dead cell's frames. It runs in a fork of the post-mortem copy, and the kernel relays its dialogue."""
+"""Opens pdb in a dead cell's frames. pdb runs in a fork of the post-mortem copy, and the kernel relays its text."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CRASHED = (
 
 
 def debug(keeper: int, original: int, place: Frame | None) -> None:
-    """`place` chooses the thread. Raises NoCopyError."""
+    """Debug the thread that was at `place`. Raises NoCopyError."""
     where = (place.file, place.line) if place else None
     try:
         with served(keeper, original, functools.partial(_serve, where)) as channel:
@@ -48,7 +48,7 @@ def _read(prompt: str) -> str:
 
 
 class _Terminal(io.TextIOBase):
-    """Whole lines are sent at once. What is left over when a line is read is its prompt."""
+    """pdb's stdin and stdout. Whole lines are sent at once, and an unfinished line becomes the next prompt."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._unfinished = channel, ""
@@ -89,11 +89,11 @@ def _serve(where: tuple[str | None, int | None] | None, channel: Channel, death:
 
     _, frames = max(death.stacks.items(), key=rank)
     traceback = None
-    for frame in _without_runners(frames):
+    for frame in _without_ipython(frames):
         traceback = types.TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
     terminal: Any = _Terminal(channel)
     sys.stdin = sys.stdout = sys.stderr = terminal
-    # ipykernel's own would wait for a front end that this copy cannot reach.
+    # ipykernel's `input` would wait for a front end that this copy cannot reach.
     vars(builtins)["input"] = terminal.ask
     debugger = _Debugger(stdin=terminal, stdout=terminal, nosigint=True, readrc=False)
     debugger.prompt = _PROMPT
@@ -102,7 +102,7 @@ def _serve(where: tuple[str | None, int | None] | None, channel: Channel, death:
     channel.send(None)
 
 
-def _without_runners(frames: list[types.FrameType]) -> list[types.FrameType]:
-    """Beyond the user's outermost frame lie IPython's."""
+def _without_ipython(frames: list[types.FrameType]) -> list[types.FrameType]:
+    """Drop the frames outside the user's outermost one, which are IPython's."""
     users = [index for index, frame in enumerate(frames) if is_user_file(frame.f_code.co_filename)]
     return frames[: users[-1] + 1] if users else frames

@@ -1,4 +1,4 @@
-"""Takes variables out of a post-mortem copy, in one message, so that they stay bound to each other."""
+"""Takes variables out of a post-mortem copy, in one message, so that they still refer to each other."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..common.channel import Channel
+from ..common.logs import log
 from ..monitor import is_heap_damaged, is_user_file
 from ..state import PackedMessage, Scope, StateError, cuda, selection
 from ..state.handlers.base import CannotTravelError
@@ -21,12 +22,14 @@ ON_GPU = (
     "A copy taken at a fault cannot read the GPU. Its tensors can be kept only from a cell that ran in place and "
     "could still answer, as at a timeout or a memory limit."
 )
-ScopeMaker = Callable[[Any], Scope]  # From a shell. It is pickled by its name.
+ScopeMaker = Callable[[Any], Scope]  # It receives a shell. It is pickled, so it must be a global function.
 
 
 @dataclass(frozen=True)
 class Kept:
-    values: dict[str, Any] = field(default_factory=dict)  # Those asked for, and what their code needs.
+    values: dict[str, Any] = field(
+        default_factory=dict
+    )  # The chosen variables, and those that their code needs.
     problems: list[tuple[CannotTravelError, list[str]]] = field(default_factory=list)
     is_heap_damaged: bool = False
 
@@ -40,7 +43,7 @@ class _Reply:
 
 
 def take(keeper: int, original: int, shell: Any, scope_of: ScopeMaker, names: Sequence[str]) -> Kept:
-    """Nothing is bound yet. Raises NoCopyError, or StateError with the reason."""
+    """Fetch the variables, but do not bind them. Raises NoCopyError, or StateError with the reason."""
     scope = scope_of(shell)
     variables = scope.variables()
     request = functools.partial(_serve, scope_of, tuple(names), frozenset(variables), _definitions(variables))
@@ -79,17 +82,18 @@ def _serve(
         common = tuple(name for name, mark in own.items() if definitions.get(name) == mark)
         scope = replace(_sharing(scope, common), ignored=scope.ignored | known)
         is_damaged = is_heap_damaged()
-        with cuda.sending_from(_Devices(death)):
+        with cuda.sending_from(_SavedDevices(death)):
             packed = selection.pack_variables(scope, {name: variables[name] for name in names})
         channel.send(_Reply(packed.data, common, is_damaged), packed.fds)
     except Exception as error:  # Taking the variables apart runs their own code, which can raise anything.
+        log("the variables could not be sent: %s", type(error).__name__)  # Its message may hold their values.
         plain = isinstance(error, StateError)
         text = str(error) if plain else f"They could not be read ({type(error).__name__}: {error})."
         channel.send(_Reply(failure=text))
 
 
 def _locals(death: DeathContext) -> dict[str, Any]:
-    """Those of the user's functions that were running. An outer function's come before an inner one's."""
+    """Return the locals of the user's running functions. Where names clash, the outer function's value wins."""
     stacks = sorted(death.stacks.items(), key=lambda item: item[0] == death.ident)
     frames = (frame for _, stack in stacks for frame in stack if is_user_file(frame.f_code.co_filename))
     scopes = (frame.f_locals for frame in frames if frame.f_locals is not frame.f_globals)
@@ -97,7 +101,7 @@ def _locals(death: DeathContext) -> dict[str, Any]:
 
 
 def _definitions(variables: Mapping[str, Any]) -> dict[str, object]:
-    """For each of the notebook's classes and functions, where its code was written."""
+    """Describe each of the notebook's classes and functions by where its code was written, to compare them."""
     found: dict[str, object] = {}
     for name, value in variables.items():
         if issubclass(type(value), (type, types.FunctionType)) and value.__module__ == "__main__":
@@ -109,14 +113,14 @@ def _definitions(variables: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _sharing(scope: Scope, common: Sequence[str]) -> Scope:
-    """An instance then arrives as one of the kernel's own class, and not of a copy of that."""
+    """Send the common definitions by name, so that an instance gets the kernel's own class and not a copy of it."""
     shared = {id(scope.namespace[name]): name for name in common}
     anchors = {f"variable {name}": scope.namespace[name] for name in shared.values()}
     return replace(scope, anchors={**scope.anchors, **anchors})
 
 
-class _Devices:
-    """Stands between state/ and a GPU that this process cannot call."""
+class _SavedDevices:
+    """Gives state/ the saved copies of GPU memory, since this process cannot call the GPU."""
 
     is_fork = True
     current_device = 0
@@ -127,9 +131,8 @@ class _Devices:
 
     def block(self, storage: Any) -> Block | None:
         start, size, kind = storage.data_ptr(), storage.nbytes(), storage.device.type
-        if kind == "cpu" and not any(
-            start < gap.stop and gap.start < start + size for gap in self._unreadable
-        ):
+        is_unreadable = any(start < gap.stop and gap.start < start + size for gap in self._unreadable)
+        if kind == "cpu" and not is_unreadable:
             return None
         copy = (self._saved.copies.find(start, size) if size else 0) if self._saved else None
         if copy is None:

@@ -15,12 +15,12 @@ Request = Callable[[Channel, DeathContext], None]  # It is pickled, and runs in 
 
 
 class NoCopyError(Exception):
-    pass
+    """The post-mortem copy has ended, or none was taken."""
 
 
 @contextlib.contextmanager
 def served(keeper: int, original: int, request: Request) -> Iterator[Channel]:
-    """The channel to the process that serves the request. EOFError from it means that this process has died."""
+    """Send the request, and yield the channel to the fork that serves it. EOFError means that the fork died."""
     try:
         channel = addresses.connect(keeper, original)
     except OSError:
@@ -33,7 +33,7 @@ def served(keeper: int, original: int, request: Request) -> Iterator[Channel]:
             raise NoCopyError from None
         try:
             yield channel
-        except KeyboardInterrupt:  # It may be stuck, and would not notice that the channel has closed.
+        except KeyboardInterrupt:  # The fork may be stuck, and would not notice that the channel has closed.
             if channel.poll() or not channel.ended:
                 send_signal(pid, signal.SIGKILL)
             raise

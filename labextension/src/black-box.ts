@@ -44,8 +44,8 @@ async function showDeaths(panel: NotebookPanel, kernelId: string, server: Server
 function watch(panel: NotebookPanel, server: ServerConnection.ISettings): void {
   listenForRerun(panel);
   const context = panel.sessionContext;
-  let kernelId: string | undefined; // Remembered, since a kernel that stays dead leaves its session.
-  let queue = Promise.resolve(); // One look at a time, so that no death is shown twice.
+  let kernelId: string | undefined; // The session forgets a kernel that stays dead, so its id is kept.
+  let queue = Promise.resolve(); // Requests run one at a time, so that no death is shown twice.
 
   const look = () => {
     const id = (kernelId = context.session?.kernel?.id ?? kernelId);
@@ -58,7 +58,7 @@ function watch(panel: NotebookPanel, server: ServerConnection.ISettings): void {
       look();
     }
   });
-  // The kernel may also have died while the page was closed, or the connection down.
+  // The kernel may also have died while the page was closed, or while the connection was down.
   context.connectionStatusChanged.connect((_, status) => {
     if (status === 'connected') {
       void panel.context.ready.then(look);

@@ -57,7 +57,7 @@ function onClick(panel: NotebookPanel, event: MouseEvent): void {
   }
 }
 
-/** A button moves what is under the pointer, so the second half of a double click would hit something else. */
+/** Drops the second click of a double click, because the first may have moved another button under the pointer. */
 function ignoreDoubleClicks(): void {
   let first: MouseEvent | undefined;
   const filter = (event: MouseEvent) => {
@@ -69,7 +69,7 @@ function ignoreDoubleClicks(): void {
       event.preventDefault();
       event.stopPropagation();
     } else if (event.type === 'click') {
-      // A click that the keyboard made has no count.
+      // `detail` counts the clicks, and is 0 if the keyboard pressed the button.
       first = event.detail && closest(event, '.ipt-report button') ? event : undefined;
     }
   };
@@ -80,7 +80,7 @@ function ignoreDoubleClicks(): void {
 
 /**
  * ipywidgets holds typed text back while the kernel handles an earlier key, but sends Enter and clicks at once,
- * so half a file name could be confirmed. This sends the text only when it is whole, just ahead of them.
+ * so half a file name could be confirmed. This sends the text only when it is whole, just before Enter.
  */
 function sendWholeAnswers(event: Event): void {
   const field = closest(event, '.ipt-prompt input');

@@ -18,7 +18,7 @@ const shield = new LabIcon({
     '5-1.8 8.5-5.5 8.5-10.5V5Zm0 2.2v15.6c3.9-1.6 6.4-4.5 6.4-8.3v-5Z"/></svg>',
 });
 
-/** Does nothing in a kernel that has it. In one that lacks it, the cell's own error says so. */
+/** Loads ipytriage unless it is loaded. If it is not installed, the cell's own error will say so. */
 export function loadExtension(panel: NotebookPanel | undefined): void {
   panel?.sessionContext.session?.kernel?.requestExecute({
     code: "__import__('IPython').get_ipython().extension_manager.load_extension('ipytriage')",
@@ -28,7 +28,7 @@ export function loadExtension(panel: NotebookPanel | undefined): void {
   });
 }
 
-/** The editor's focus would end a selection of several cells. */
+/** Focuses the active cell's editor, or the cell itself where the editor would end a selection of several. */
 function focusSelection(notebook: Notebook | undefined): void {
   const cell = notebook?.activeCell;
   const isAlone = notebook?.widgets.every(other => other === cell || !notebook.isSelected(other));

@@ -4,7 +4,7 @@ import type { Cell } from '@jupyterlab/cells';
 
 const MAGIC_LINE = /^\s*%%isolate(?=\s|$).*\n?/;
 
-/** The options that a cell had when it was switched off, to give them back when it is switched on. */
+/** The line that was removed from each cell, so that its options come back when the cell is isolated again. */
 const removedLines = new WeakMap<Cell, string>();
 
 export function isIsolated(cell: Cell): boolean {

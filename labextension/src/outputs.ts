@@ -1,4 +1,4 @@
-/** Keeps ipytriage's outputs true when the page is reloaded, and when their kernel goes away. */
+/** Keeps ipytriage's outputs up to date when the page is reloaded, and when their kernel goes away. */
 
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import type { ICodeCellModel } from '@jupyterlab/cells';
@@ -42,7 +42,7 @@ function* outputsOf(panel: NotebookPanel): Generator<Output> {
   }
 }
 
-/** JupyterLab updates an output only if this page ran its cell. */
+/** Applies a display update. JupyterLab does so itself only if this page ran the output's cell. */
 function update(panel: NotebookPanel, id: string, data: Data): void {
   for (const output of outputsOf(panel)) {
     if (output.id === id) {
@@ -60,7 +60,7 @@ function clear(panel: NotebookPanel, isChosen: (output: Output) => boolean): voi
       output.replace(output.widget ? GONE_DATA : { 'text/plain': '', 'text/html': '' });
     }
   }
-  // A notebook that was only opened must not ask to be saved. This is done again at the next opening.
+  // A notebook that was only opened must not ask to be saved. Its outputs are cleared again when it is reopened.
   if (model && !dirty) {
     model.dirty = false;
   }
@@ -109,7 +109,7 @@ function onMessage(panel: NotebookPanel, message: KernelMessage.IMessage): void 
       update(panel, id, message.content.data);
     }
   } else if (KernelMessage.isErrorMsg(message) && message.content.ename === 'CellCrashed') {
-    // The kernel may have gone back to before a report was shown.
+    // The standby that took over may be older than a report, and then lacks that report's widgets.
     checkControls(panel).catch(console.warn);
   }
 }

@@ -23,7 +23,7 @@ const busy = new WeakSet<Cell>();
 
 const sourceOf = (cell: Cell) => cell.model.sharedModel.getSource();
 
-/** If the kernel cannot tell, as after a syntax error, the cell's own error will say why. */
+/** Asks which names the cell lacks. If the kernel cannot tell, as after a syntax error, the cell's run says why. */
 async function askKernel(panel: NotebookPanel, cell: Cell, above: Cell[]): Promise<Needs> {
   const question = `"${encodeURIComponent(JSON.stringify([sourceOf(cell), above.map(sourceOf)]))}"`;
   const call = `__import__('importlib').import_module('ipytriage.blackbox.needs').answer(${question})`;
@@ -70,7 +70,7 @@ function run(panel: NotebookPanel, cells: Cell[]): Promise<boolean> {
   return done;
 }
 
-/** The report under its headline alone, so that it does not push a newer report out of sight. */
+/** Collapses the report to its headline, so that it does not push a newer report out of sight. */
 function folded(html: string): string {
   const page = new DOMParser().parseFromString(html, 'text/html');
   const summary = document.createElement('summary');
@@ -114,7 +114,7 @@ async function rerun(panel: NotebookPanel, cell: CodeCell, report: IOutputModel)
   const needs = await askKernel(panel, cell, above);
   let missing = needs.missing;
   let earlier = above.filter((_, index) => !needs.ran[index]);
-  // Someone else's notebook could dress this button up as anything, so there it always asks.
+  // Someone else's notebook could give this button any label, so an untrusted notebook always asks.
   let trusted = cell.model.trusted;
   while (missing.length || !trusted) {
     const first = await askUser(missing, earlier, trusted);
@@ -124,7 +124,7 @@ async function rerun(panel: NotebookPanel, cell: CodeCell, report: IOutputModel)
       break;
     }
     if (!first.some(other => /^\s*%(re)?load_ext +ipytriage\b/m.test(sourceOf(other)))) {
-      loadExtension(panel); // It has to come before any cell that starts CUDA.
+      loadExtension(panel); // ipytriage has to be loaded before any cell starts CUDA.
     }
     if (!(await run(panel, first))) {
       return; // That cell shows its own error.

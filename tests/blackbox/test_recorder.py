@@ -6,6 +6,12 @@ from ipytriage.blackbox.record import dead_records
 from ipytriage.blackbox.server import _death
 
 from ..support.processes import CRASH
+from ..support.text import dedented
+
+WAIT_FOR_A_SAMPLE = dedented("""
+    import os, pathlib, time
+    while not any(p.stat().st_size for p in pathlib.Path('ipytriage').glob('*/samples')): time.sleep(0.01)
+    """)
 
 
 def die_and_restart(kernel, cell):
@@ -28,8 +34,7 @@ def test_the_next_load_shows_the_death_once(kernel, start_kernel):
 
 
 def test_a_killed_kernel_leaves_its_memory(kernel):
-    wait = "while not any(p.stat().st_size for p in pathlib.Path('ipytriage').glob('*/samples')): time.sleep(0.01)"
-    die_and_restart(kernel, f"import os, pathlib, time\n{wait}\nos.kill(os.getpid(), 9)")
+    die_and_restart(kernel, f"{WAIT_FOR_A_SAMPLE}\nos.kill(os.getpid(), 9)")
     kernel.ok("%load_ext ipytriage")
     report = kernel.report()
     assert (report["outcome"], report["memory"]["samples"][0]["line"]) == ("unknown", 2)
@@ -59,9 +64,11 @@ def test_a_childs_or_workers_death_is_not_the_kernels(kernel):
 @pytest.mark.parametrize("header", ["\n\n", "%%isolate\n\n"])
 def test_its_lines_are_the_editors(kernel, header):
     # An isolated cell survives its own death, so the proxy has to end too.
-    ends = f"import os, time; os.kill({kernel.pid}, 9); time.sleep(60)"
-    wait = "while not any(p.stat().st_size for p in pathlib.Path('ipytriage').glob('*/samples')): time.sleep(0.01)"
-    body = f"import pathlib, time\n{wait}\n{ends}"
+    body = dedented(f"""
+        {WAIT_FOR_A_SAMPLE}
+        os.kill({kernel.pid}, 9)
+        time.sleep(60)
+        """)
     die_and_restart(kernel, header + body)
     kernel.ok("%load_ext ipytriage")
     report = kernel.report()
@@ -80,11 +87,16 @@ def test_the_server_says_that_protection_is_off_only_if_it_is(start_kernel, file
     kernel = start_kernel(load=False)
     (kernel.folder / "ipython/profile_default" / file).write_text(text)
     kernel.restart()
-    kernel.ok("%reload_ext ipytriage\n%config TriageMagics.protect = False")
+    kernel.ok("""
+        import signal
+        %reload_ext ipytriage
+        %config TriageMagics.protect = False
+    """)
     with pytest.raises(ChildProcessError):
-        kernel.run("import signal; signal.raise_signal(signal.SIGSEGV)")
+        kernel.run("signal.raise_signal(signal.SIGSEGV)")
     (record,) = dead_records(kernel.folder / "ipytriage", "k")
-    for shown in _death(record)["data"].values():
+    data = _death(record)["data"]
+    for shown in (data["text/plain"], data["text/html"]):
         assert ("protection is off" in " ".join(shown.split())) == is_off
         assert "%triage" not in shown
     assert "%triage" not in record.report().to_json()

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from ..kernel.test_tracebacks import WORKER_DIES
 from ..support.processes import CRASH
 from ..support.text import dedented
+from .conftest import METADATA
 
 UNPROTECTED = "%load_ext ipytriage\n%config TriageMagics.protect = False"
 GROWS = """\
@@ -18,7 +19,7 @@ while True:
     kept.append(b"x" * 2**23)
     time.sleep(0.02)
 """
-# Those of the labels that are too small, outside the plot, or on top of another.
+# This lists the labels that are too small, outside the plot, or on top of another.
 UNREADABLE = """plot => {
     const frame = plot.getBoundingClientRect(), texts = document.createTreeWalker(plot, NodeFilter.SHOW_TEXT);
     const labels = [];
@@ -42,11 +43,6 @@ def dialog(book):
     return book.page.locator(".jp-Dialog")
 
 
-def run(book, index):
-    book.page.evaluate(f"window.jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
-    book.command("notebook:run-cell")
-
-
 def await_black_box(book, index):
     report = book.cells.nth(index).locator(".ipt-report")
     expect(report).to_contain_text("the kernel died")
@@ -67,6 +63,8 @@ def test_the_shield_gives_the_focus_back_and_follows_the_text(open_notebook, app
     book.cells.first.locator(".cm-content").click()
     shield.click()
     expect_source(f"%%isolate\n{CRASH}")
+    # The editor still highlights the body as Python.
+    expect(book.cells.first.locator(".cm-line").nth(1).locator("span").first).to_have_text("import")
     keys.press("Control+z")
     expect_source(CRASH)
     keys.press("Control+Home")
@@ -80,22 +78,20 @@ def test_the_shield_gives_the_focus_back_and_follows_the_text(open_notebook, app
     keys.press("Shift+Enter")
     expect(outputs(book, 0)).to_contain_text("CellCrashed")
     assert book.source(0) == f"%%isolate\n{CRASH}"
+    book.cells.first.locator(".cm-content").click()
+    shield.click()
+    expect_source(CRASH)
 
 
 def test_a_breakpoint_stops_an_isolated_cell_on_its_line(open_notebook):
-    book = open_notebook(
-        [
-            "%load_ext ipytriage",
-            dedented("""
-                %%isolate
-                early = 4100 + 1
-                late = early + 1
-                print(late)
-                """),
-        ]
-    )
-    run(book, 0)
-    expect(book.cells.first.locator(".jp-InputPrompt")).to_have_text("[1]:")
+    source = dedented("""
+        %%isolate
+        early = 4100 + 1
+        late = early + 1
+        print(late)
+        """)
+    book = open_notebook(["%load_ext ipytriage", source])
+    book.run(0)
     bug = book.page.locator(".jp-DebuggerBugButton")
     bug.click()
     expect(bug).to_have_attribute("aria-pressed", "true")
@@ -106,7 +102,7 @@ def test_a_breakpoint_stops_an_isolated_cell_on_its_line(open_notebook):
     expect(gutter).to_be_visible()
     book.page.mouse.click(gutter.bounding_box()["x"] + 5, line.bounding_box()["y"] + 8)
     expect(book.page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
-    run(book, 1)
+    book.start(1)
     expect(cell.locator(".jp-DebuggerEditor-highlight")).to_have_text("late = early + 1")
     book.command("debugger:continue")
     expect(outputs(book, 1)).to_contain_text("4102")
@@ -131,9 +127,10 @@ def test_a_rerun_asks_before_it_runs_the_cells_above(open_notebook, tmp_path):
     skipped = f"print('skipped', file=open({str(log)!r}, 'a'), flush=True)"
     book = open_notebook([UNPROTECTED, setup, skipped, "ctypes.string_at(address)"])
     for index in (0, 1, 3):
-        run(book, index)
+        book.start(index)
     report = await_black_box(book, 3)
-    expect(report).to_contain_text("protection is off")
+    for words in ("SIGSEGV", "line 1 of this cell", "protection is off"):
+        expect(report).to_contain_text(words)
     assert "%triage" not in report.text_content()
 
     report.get_by_role("button", name="Re-run isolated").click()
@@ -155,17 +152,18 @@ def test_a_rerun_asks_before_it_runs_the_cells_above(open_notebook, tmp_path):
 
 
 def test_the_report_outlasts_a_rerun_that_finishes_and_the_commands_know_it(open_notebook, tmp_path):
-    once = f"import os\nif not os.path.exists({str(tmp_path / 'once')!r}):\n"
-    once += dedented(f"""
+    once = dedented(f"""
+        import os
+        if not os.path.exists({str(tmp_path / "once")!r}):
             os.mkdir({str(tmp_path / "once")!r})
             {CRASH}
         print('survived' * 2)
         """)
     book = open_notebook([UNPROTECTED, once, "%load_ext ipytriage\n%triage export death.md"])
-    run(book, 0)
-    run(book, 1)
+    book.start(0)
+    book.start(1)
     report = await_black_box(book, 1)
-    run(book, 2)
+    book.start(2)
     expect(outputs(book, 2)).to_contain_text("death.md")
     expect(outputs(book, 2).locator(".ipt-report")).to_have_count(0)
     assert "SIGSEGV" in (book.server.folder / "death.md").read_text()
@@ -176,15 +174,12 @@ def test_the_report_outlasts_a_rerun_that_finishes_and_the_commands_know_it(open
 
 
 def test_an_untrusted_notebooks_button_asks_first(open_notebook):
-    book = open_notebook([])
     html = '<div class="ipt-report"><button class="ipt-rerun">Next page</button>'
     html += '<img src="data:," onerror="window.ran = true"></div>'
     tag = {"ipytriage": {"kind": "report"}}
     output = nbformat.v4.new_output("display_data", {"text/html": html}, metadata=tag)
-    saved = nbformat.read(book.path, 4)
-    saved.cells = [nbformat.v4.new_code_cell("print(6 * 7)", outputs=[output])]
-    nbformat.write(saved, book.path)
-    book.open()
+    cell = nbformat.v4.new_code_cell("print(6 * 7)", outputs=[output])
+    book = open_notebook(nbformat.v4.new_notebook(cells=[cell], metadata=METADATA))
     book.page.get_by_role("button", name="Next page").click()
     expect(dialog(book)).to_contain_text("not trusted")
     dialog(book).get_by_role("button", name="Run this cell").click()
@@ -210,8 +205,6 @@ def test_the_plot_can_be_read_in_a_narrow_pane(open_notebook, tmp_path):
     book.save()
     saved = nbformat.read(book.path, 4)
     saved.cells[0].source = "# Changed, so that the notebook is untrusted."
-    copy = open_notebook([], "notebook")
-    nbformat.write(saved, copy.path)
-    copy.open("notebook")
+    copy = open_notebook(saved, "notebook")
     check(copy, "untrusted")
     expect(copy.page.locator(".ipt-report style")).to_have_count(0)

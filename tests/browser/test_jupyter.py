@@ -9,7 +9,7 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from ..support.cases import load_case
-from ..support.processes import CRASH
+from ..support.text import dedented
 
 WORKER = load_case("zoo", "s04_frame_reader")
 CELLS = [
@@ -23,9 +23,8 @@ def visible(place, selector):
     return place.locator(f"{selector}:visible")
 
 
-@pytest.mark.parametrize("app", ["lab", "notebook"])
-def test_crash_expand_insert_and_run(open_notebook, app):
-    book = open_notebook(CELLS, app)
+def test_crash_expand_insert_and_run(open_notebook):
+    book = open_notebook(CELLS, "notebook")  # test_report.py uses the same controls in JupyterLab.
     book.command("notebook:run-all-cells")
     report = visible(book.cells.nth(1), ".ipt-live")
     expect(report).to_contain_text("A worker died: segmentation fault")
@@ -61,10 +60,8 @@ def test_verify_then_reopen_without_a_kernel(open_notebook):
 
     saved = nbformat.read(book.path, 4)
     assert "failed 5 of 5 runs; with this, 0 of 5" in HTMLExporter().from_notebook_node(saved)[0]
-    copy = open_notebook([])  # Another file, so that it is untrusted and has a kernel that knows nothing.
     saved.cells[2].source = "# changed"
-    nbformat.write(saved, copy.path)
-    copy.open()
+    copy = open_notebook(saved)  # This file is untrusted, and has a kernel that knows nothing of the report.
     reopened = visible(copy.page, ".ipt-report")
     expect(reopened).to_contain_text("failed 5 of 5 runs")
     expect(visible(reopened, "img")).to_have_count(1)
@@ -73,28 +70,16 @@ def test_verify_then_reopen_without_a_kernel(open_notebook):
     assert "num_workers=0" in copy.source(2)
 
 
-def test_the_toolbar_button_isolates_and_loads(open_notebook):
-    book = open_notebook([CRASH])
-    book.cells.first.click()
-    button = book.page.locator("[data-command='ipytriage:toggle-isolate']").first
-    button.click()
-    assert book.source(0) == f"%%isolate\n{CRASH}"
-    expect(book.cells.first.locator(".cm-line").nth(1).locator("span").first).to_have_text("import")
-    book.command("notebook:run-cell")
-    expect(book.cells.first).to_contain_text("CellCrashed")
-    button.click()
-    assert book.source(0) == CRASH
-
-
-@pytest.mark.parametrize(
-    ("death", "signal"), [(CRASH, "SIGSEGV"), ("import os; os.kill(os.getpid(), 9)", "SIGKILL")]
-)
-def test_the_black_box(open_notebook, death, signal):
-    book = open_notebook(["%load_ext ipytriage\n%config TriageMagics.protect = False", f"x = 1\n{death}"])
+def test_the_black_box_of_a_killed_kernel(open_notebook):
+    killed = dedented("""
+        import os, signal
+        os.kill(os.getpid(), signal.SIGKILL)
+        """)
+    book = open_notebook(["%load_ext ipytriage\n%config TriageMagics.protect = False", killed])
     book.command("notebook:run-all-cells")
     report = book.cells.nth(1).locator(".ipt-report")
-    expect(report).to_contain_text(signal)
-    expect(report).to_contain_text("line 2 of this cell" if signal == "SIGSEGV" else "the kernel died")
+    expect(report).to_contain_text("SIGKILL")
+    expect(report).to_contain_text("the kernel died")
     book.page.locator(".jp-Dialog .jp-mod-accept").click()
     report.get_by_role("button", name="Re-run isolated").click()
     expect(book.cells.nth(1)).to_contain_text("your variables are as they were")

@@ -34,12 +34,6 @@ ipytriage.explain(report.to_json())
 """
 
 
-def run(book, index):
-    book.start(index)
-    expect(book.cells.nth(index).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
-    return book.cells.nth(index)
-
-
 def button(place, name):
     return place.get_by_role("button", name=name, exact=True)
 
@@ -61,10 +55,10 @@ def restart(book):
 
 def test_an_older_report_still_works(open_notebook):
     book = open_notebook([f"{LOAD}\n%isolate on", FIRST, SECOND, "print(1)", "typo", "%triage restart", ""])
-    _, older, newer, *_ = [run(book, index) for index in range(6)]
+    _, older, newer, *_ = [book.run(index) for index in range(6)]
     command = older.locator(".ipt-live").get_by_text("%triage apply 1").inner_text()
     book.cells.nth(6).locator(".cm-content").fill(command)
-    run(book, 6)
+    book.run(6)
     expect(book.cells).to_have_count(8)
     assert "first = 1" in book.source(7)
 
@@ -82,12 +76,12 @@ def test_an_older_report_still_works(open_notebook):
 
 def test_a_cards_status_search_enter_and_double_clicks(open_notebook):
     book = open_notebook([LOAD, f"losses = [0.5] * 1000\n{CRASH}", TWO_CARDS])
-    _, original = run(book, 0), run(book, 1)
+    _, original = book.run(0), book.run(1)
     button(original, "Keep…").click()
     original.get_by_placeholder("Names").press("Enter")
     expect(original).to_contain_text("Kept from the death: losses")
 
-    cell = run(book, 2)
+    cell = book.run(2)
     expect(original).to_contain_text("controls have moved")
     expect(original.locator(".ipt-headline")).to_be_visible()
     cards = cell.locator(".ipt-live .ipt-workaround")
@@ -119,7 +113,7 @@ def test_a_cards_status_search_enter_and_double_clicks(open_notebook):
 
 def test_results_are_saved_after_a_reload_and_controls_end_with_the_kernel(open_notebook):
     book = open_notebook([LOAD, FIRST, ENDLESS])
-    _, cell = run(book, 0), run(book, 1)
+    _, cell = book.run(0), book.run(1)
     book.save()
     book.open()
     rerun(cell, "Minimize")
@@ -147,7 +141,7 @@ def test_results_are_saved_after_a_reload_and_controls_end_with_the_kernel(open_
 
 def test_controls_end_when_the_kernel_dies(open_notebook):
     book = open_notebook([LOAD, f"{SHOW_REPORT}\n{CRASH}", "%config TriageMagics.protect = False", CRASH])
-    _, cell, _ = [run(book, index) for index in range(3)]
+    _, cell, _ = [book.run(index) for index in range(3)]
     expect(cell.locator(".ipt-kernel-gone")).to_have_count(1)  # The crash has rolled back the first report.
     expect(button(cell, "Minimize")).to_be_visible()
     book.start(3)

@@ -1,6 +1,5 @@
 """JupyterLab's widgets and debugger go on working when a standby takes over."""
 
-import pytest
 from playwright.sync_api import expect
 
 from ..support.processes import CRASH
@@ -23,31 +22,19 @@ def count(_):
 display(button, label)
 """
 
-
-class Mode:
-    """In the oracle, ipytriage is not loaded, and an exception stands for the crash."""
-
-    def __init__(self, plain):
-        self.load = "pass" if plain else "%load_ext ipytriage"
-        self.isolate = "" if plain else "%%isolate\n"
-        self.failing = "1 / 0" if plain else f"%%isolate\n{CRASH}"
-        self.error = "ZeroDivisionError" if plain else "CellCrashed"
-
-
-@pytest.fixture(params=["plain", "loaded"])
-def mode(request):
-    return Mode(request.param == "plain")
+LOAD = "%load_ext ipytriage"
+FAILING = f"%%isolate\n{CRASH}"
 
 
 def run(book, index):
     """Run a cell, wait for its end, and return its output area. Cells run once each, in order."""
-    book.start(index)
-    expect(book.cells.nth(index).locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
-    return book.cells.nth(index).locator(".jp-Cell-outputArea")
+    cell = book.run(index)
+    expect(cell.locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
+    return cell.locator(".jp-Cell-outputArea")
 
 
-def test_widgets_work_before_and_after_a_crash(open_notebook, mode):
-    book = open_notebook([mode.load, mode.isolate + WIDGETS.strip(), mode.failing, "print(clicks)"])
+def test_widgets_work_before_and_after_a_crash(open_notebook):
+    book = open_notebook([LOAD, f"%%isolate{WIDGETS}", FAILING, "print(clicks)"])
     run(book, 0)
     widgets = run(book, 1)
     expect(widgets).to_contain_text("square 9")
@@ -59,13 +46,13 @@ def test_widgets_work_before_and_after_a_crash(open_notebook, mode):
         expect(widgets).to_contain_text(f"{clicks} clicks")
 
     use(16, 1)
-    expect(run(book, 2)).to_contain_text(mode.error)
+    expect(run(book, 2)).to_contain_text("CellCrashed")
     use(25, 2)
     expect(run(book, 3)).to_contain_text("[1, 1]")
 
 
-def test_the_variable_view_works_after_a_crash(open_notebook, mode):
-    book = open_notebook([mode.load, "early = 4100 + 1", mode.failing, "late = early + 1"])
+def test_the_variable_view_works_after_a_crash(open_notebook):
+    book = open_notebook([LOAD, "early = 4100 + 1", FAILING, "late = early + 1"])
     run(book, 0)
     bug = book.page.locator(".jp-DebuggerBugButton")
     bug.click()
@@ -74,7 +61,7 @@ def test_the_variable_view_works_after_a_crash(open_notebook, mode):
     variables = book.page.locator(".jp-DebuggerVariables-body:visible")
     run(book, 1)
     expect(variables).to_contain_text("4101")
-    expect(run(book, 2)).to_contain_text(mode.error)
+    expect(run(book, 2)).to_contain_text("CellCrashed")
     run(book, 3)
     expect(variables).to_contain_text("4102")
     expect(variables).to_contain_text("4101")

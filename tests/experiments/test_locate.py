@@ -7,7 +7,6 @@ import pytest
 from ..support.cases import fail, load_case, load_kinds
 from ..support.frontend import EVERY_STACK
 from ..support.processes import CRASH
-from ..support.text import dedented
 
 CASES = load_kinds("causes") | {
     name: load_case("zoo", name) for name in ("s02_offload_params", "s07_lstm_grid_search", "s09_next_word")
@@ -68,57 +67,47 @@ def why_not(report):
 
 
 @pytest.mark.parametrize("name", CAUSES)
-def test_the_guilty_line(shared_kernel, name):
+def test_the_line_that_did_the_damage(kernel_for, name):
     if name in MORTAL_NONE and sys.version_info >= (3, 12):
         pytest.skip("None is immortal")
     kind, source, detail = CAUSES[name]
-    fail(shared_kernel, CASES[name])
-    shown, report = locate(shared_kernel)
+    kernel = kernel_for(CASES[name].source("setup"))
+    fail(kernel, CASES[name])
+    shown, report = locate(kernel)
     cause = report["cause"]
     assert cause, shown
-    assert (cause["kind"], cause["source"][: len(source)], detail in cause["detail"]) == (
-        kind,
-        source,
-        True,
-    ), shown
-    assert (
-        shared_kernel.evaluate(f"__import__('linecache').getline({cause['file']!r}, {cause['line']}).strip()")
-        == cause["source"]
-    )
+    assert cause["kind"] == kind and cause["source"].startswith(source) and detail in cause["detail"], shown
+    line = kernel.evaluate(f"__import__('linecache').getline({cause['file']!r}, {cause['line']})")
+    assert line.strip() == cause["source"]
     assert cause["detail"] in report["diagnoses"][0]["evidence"][0] and "The cause: line" in shown
 
 
 @pytest.mark.parametrize("name", ITEMS)
-def test_the_bad_item_is_named_skipped_and_listed(shared_kernel, name):
+def test_the_bad_item_is_named_skipped_and_listed(kernel_for, name):
     index, summary, skipped, listed = ITEMS[name]
-    fail(shared_kernel, CASES[name])
-    shown, report = locate(shared_kernel)
+    kernel = kernel_for(CASES[name].source("setup"))
+    fail(kernel, CASES[name])
+    shown, report = locate(kernel)
     cause, first = report["cause"], report["diagnoses"][0]
     assert (first["code"], cause["kind"], cause["item"]["index"]) == ("bad-item", "item", index), shown
     assert summary in " ".join(cause["locals"].values())
     assert name != "dataset-item" or cause["detail"].endswith("at `canvas[place] = 1`")
     skip, list_all = first["workarounds"]
-    lines = shared_kernel.ok(
-        list_all["cell"].replace("%%isolate", "%%isolate --discard", 1)
-    ).stdout.splitlines()
+    lines = kernel.ok(list_all["cell"].replace("%%isolate", "%%isolate --discard", 1)).stdout.splitlines()
     assert [int(line.split()[1]) for line in lines if line.startswith("Item ")] == listed
     if skipped:
-        shared_kernel.ok(skip["cell"])
-        assert shared_kernel.evaluate(skipped) is True
+        kernel.ok(skip["cell"])
+        assert kernel.evaluate(skipped) is True
     else:  # The next bad item is reached.
-        assert shared_kernel.run(skip["cell"]).error
-        assert locate(shared_kernel)[1]["cause"]["item"]["index"] == listed[1]
+        assert kernel.run(skip["cell"]).error
+        assert locate(kernel)[1]["cause"]["item"]["index"] == listed[1]
 
 
 @pytest.mark.parametrize("python", EVERY_STACK[1:])
 def test_it_works_on_every_python(start_kernel, python):
     kernel = start_kernel(python=python)
-    for name, line in [
-        ("write-after-free", 6),
-        ("lost-references", 5),
-        ("cut-handle", 1),
-        ("mapped-item", 2),
-    ]:
+    lines = {"write-after-free": 6, "lost-references": 5, "cut-handle": 1, "mapped-item": 2}
+    for name, line in lines.items():
         fail(kernel, CASES[name])
         shown, report = locate(kernel)
         assert report["cause"] and report["cause"]["line"] == line, shown
@@ -143,7 +132,8 @@ def test_a_failure_that_does_not_come_again_gets_no_cause(shared_kernel, tmp_pat
         import os
         for n in range(3):
             if n == 2 and os.path.exists('{tmp_path}/once'):
-                os.remove('{tmp_path}/once'); {CRASH}
+                os.remove('{tmp_path}/once')
+                {CRASH}
         """
     )
     assert "did not fail in the same way: it finished" in why_not(locate(shared_kernel)[1])
@@ -159,7 +149,10 @@ def test_damage_from_an_earlier_cell_is_not_pinned_on_this_one(kernel):
         counts[-1] += 2
         """
     )
-    kernel.run("x = 1\nlibc.free(counts)")
+    kernel.run("""
+        x = 1
+        libc.free(counts)
+    """)
     cause = locate(kernel)[1]["cause"]
     assert (cause["kind"], cause["line"], "before the cell began" in cause["detail"]) == ("heap", None, True)
 
@@ -184,36 +177,34 @@ def test_it_asks_first_and_acts_on_the_last_failure(shared_kernel, tmp_path):
 
 def test_the_budget_and_stop_end_it(shared_kernel, tmp_path):
     slow = tmp_path / "slow"
-    shared_kernel.run(
-        dedented(f"""
-            import os, signal
-            if os.path.exists('{slow}'):
-                while True: pass
-            {CRASH}
-            """)
-    )
+    shared_kernel.run(f"""
+        import os, time
+        if os.path.exists('{slow}'):
+            time.sleep(600)
+        {CRASH}
+    """)
     slow.touch()
     assert "The 1 s ran out" in why_not(locate(shared_kernel, "--yes --budget 1")[1])
     slow.unlink()
-    cell = dedented(f"""
-        import os
+    shared_kernel.run(f"""
+        import os, signal
         if os.path.exists('{slow}'):
-            os.kill({shared_kernel.pid}, 2)
-            while True: pass
+            os.kill({shared_kernel.pid}, signal.SIGINT)
+            while True:
+                pass
         {CRASH}
-        """)
-    shared_kernel.run(cell)
+    """)
     slow.touch()
     assert "It was stopped" in why_not(locate(shared_kernel)[1])
 
 
-def test_a_workaround_that_reveals_has_succeeded(shared_kernel):
-    fail(shared_kernel, CASES["torch-sparse-index"])
-    shown = " ".join(shared_kernel.ok("%triage verify --yes").added_text.split())
+def test_a_workaround_that_reveals_has_succeeded(torch_kernel):
+    fail(torch_kernel, CASES["torch-sparse-index"])
+    shown = " ".join(torch_kernel.ok("%triage verify --yes").added_text.split())
     assert "(reveals the cause, proven) It raised RuntimeError: `0 <= col_indices" in shown
     assert "did not finish" not in shown
 
 
-def test_an_item_that_fails_only_in_a_worker_is_not_called_bad(shared_kernel):
-    fail(shared_kernel, load_case("zoo", "s06_rnn_from_db"))
-    assert "but not with that item alone" in why_not(locate(shared_kernel)[1])
+def test_an_item_that_fails_only_in_a_worker_is_not_called_bad(torch_kernel):
+    fail(torch_kernel, load_case("zoo", "s06_rnn_from_db"))
+    assert "but not with that item alone" in why_not(locate(torch_kernel)[1])

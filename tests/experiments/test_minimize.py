@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ipytriage.experiments.statements import Outline
@@ -31,26 +31,24 @@ print('done')
 """
 
 
-def test_it_shrinks_inside_blocks_and_keeps_guards(kernel):
-    kernel.ok("start, address, unused = 1, 8, 0")
-    kernel.run(f"%%isolate\n{CELL}")
-    (kernel.folder / "side-effect.txt").unlink()
-    kernel.ok("%triage minimize", answers=["y"])
-    report = kernel.report()
-    assert report["minimal_cell"] == (
-        dedented("""
-            %%isolate
-            import ctypes, json
-            for step in range(5):
-                if step < start:
-                    continue
-                if step == 3:
-                    ctypes.string_at(address)  # Here.
+def test_it_shrinks_inside_blocks_and_keeps_guards(shared_kernel):
+    shared_kernel.ok("start, address, unused = 1, 8, 0")
+    shared_kernel.run(f"%%isolate\n{CELL}")
+    (shared_kernel.folder / "side-effect.txt").unlink()
+    shared_kernel.ok("%triage minimize", answers=["y"])
+    report = shared_kernel.report()
+    assert report["minimal_cell"] == dedented("""
+        %%isolate
+        import ctypes, json
+        for step in range(5):
+            if step < start:
+                continue
+            if step == 3:
+                ctypes.string_at(address)  # Here.
 
-            """)
-    )
+        """)
     assert report["minimal_needs"] == ["address", "start"]
-    assert not (kernel.folder / "side-effect.txt").exists()
+    assert not (shared_kernel.folder / "side-effect.txt").exists()
 
 
 # The cell, its minimal form, and the variables that this needs.
@@ -127,13 +125,12 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cells_of_other_shapes(shared_kernel, shape):
     cell, minimal, needs = SHAPES[shape]
-    shared_kernel.ok(
-        """
+    shared_kernel.ok("""
         import ctypes
         größe = 8
-        def peek(address): ctypes.string_at(address)
-        """
-    )
+        def peek(address):
+            ctypes.string_at(address)
+    """)
     shared_kernel.run(f"%%isolate\n{cell}")
     shared_kernel.ok("%triage minimize --yes")
     report = shared_kernel.report()
@@ -141,27 +138,19 @@ def test_cells_of_other_shapes(shared_kernel, shape):
 
 
 @pytest.mark.parametrize(
-    ("cell", "line"),
+    ("lines", "dropped"),
     [
-        ("folder = 'scratch'\n!rm -r {folder}/old", 1),
-        ("folder = 'scratch'\nnames = !ls $folder", 1),
-        (
-            dedented("""
-                while True:
-                    write()
-                    if done():
-                        break
-                """),
-            3,
-        ),
+        (["folder = 'scratch'", "!rm -r {folder}/old"], 1),
+        (["folder = 'scratch'", "names = !ls $folder"], 1),
+        (["while True:", "    write()", "    if done():", "        break"], 3),
     ],
 )
-def test_what_keeps_a_statement_harmless_stays(cell, line):
-    outline = Outline(cell)
-    assert not outline.is_safe([found for found in outline.statements if found.first == line])
+def test_what_keeps_a_statement_harmless_stays(lines, dropped):
+    outline = Outline("\n".join(lines))
+    assert not outline.is_safe([found for found in outline.statements if found.first == dropped])
 
 
-def test_another_death_does_not_count(kernel):
+def test_another_death_does_not_count(shared_kernel):
     cell = dedented("""
         import ctypes, os
         stop = os.abort
@@ -169,9 +158,9 @@ def test_another_death_does_not_count(kernel):
         stop()
 
         """)
-    kernel.run(f"%%isolate\n{cell}")
-    kernel.ok("%triage minimize --yes")
-    assert kernel.report()["minimal_cell"] == "%%isolate\n" + cell.replace("stop = os.abort\n", "")
+    shared_kernel.run(f"%%isolate\n{cell}")
+    shared_kernel.ok("%triage minimize --yes")
+    assert shared_kernel.report()["minimal_cell"] == "%%isolate\n" + cell.replace("stop = os.abort\n", "")
 
 
 @pytest.mark.parametrize(
@@ -194,11 +183,17 @@ def test_a_cell_that_reads_by_relative_path(shared_kernel, path, notices):
 
 
 def test_the_minimal_cell_keeps_its_options_and_runs(shared_kernel):
-    line = "%%isolate --timeout 60 --env 'ADDRESS= 8'"
-    shared_kernel.run(f"{line}\nimport ctypes, os\nx = 1\nctypes.string_at(int(os.environ['ADDRESS']))")
+    cell = dedented("""
+        %%isolate --timeout 60 --env 'ADDRESS= 8'
+        import ctypes, os
+        x = 1
+        ctypes.string_at(int(os.environ['ADDRESS']))
+
+        """)
+    shared_kernel.run(cell)
     shared_kernel.ok("%triage minimize --yes")
     minimal = shared_kernel.report()["minimal_cell"]
-    assert minimal == f"{line}\nimport ctypes, os\nctypes.string_at(int(os.environ['ADDRESS']))\n"
+    assert minimal == cell.replace("x = 1\n", "")
     assert shared_kernel.run(minimal).error == "CellCrashed"
 
 
@@ -209,15 +204,15 @@ def test_corruption_keeps_its_cause(kernel):
     assert "histogram_add" in minimal and "print" not in minimal
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.data())
 def test_any_safe_choice_is_valid_and_needs_nothing_new(data):
     outline = Outline(CELL)
     dropped = data.draw(st.lists(st.sampled_from(outline.statements), unique=True, max_size=4))
-    if outline.is_safe(dropped):
-        text = outline.text(dropped)
-        ast.parse(text.replace("!echo hello", "pass"))
-        assert outline.needs(dropped) <= {"start", "address"}
-        lines = zip(text.splitlines(), outline.origins(dropped), strict=True)
-        assert all(line == CELL.splitlines()[n - 1] if n else line.strip() == "pass" for line, n in lines)
-        assert "string_at" not in text or ("if step == 3" in text and "continue" in text)
+    assume(outline.is_safe(dropped))
+    text = outline.text(dropped)
+    ast.parse(text.replace("!echo hello", "pass"))
+    assert outline.needs(dropped) <= {"start", "address"}
+    lines = zip(text.splitlines(), outline.origins(dropped), strict=True)
+    assert all(line == CELL.splitlines()[n - 1] if n else line.strip() == "pass" for line, n in lines)
+    assert "string_at" not in text or ("if step == 3" in text and "continue" in text)

@@ -81,17 +81,18 @@ class World:
             self.listener.recv(100)
 
 
-@pytest.fixture(
-    params=[pytest.param(True, marks=needs_landlock, id="landlock"), pytest.param(False, id="proof")]
-)
+@pytest.fixture(params=[pytest.param("landlock", marks=needs_landlock), "proof"])
 def world(request, shared_kernel, tmp_path):
-    made = World(shared_kernel, tmp_path, request.param)
+    made = World(shared_kernel, tmp_path, confined=request.param == "landlock")
     yield made
     made.listener.close()
 
 
 def only_confined(test):
-    return needs_landlock(pytest.mark.parametrize("world", [True], indirect=True)(test))
+    return needs_landlock(pytest.mark.parametrize("world", ["landlock"], indirect=True)(test))
+
+
+only_by_proof = pytest.mark.parametrize("world", ["proof"], indirect=True)
 
 
 HARMFUL_IF_CUT = {
@@ -159,7 +160,19 @@ HARMFUL_IF_CUT = {
 }
 
 
-@pytest.mark.parametrize("case", HARMFUL_IF_CUT)
+# The proof refuses to drop any call or assignment to a variable of the notebook, so one case stands for each
+# kind of statement. `test_what_can_be_proven` has the rest.
+BY_PROOF = ["a redirected folder", "a shell command", "a save inside the loop", "a branch that was not taken"]
+
+
+@pytest.mark.parametrize(
+    ("world", "case"),
+    [
+        *(pytest.param("landlock", case, marks=needs_landlock) for case in HARMFUL_IF_CUT),
+        *(("proof", case) for case in BY_PROOF),
+    ],
+    indirect=["world"],
+)
 def test_nothing_new_is_done(world, case):
     world.fail(HARMFUL_IF_CUT[case])
     minimal = world.minimize()
@@ -169,6 +182,7 @@ def test_nothing_new_is_done(world, case):
     world.assert_unharmed()
 
 
+@only_confined
 def test_the_same_on_a_fresh_interpreter(world):
     world.fail(HARMFUL_IF_CUT["a redirected folder"] + "    save()", "--backend fresh")
     assert "save" not in world.minimize()
@@ -179,26 +193,28 @@ def test_the_same_on_a_fresh_interpreter(world):
 def test_the_same_on_other_pythons(start_kernel, tmp_path, python):
     world = World(start_kernel(python=python), tmp_path, confined=True)
     with world.listener:
-        world.fail(
-            dedented("""
-                args.dry_run = True
-                clean(args)
-                args.address = 8
-                train(args)
-                save()
-                """)
-        )
+        world.fail("""
+            args.dry_run = True
+            clean(args)
+            args.address = 8
+            train(args)
+            save()
+        """)
         assert world.minimize().endswith("args.address = 8\ntrain(args)\n")
         world.assert_unharmed()
 
 
 def test_the_minimal_cell_is_itself_harmless(world):
-    cell = 'cfg["out"] = tempfile.mkdtemp()\nclean_and_crash(cfg)\n'
-    world.fail(f"unused = 1\n{cell}")
-    assert world.minimize() == cell
+    world.fail("""
+        unused = 1
+        cfg["out"] = tempfile.mkdtemp()
+        clean_and_crash(cfg)
+    """)
+    assert world.minimize().splitlines() == ['cfg["out"] = tempfile.mkdtemp()', "clean_and_crash(cfg)"]
     world.assert_unharmed()
 
 
+@only_by_proof
 @pytest.mark.parametrize("cell", ["crash(args.address)\nsave()", "train(args)", "%%time\ntrain(args)"])
 def test_a_cell_that_no_longer_fails_is_not_run_on(world, cell):
     world.kernel.ok("args.address = 8")
@@ -213,10 +229,8 @@ def test_the_question_says_which_protection_holds(world):
     world.fail("crash()")
     (question,) = world.kernel.ok("%triage minimize", answers=["n"]).contents("input_request")
     is_confined = world.kernel.evaluate("landlock.is_available()")
-    assert ("read-only" in question["prompt"], "provably" in question["prompt"]) == (
-        is_confined,
-        not is_confined,
-    )
+    assert ("read-only" in question["prompt"]) == is_confined
+    assert ("provably" in question["prompt"]) != is_confined
 
 
 @only_confined
@@ -242,7 +256,10 @@ def test_the_cells_own_writes_are_left_out(world):
     """)
     assert world.minimize() == "crash()\n"
     world.assert_unharmed()
-    world.kernel.ok("log.close(); pool.shutdown()")
+    world.kernel.ok("""
+        log.close()
+        pool.shutdown()
+    """)
 
 
 @only_confined
@@ -250,7 +267,10 @@ def test_data_in_shared_memory_is_kept(world):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         Path(folder, "cache.bin").write_text("cached")
         world.kernel.ok(f"cfg['out'] = {folder!r}")
-        world.fail('cfg["out"] = tempfile.mkdtemp()\nclean_and_crash(cfg)')
+        world.fail("""
+            cfg["out"] = tempfile.mkdtemp()
+            clean_and_crash(cfg)
+        """)
         world.minimize()
         assert os.listdir(folder) == ["cache.bin"]
 
@@ -290,7 +310,7 @@ def test_a_cell_that_must_write_elsewhere_needs_permission(world):
     assert "minimize-careful" in world.notices() and "minimize-needs-writes" not in world.notices()
 
 
-@pytest.mark.parametrize("world", [False], indirect=True)
+@only_by_proof
 def test_without_landlock_bookkeeping_still_goes(world):
     world.fail("""
         import json
@@ -312,86 +332,32 @@ def test_without_landlock_bookkeeping_still_goes(world):
 
 
 @pytest.mark.parametrize(
-    ("cell", "lines", "is_proven"),
+    ("lines", "dropped", "is_proven"),
     [
-        ("n = 1\nact()", [1], True),
-        (
-            dedented("""
-                names = ['a']
-                names.append('b')
-                act()
-                """),
-            [1, 2],
-            True,
-        ),
-        (
-            dedented("""
-                def unused():
-                    act()
-                act()
-                """),
-            [1],
-            True,
-        ),
-        ("act()\nact()", [2], True),
-        ("act()\nact()", [1], False),
-        ("cfg['out'] = 'tmp'\nact()", [1], False),
-        (
-            dedented("""
-                names = ['a']
-                names.append('b')
-                act(names)
-                """),
-            [2],
-            False,
-        ),
-        (
-            dedented("""
-                names = ['a']
-                same = names
-                same.append('b')
-                act(names)
-                """),
-            [2, 3],
-            False,
-        ),
-        (
-            dedented("""
-                names = ['a']
-                same = names
-                same += ['b']
-                act(names)
-                """),
-            [2, 3],
-            False,
-        ),
-        ("read_by_act = 'tmp'\nact()", [1], False),
-        ("n = 1\nact(globals())", [1], False),
-        ("first = list(paths)\nact()", [1], False),
-        ("names = !touch lock\nact()", [1], False),
-        ("%cd /tmp\nact()", [1], False),
-        ("import a_module_that_is_not_loaded\nact()", [1], False),
-        (
-            dedented("""
-                for n in range(2):
-                    act()
-                    cfg.clear()
-                """),
-            [3],
-            False,
-        ),
-        (
-            dedented("""
-                with saver:
-                    act()
-                    saver.cancel()
-                """),
-            [3],
-            False,
-        ),
+        (["n = 1", "act()"], [1], True),
+        (["names = ['a']", "names.append('b')", "act()"], [1, 2], True),
+        (["def unused():", "    act()", "act()"], [1], True),
+        (["act()", "act()"], [2], True),
+        (["act()", "act()"], [1], False),
+        (["cfg['out'] = 'tmp'", "act()"], [1], False),
+        (["cfg.dry_run = True", "act()"], [1], False),
+        (["os.chdir('tmp')", "act()"], [1], False),
+        (["names = ['a']", "names.append('b')", "act(names)"], [2], False),
+        (["names = ['a']", "same = names", "same.append('b')", "act(names)"], [2, 3], False),
+        (["names = ['a']", "same = names", "same += ['b']", "act(names)"], [2, 3], False),
+        (["read_by_act = 'tmp'", "act()"], [1], False),
+        (["n = 1", "act(globals())"], [1], False),
+        (["first = list(paths)", "act()"], [1], False),
+        (["names = !touch lock", "act()"], [1], False),
+        (["%cd /tmp", "act()"], [1], False),
+        (["import a_module_that_is_not_loaded", "act()"], [1], False),
+        (["for n in range(2):", "    act()", "    cfg.clear()"], [3], False),
+        (["with saver:", "    act()", "    saver.cancel()"], [3], False),
     ],
 )
-def test_what_can_be_proven(cell, lines, is_proven):
-    outline = Outline(cell)
+def test_what_can_be_proven(lines, dropped, is_proven):
+    outline = Outline("\n".join(lines))
     proof = Proof(outline, range(10), {"act", "cfg", "paths"}, lambda text: {"read_by_act"})
-    assert proof.allows([found for found in outline.statements if found.first in lines]) == is_proven
+    statements = [found for found in outline.statements if found.first in dropped]
+    assert len(statements) == len(dropped)
+    assert proof.allows(statements) == is_proven

@@ -6,7 +6,7 @@ import pytest
 
 from ipytriage.experiments import verify
 from ipytriage.experiments.rerunner import OutOfTimeError
-from ipytriage.fresh import IsolatedCell, Options
+from ipytriage.options import IsolatedCell, Options
 from ipytriage.report import Diagnosis, ExceptionInfo, Report, Workaround
 from ipytriage.views import wording
 
@@ -14,7 +14,7 @@ CRASHED, FINISHED = Report("crashed", signal="SIGSEGV"), Report("finished")
 NAME_ERROR = Report("raised", exception=ExceptionInfo("NameError", "name 'x' is not defined"))
 
 
-class ScriptedBench:
+class ScriptedRerunner:
     """`ending` gets the name of the cell and the number of the run, and gives the run's report."""
 
     budget, spent = 300, 0
@@ -46,7 +46,7 @@ def failure(*names):
 
 
 def tried(report, ending, only=None, progress=lambda *_: None):
-    return verify(report, ScriptedBench(ending), progress, only)
+    return verify(report, ScriptedRerunner(ending), progress, only)
 
 
 def verdicts(report):
@@ -58,9 +58,9 @@ def only_a_helps(cell, run):
 
 
 def test_the_control_runs_first_last_and_between():
-    bench = ScriptedBench(only_a_helps)
-    assert verdicts(verify(failure("a", "b"), bench, lambda *_: None)) == {"a": "proven", "b": "failed"}
-    assert "".join(name[0] for name in bench.order) == "uabuauauaau"
+    rerunner = ScriptedRerunner(only_a_helps)
+    assert verdicts(verify(failure("a", "b"), rerunner, lambda *_: None)) == {"a": "proven", "b": "failed"}
+    assert "".join(name[0] for name in rerunner.order) == "uabuauauaau"
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -72,7 +72,7 @@ def test_a_crash_that_stops_by_itself_is_never_a_proof(count):
         assert "proven" not in verdicts(report).values()
 
 
-class SlowBench(ScriptedBench):
+class SlowRerunner(ScriptedRerunner):
     """Its budget is enough for fifteen runs."""
 
     spent = property(lambda self: 20 * self.runs)
@@ -84,10 +84,19 @@ class SlowBench(ScriptedBench):
 
 
 def test_with_little_time_the_best_workarounds_are_finished():
-    bench = SlowBench(lambda cell, run: CRASHED if cell == "unchanged" else FINISHED)
-    report = verify(failure(*"abcd"), bench, lambda *_: None)
+    rerunner = SlowRerunner(lambda cell, run: CRASHED if cell == "unchanged" else FINISHED)
+    report = verify(failure(*"abcd"), rerunner, lambda *_: None)
     assert (verdicts(report)["a"], verdicts(report)["d"]) == ("proven", "unclear")
     assert "ran out" in wording.verify_status(report)
+
+
+def test_a_workaround_that_never_ends_leaves_time_for_the_next():
+    def ending(cell, run):
+        if cell == "endless":
+            raise OutOfTimeError
+        return only_a_helps(cell, run)
+
+    assert verdicts(tried(failure("endless", "a"), ending)) == {"a": "proven", "endless": "unclear"}
 
 
 def proofs(rate, helps, trials):
@@ -147,7 +156,7 @@ def test_the_total_is_one_number_or_none(rate):
 
     tried(failure("a", "b"), ending, progress=lambda done, total, text: shown.append((done, total)))
     totals = [total for _, total in shown]
-    assert set(totals) <= {15, 0} and totals == sorted(totals, reverse=True)
+    assert totals[0] == 15 and set(totals) <= {15, 0} and totals == sorted(totals, reverse=True)
     assert all(done < total for done, total in shown if total)
 
 

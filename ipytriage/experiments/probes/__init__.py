@@ -1,1 +1,1 @@
-"""What `locate` runs inside a throwaway copy, beside the cell. Each probe writes what it sees to a journal."""
+"""A probe runs beside the cell in a throwaway copy, for locate or minimize, and writes what it sees to a journal."""

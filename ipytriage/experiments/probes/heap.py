@@ -1,7 +1,8 @@
-"""Checks the heap between steps. A check is dear, so each run only narrows down the stretch for the next."""
+"""Checks the heap between steps. A check is slow, so each run only narrows down the steps for the next run."""
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -19,7 +20,7 @@ from .steps import Steps, cause_at, turn_of
 
 _M_MMAP_MAX = -4
 _CHECKS_IN_STRETCH = 6
-_SECONDS = 20.0  # For one walk.
+_SECONDS = 20.0  # The time limit for one walk of the heap.
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,9 @@ class Stretch:
     bad: int
 
     def includes(self, step: int) -> bool:
-        stride = (
-            1
-            if self.bad - self.good <= _CHECKS_IN_STRETCH + 2
-            else -((self.good - self.bad) // _CHECKS_IN_STRETCH)
-        )
+        """Whether the heap is to be checked after this step. The checks are spread evenly over the stretch."""
+        length = self.bad - self.good
+        stride = 1 if length <= _CHECKS_IN_STRETCH + 2 else math.ceil(length / _CHECKS_IN_STRETCH)
         return self.good <= step <= self.bad and ((step - self.good) % stride == 0 or step == self.bad)
 
 
@@ -45,7 +44,7 @@ class HeapProbe(Steps):
         self._stretch, self._good, self._due = stretch, {"0": 0}, 0.0
 
     def start(self, namespace: dict[str, Any]) -> None:
-        # Large blocks then lie in the heap too, where their headers are checked.
+        # Keep malloc from using mmap, so that large blocks lie in the heap too, where their headers are checked.
         libc().mallopt(_M_MMAP_MAX, 0)
         if self._stretch is None and (damage := heap_damage(_SECONDS)):
             self.journal.put("earlier", damage.description)
@@ -59,13 +58,14 @@ class HeapProbe(Steps):
                 arenas.start_afresh()  # Describing the line allocates, and must not run into the damage.
                 self.journal.put("damaged", [self.process, good, step])
                 if good == step - 1:
-                    detail = (
-                        f"The heap was whole before this line{turn_of(frame)}. After it, {damage.description}"
-                    )
-                    self.journal.put_cause(cause_at(frame, line, "heap", detail + self._meanwhile()))
+                    detail = f"The heap was whole before this line{turn_of(frame)}. "
+                    detail += f"After it, {damage.description}{self._meanwhile()}"
+                    self.journal.put_cause(cause_at(frame, line, "heap", detail))
                 self.journal.end_run()
             self._good[self.process] = good = step
-            self._due = 2 * time.monotonic() - began  # So checks take half of the time.
+            self._due = (
+                2 * time.monotonic() - began
+            )  # Wait as long as the check took, so checks get half the time.
         self.journal.put(f"progress-{os.getpid()}", [self.process, good, step])
 
     def _is_due(self) -> bool:
@@ -75,7 +75,7 @@ class HeapProbe(Steps):
         return time.monotonic() >= self._due and (stretch is None or stretch.process == self.process)
 
     def _meanwhile(self) -> str:
-        """A thread whose innermost frame is the user's is in a native call, and may have done it instead."""
+        """Name the other threads that are in a native call from the user's code, and may have done the damage."""
         tops = sys._current_frames()
         others = [
             frame_at(frame.f_code.co_filename, line)

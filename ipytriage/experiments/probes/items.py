@@ -23,7 +23,7 @@ _MOST_PARTS = 6
 
 
 def describe(values: Mapping[str, Any]) -> dict[str, str]:
-    """Summaries with the range of each array, since that is most often how a bad item differs."""
+    """Summarize the values, with the range of each array, since that is most often how a bad item differs."""
     described = {}
     for name, value in itertools.islice(with_parts(values, depth=1), _MOST_PARTS):
         array = as_array(value) if is_sound(value) else None
@@ -35,7 +35,7 @@ def describe(values: Mapping[str, Any]) -> dict[str, str]:
 
 class LoopProbe:
     def __init__(self, journal: Journal, chosen: Mapping[int, range]) -> None:
-        """Of the loops with the numbers in `chosen`, only those items are run."""
+        """`chosen` maps a loop's number to the indices of the items that it runs. Other loops run every item."""
         self._journal, self._chosen = journal, chosen
 
     def __call__(self, shell: Any) -> None:
@@ -57,16 +57,16 @@ class LoopProbe:
 
 
 def _first_argument(item: Any) -> list[str]:
-    """As a frame's locals would show it, if it is passed whole or if it is spread."""
+    """Summarize the item as a worker's first argument would show it under `map`, and under `starmap`."""
     return [summarize(item), *(map(summarize, item[:1]) if type(item) is tuple else ())]
 
 
 class DatasetProbe(Steps):
     def __init__(self, journal: Journal, line: int | None, alone: tuple[int, int | None] | None) -> None:
-        """It watches the `__getitem__` that has this line.
+        """The probe watches the `__getitem__` that has this line.
 
         `alone` is an index and a length. The first dataset of that length is then asked for that item instead, with
-        no workers, since they may be what the failure needs.
+        no workers, to tell a bad item from a failure that only workers have.
         """
         super().__init__(journal)
         self._line, self._alone = line, alone
@@ -108,7 +108,6 @@ class DatasetProbe(Steps):
     def before(self, frame: types.FrameType) -> None:
         assert self._values is not None
         values = source.operands(frame).items()
-        self._values |= describe(
-            {k: v for k, v in values if not (is_definition(v) or callable(v) or k == "self")}
-        )
+        data = {k: v for k, v in values if not (is_definition(v) or callable(v) or k == "self")}
+        self._values |= describe(data)
         self.journal.put("item", self._values)

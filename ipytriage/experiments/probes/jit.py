@@ -1,4 +1,4 @@
-"""Switches for numba that work in a process which has compiled its functions already."""
+"""Probes that turn on numba's debugging modes, even in a process that has compiled its functions already."""
 
 from __future__ import annotations
 
@@ -36,9 +36,5 @@ def _set(switch: str) -> None:
 
 
 def _jitted(namespace: dict[str, Any]) -> dict[str, Any]:
-    found = namespace.items()
-    return {
-        name: value
-        for name, value in found
-        if is_library_instance(value, "numba.core.registry", "CPUDispatcher")
-    }
+    jitted = ("numba.core.registry", "CPUDispatcher")
+    return {name: value for name, value in namespace.items() if is_library_instance(value, *jitted)}

@@ -1,4 +1,4 @@
-"""Notes that outlast the process which makes them: a folder with a file for each key."""
+"""A journal is a folder with a file for each key, so what a probe writes there survives a crash."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class Journal:
         self._root = 0
 
     def open(self) -> None:
-        """In the throwaway copy, before it starts any worker."""
+        """Call this in the throwaway copy before it starts any worker, so that `end_run` knows whom to kill."""
         self._root = os.getpid()
 
     def put(self, key: str, value: Any) -> None:
-        """One write replaces the last, so this is cheap enough for every line of a cell."""
+        """Replace the key's value. That takes one system call, which is cheap enough for every line of a cell."""
         if key not in self._files:
             self._files[key] = os.open(self._folder / key, os.O_WRONLY | os.O_CREAT, 0o600)
         os.pwrite(self._files[key], f"{json.dumps(value)}\n".encode(), 0)
@@ -37,7 +37,7 @@ class Journal:
         self.put("cause", to_json(cause))
 
     def end_run(self) -> NoReturn:
-        """The rest of the cell would tell nothing more. Its other processes end with it."""
+        """Kill the throwaway copy, and with it its workers, because the probe has what it needs."""
         os.kill(self._root, signal.SIGKILL)
         os._exit(0)
 

@@ -21,7 +21,7 @@ from ...monitor import is_user_file
 from ...report import ExceptionInfo
 from ..scratch import Scratch, shared_memory_names
 from .journal import Journal
-from .steps import user_frames
+from .steps import trace_all_threads, user_frames
 
 Place = tuple[str, int]  # A file and its line. Line 0 stands for a change to the file.
 CELL = ""  # The file of the cell's own lines, which are numbered as in its Outline.
@@ -30,7 +30,7 @@ _REFUSAL = re.compile(
     r"permission denied|read-?only (file|database)|cannot be opened|unable to open|cross-device", re.I
 )
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
-# For each audit event, the positions of its paths and of their `dir_fd`, and whether it follows a link.
+# Each audit event maps the position of each path to that of its `dir_fd`, and says whether it follows a link.
 _CHANGES: dict[str, tuple[dict[int, int | None], bool]] = {
     "open": ({0: None}, True),
     "os.truncate": ({0: None}, True),
@@ -41,7 +41,7 @@ _CHANGES: dict[str, tuple[dict[int, int | None], bool]] = {
     "os.rmdir": ({0: 1}, False),
     "os.rename": ({0: 2, 1: 3}, False),
 }
-_GRACE = 2.0  # Seconds for the cell's other threads to fail, once one has come to a line that it may not run.
+_GRACE = 2.0  # When one thread comes to a line that it may not run, the others get this many seconds to fail.
 
 
 def is_top_level(function: str | None) -> bool:
@@ -50,8 +50,6 @@ def is_top_level(function: str | None) -> bool:
 
 
 class ReachProbe:
-    """It is pickled, and then called with the shell of the process that runs the cell."""
-
     def __init__(
         self,
         scratch: Scratch,
@@ -79,8 +77,7 @@ class ReachProbe:
         except OSError as error:
             self._stop("unsafe", str(error))
         sys.addaudithook(self._on_audit)
-        getattr(threading, "settrace_all_threads", threading.settrace)(self._on_call)
-        sys.settrace(self._on_call)
+        trace_all_threads(self._on_call)
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         file = frame.f_code.co_filename
@@ -94,8 +91,8 @@ class ReachProbe:
         if event == "line" and (key := (frame.f_code.co_filename, frame.f_lineno)) not in self._cleared:
             place = self._place(frame)
             if place in self._beyond and self._beyond[place] == self._stack(frame)[1:]:
-                self._turn_back()
-            # Code that the run has generated has no fixed name.
+                self._stop_going_further()
+            # Code that the run has generated has no fixed file name, so two runs cannot be compared by it.
             if place[1] and not self._scratch.holds(place[0]):
                 self._reach(place)
             if place not in self._beyond:
@@ -119,7 +116,7 @@ class ReachProbe:
             path = os.path.normpath(os.path.join(os.path.realpath(head), name))
             if file := self._users_file(path):
                 self._reach((file, 0))
-                # Landlock lets a change of mode or time through, and has to leave shared memory open.
+                # Landlock does not check a change of mode or time, and shared memory is exempt from its rules.
                 if self._scratch.confined and not self._scratch.holds(path):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
@@ -139,14 +136,14 @@ class ReachProbe:
         if self._allowed is None:
             self.journal.add("reached", place)
         elif place not in self._allowed:
-            self._turn_back()
+            self._stop_going_further()
 
-    def _turn_back(self) -> NoReturn:
+    def _stop_going_further(self) -> NoReturn:
         deadline = time.monotonic() + _GRACE
         for thread in set(threading.enumerate()) - self._threads_before - {threading.current_thread()}:
             if thread.is_alive() and not thread.daemon:
                 thread.join(max(deadline - time.monotonic(), 0))
-        self._stop("turned-back", True)
+        self._stop("went-further", True)
 
     def _stop(self, key: str, value: Any) -> NoReturn:
         try:
@@ -156,5 +153,5 @@ class ReachProbe:
 
 
 def _text(error: BaseException) -> str:
-    """Its message, without asking a value of the user's for its text."""
+    """Return the error's message, without running a `__str__` of the user's."""
     return str(error) if isinstance(error, OSError) else " ".join(a for a in error.args if type(a) is str)

@@ -1,7 +1,7 @@
 """Finds the line that loses references.
 
-Counts rise and fall all the time. The proof of a loss is that an object's count is below the number of references
-to it that can be seen, and the line is the one whose falls add up to that.
+Counts rise and fall all the time. A loss is proven by a *shortfall*: an object's count is below the number of
+references to it that can be seen. The line to blame is the one whose falls add up to the shortfall.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ...report import Cause
 from .journal import Journal
 from .steps import Steps, cause_at, user_frames
 
-# From Python 3.12 these are immortal.
+# From Python 3.12 these objects are immortal, so their counts need no following.
 _SINGLETONS = (None, True, False, Ellipsis, NotImplemented, ()) if sys.version_info < (3, 12) else ()
 _NEW_LOW = 0.8  # A singleton's references are counted each time that its count has fallen to this share.
 _MOST_AUDITS = 60
@@ -48,10 +48,11 @@ class ReferenceProbe(Steps):
         self._runs: collections.Counter[Place] = collections.Counter()
         self._falls: collections.Counter[tuple[int | str, Place]] = collections.Counter()
         self._shortfalls: list[list[tuple[Place, int]]] = [[] for _ in _SINGLETONS]
-        self._named: dict[int, list[_Named]] = {}  # By thread.
-        # Their shortfall is counted before and after they run.
+        self._named: dict[int, list[_Named]] = {}  # The objects on each thread's current line.
+        # Each suspect is a name and a line. Its shortfall is counted before and after the line runs.
         self._suspects: set[tuple[str, Place]] = set()
         self._fallen: set[int] = set()  # The ids of the objects whose count has fallen.
+        # These hold each singleton's count after the first step, after the last step and at its last audit.
         self._first: list[int] = []
         self._last: list[int] = []
         self._audited: list[int] = []
@@ -71,7 +72,7 @@ class ReferenceProbe(Steps):
 
     def after(self, frame: types.FrameType, line: int, passed: Iterable[Any]) -> None:
         place = frame.f_code.co_filename, line
-        self._follow_named(frame, place)  # It lets go of what the line has dropped, so it comes first.
+        self._follow_named(frame, place)  # This must come first, as it releases what the line has dropped.
         self._follow_singletons(frame, place, passed)
 
     def _follow_named(self, frame: types.FrameType, place: Place) -> None:
@@ -81,14 +82,14 @@ class ReferenceProbe(Steps):
                 continue
             self._falls[key] += 1
             if self._falls[key] == 1:
-                # It may not run again, so it is guilty if nothing else has lowered this count.
+                # The line may not run again, so blame it now if no other line has lowered this count.
                 if id(one.value) not in self._fallen and _shortfall(one) > 0:
                     self._conclude(frame, place, one.path, lost)
                 self._fallen.add(id(one.value))
                 self._suspects.add(key)
             elif one.shortfall is not None:
                 missing = _shortfall(one)
-                if missing <= one.shortfall:  # It only dropped a reference of its own.
+                if missing <= one.shortfall:  # The line only dropped a reference that it owned.
                     self._suspects.discard(key)
                 elif missing > 0:
                     self._conclude(frame, place, one.path, missing - one.shortfall)
@@ -104,18 +105,17 @@ class ReferenceProbe(Steps):
             is_followed = 0 < len(self._shortfalls[index]) < _MOST_AUDITS
             if is_followed or now < self._audited[index] * _NEW_LOW:
                 self._audited[index] = now
-                missing = _shortfall(_Named("", _SINGLETONS[index])) + any(
-                    _SINGLETONS[index] is one for one in returned
-                )
+                missing = _shortfall(_Named("", _SINGLETONS[index]))
+                missing += any(_SINGLETONS[index] is one for one in returned)
                 if missing > 0:
                     self._shortfalls[index].append((place, missing))
                     self._blame(index, self._first[index] - now, frame)
         self._last = counts
 
     def _blame(self, index: int, lost: int, frame: types.FrameType) -> None:
-        """One line may free what another allocates, so the guilty one is that whose falls come to about the loss.
+        """One line may free what another allocates, so blame the line whose falls come to about the loss.
 
-        If it does both, the shortfall is counted after each of the next steps, which is dear but exact.
+        A line may also do both. So the shortfall is counted after each of the next steps, which is slow but exact.
         """
         totals = {place: total for (key, place), total in self._falls.items() if key == index}
         counted = self._shortfalls[index][:_MOST_AUDITS]
@@ -124,27 +124,25 @@ class ReferenceProbe(Steps):
         estimates = totals | {place: loss * self._runs[place] for place, loss in each.items()}
         place = min(estimates, key=lambda place: abs(estimates[place] - lost))
         if lost / 1.5 <= estimates[place] <= 1.5 * lost:
-            self._conclude(
-                frame, place, repr(_SINGLETONS[index]), estimates[place] / max(self._runs[place], 1)
-            )
+            loss_per_run = estimates[place] / max(self._runs[place], 1)
+            self._conclude(frame, place, repr(_SINGLETONS[index]), loss_per_run)
 
     def _conclude(self, frame: types.FrameType, place: Place, name: str, each: float) -> None:
         amount = f"{each:.2g}" if each < 10 else f"{each:,.0f}"
         detail = f"`{name}` loses {amount} reference{'s' * (amount != '1')} each time that this line runs"
         cause = Cause("refcount", *place, linecache.getline(*place).strip(), detail=detail, found_by="re-run")
-        if place in self._places(frame):
+        # The frame has the line's variables only if the line is in its function.
+        if place in ((frame.f_code.co_filename, line) for _, _, line in frame.f_code.co_lines()):
             cause = cause_at(frame, place[1], "refcount", detail)
         self.journal.put_cause(cause)
         self.journal.end_run()
 
-    @staticmethod
-    def _places(frame: types.FrameType) -> set[Place]:
-        """The lines whose variables the frame has."""
-        return {(frame.f_code.co_filename, line or 0) for _, _, line in frame.f_code.co_lines()}
-
 
 def _shortfall(named: _Named) -> int:
-    """How many more references to the object can be seen than it has counted. No local variable holds it here."""
+    """Return how many more references to the object can be seen than its count says.
+
+    The object is passed inside `named`, because a local variable that held it would be one more reference.
+    """
     holders = gc.get_referrers(named.value)
     seen = sum(found is named.value for found in gc.get_referents(*holders))
     # The collector does not look into the frames of functions that are running.

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...common.user_code import starts_process
@@ -26,12 +26,12 @@ _MOST_LOCALS, _MOST_FRAMES = 16, 4
 
 
 class Steps:
-    """A probe overrides `before` and `after`. It is pickled, and then called with the throwaway copy's shell."""
+    """The base of the probes that follow steps. A subclass overrides `start`, `before` or `after`."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self.count = 0  # Of the steps that this process has finished.
-        self.process = "0"  # The same in every run: "0.2" is the second that the first process forked.
+        self.count = 0  # The number of steps that this process has finished.
+        self.process = "0"  # Unlike a pid, this is the same in every run: "0.2" is the second fork of "0".
         self.running: dict[int, tuple[types.FrameType, int]] = {}  # Each thread's frame and line.
         self._forks = 0
 
@@ -39,11 +39,10 @@ class Steps:
         self.journal.open()
         os.register_at_fork(before=self._count_fork, after_in_child=self._enter_fork)
         self.start(shell.user_ns)
-        getattr(threading, "settrace_all_threads", threading.settrace)(self._on_call)
-        sys.settrace(self._on_call)
+        trace_all_threads(self._on_call)
 
     def start(self, namespace: dict[str, Any]) -> None:
-        pass
+        """The cell is about to begin."""
 
     def before(self, frame: types.FrameType) -> None:
         """A line is about to begin."""
@@ -60,7 +59,7 @@ class Steps:
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if not is_user_file(frame.f_code.co_filename):
             return None
-        del argument  # It is None, whose references a probe counts.
+        del argument  # It is None, and ReferenceProbe counts the references to None.
         self._end_step(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())
         return self._on_line
 
@@ -80,13 +79,19 @@ class Steps:
     def _end_step(self, passed: Iterable[Any]) -> None:
         if step := self.running.pop(threading.get_ident(), None):
             self.count += 1
-            # Before Python 3.13 it is a copy, which keeps what the step has dropped until now.
+            # Before Python 3.13 `f_locals` is a copy. Reading it again releases what the step has dropped.
             _ = step[0].f_locals
             self.after(*step, passed)
 
 
+def trace_all_threads(on_call: Callable[[types.FrameType, str, Any], Any]) -> None:
+    """Before Python 3.12 this reaches only the calling thread and those that start later."""
+    getattr(threading, "settrace_all_threads", threading.settrace)(on_call)
+    sys.settrace(on_call)
+
+
 def user_frames(frame: types.FrameType | None) -> Iterable[types.FrameType]:
-    """From this one outwards."""
+    """Yield the user's frames from this one outwards, but not those that a worker inherited from its parent."""
     for found, _ in traceback.walk_stack(frame) if frame else ():
         if starts_process(found.f_code.co_filename, found.f_code.co_name):
             return
@@ -95,7 +100,7 @@ def user_frames(frame: types.FrameType | None) -> Iterable[types.FrameType]:
 
 
 def cause_at(frame: types.FrameType, line: int, kind: CauseKind, detail: str) -> Cause:
-    """Its locals are the values on the line, then the numbers that tell which turn of a loop it is, then the rest."""
+    """Make a cause whose locals are the line's values, then the integers (such as loop counters), then the rest."""
     file = frame.f_code.co_filename
     own = source.values_of(source.paths_at(file, line), frame)
     shown = {name: summarize(value, name=name) for name, value in own.items() if not callable(value)}
@@ -108,7 +113,7 @@ def cause_at(frame: types.FrameType, line: int, kind: CauseKind, detail: str) ->
 
 
 def turn_of(frame: types.FrameType) -> str:
-    """Such as " at step = 32", from the counters of the loops that are running."""
+    """List the counters of the loops that are running, as in ", at step = 32"."""
     counters = {
         name: value
         for found in reversed(list(user_frames(frame)))

@@ -21,9 +21,10 @@ from .journal import Journal
 from .steps import Steps, cause_at, turn_of
 
 _MOST_WATCHED = 400
-_MOST_REREAD = 2**23  # Bytes of the watched arrays that are searched for NaN after each step.
+_MOST_REREAD = 2**23  # After each step, this many bytes of the watched arrays are searched for NaN.
 _MOST_ORIGINS = 2000
 _LOWEST_POINTER = 2**40
+_POINTER_CLASS = type(ctypes.POINTER(ctypes.c_char))  # Every pointer type of ctypes has this metaclass.
 _VERBS = {"stale": "freed, resized or closed its memory", "nan": "first made it"}
 
 
@@ -34,10 +35,15 @@ class ValueProbe(Steps):
         """The run ends when a value with the flaw reaches `target`. The cell can reach the variables in `names`."""
         super().__init__(journal)
         self._flaw, self._kind, self._target, self._names = flaw, kind, target, names
-        self._origins: dict[int, tuple[Any, Cause]] = {}  # By key. Holding a value keeps its id its own.
-        self._watched: dict[int, Any] = {}  # Sound values, since a line can spoil one that it does not name.
+        # Each flawed value is held beside its cause, so that no other object can get its id.
+        self._origins: dict[int, tuple[Any, Cause]] = {}
+        self._watched: dict[
+            int, Any
+        ] = {}  # A line can spoil a value that it does not name, so these are checked.
         self._asked: set[tuple[int, int]] = set()
-        self._inherited: dict[int, Cause | None] = {}  # By thread, from what its line has read.
+        self._inherited: dict[
+            int, Cause | None
+        ] = {}  # The cause of the flaw that each thread's line has read.
 
     def start(self, namespace: dict[str, Any]) -> None:
         for path, value in with_parts({name: namespace[name] for name in self._names if name in namespace}):
@@ -53,9 +59,8 @@ class ValueProbe(Steps):
 
     def after(self, frame: types.FrameType, line: int, passed: Iterable[Any]) -> None:
         file, inherited = frame.f_code.co_filename, self._inherited.get(threading.get_ident())
-        named = [
-            value for _, value in with_parts(source.values_of(source.paths_at(file, line), frame), depth=1)
-        ]
+        on_line = source.values_of(source.paths_at(file, line), frame)
+        named = [value for _, value in with_parts(on_line, depth=1)]
         given = [value for _, value in with_parts(dict(enumerate(passed)), depth=1)]  # type: ignore[arg-type]
         new = [value for value in (*named, *given, *self._watched_values()) if self._is_new(value)]
         for value in new:
@@ -76,14 +81,14 @@ class ValueProbe(Steps):
         return cause_at(frame, line, self._kind, f"This line {verb}{turn_of(frame)}")
 
     def _judge(self, value: Any, path: str) -> Cause | None:
-        """The origin of the value's flaw, if it has one. One that no line was seen to make has no line."""
+        """Return the cause of the value's flaw, if it has one. If no line made the flaw, the cause has no line."""
         if self._is_new(value):
             detail = f"It comes from `{path}`, which was so before any line of this cell touched it"
             self._remember(value, Cause("value", detail=detail))
         return self._origins.get(_key(value), (None, None))[1]
 
     def _is_new(self, value: Any) -> bool:
-        """Whether it has the flaw and did not before. A sound one is watched from now on."""
+        """Whether the value has the flaw and did not before. A sound value is watched from now on."""
         key = _key(value)
         is_pointer = type(value) is int and value > _LOWEST_POINTER
         if has_flaw(value, self._flaw, value if is_pointer else self._new_address(value)):
@@ -92,7 +97,11 @@ class ValueProbe(Steps):
             self._origins.pop(key, None)
         if len(self._watched) < _MOST_WATCHED and key not in self._watched and self._flaw in _VERBS:
             with suppress(TypeError, RuntimeError):
-                if is_pointer or isinstance(value, (ctypes.c_void_p, ctypes._Pointer)):
+                if (
+                    is_pointer
+                    or isinstance(value, ctypes.c_void_p)
+                    or isinstance(type(value), _POINTER_CLASS)
+                ):
                     self._watched[key] = lambda: value
                 # numpy refuses to resize an array that is weakly referenced, and only its views can go stale.
                 elif buffer_of(value) and getattr(value, "base", True) is not None:
@@ -100,7 +109,7 @@ class ValueProbe(Steps):
         return False
 
     def _new_address(self, value: Any) -> int | None:
-        """Whether memory is writable is dear to find out, so it is asked once for each value and address."""
+        """It is slow to find out whether memory is writable, so return each value's address only once."""
         buffer = buffer_of(value) if self._flaw == "read-only" else None
         if buffer is None or (place := (id(value), buffer.reach.start)) in self._asked:
             return None
