@@ -1,13 +1,14 @@
 """What goes to a fresh child and what comes back.
 
     kernel                                                  child
-    depart() ── walks what the cell can reach, and ── Departure.pack() ──> arrive() makes a Visit
-                numbers each object                                               │ (the cell runs)
-    Departure.commit() <── new objects by value, known ones by number, ── Visit.changes()
-                           and new contents for those that changed
+    depart() numbers each object that ── KernelSide.pack() ──> arrive() makes them, and returns a ChildSide
+             the cell can reach                                                │ (the cell runs)
+    KernelSide.commit() <── new objects by value, known ones by number, ── ChildSide.changes()
+                            and new contents for those that changed
 
-`graph` does the walk, `kinds/` says how each sort of object is taken apart, made and patched, and
-`encode` and `decode` turn the parts into a message and back. docs/state.md lists what travels.
+`graph` does the walk, and `handlers/` says how each sort of object is taken apart, made and patched. `message`
+encodes the parts, and `decode` makes objects of them again. `process/` carries the settings that no variable
+leads to. docs/state.md lists what travels.
 """
 
 from .child_side import ChildSide, arrive

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from . import process, surfaces
-from .handlers.base import UNSET, Column, Parts
+from ..common.logs import log_exception
+from . import module_attributes, process
+from .handlers.base import Column, Parts
 from .handlers.opaque import Placeholder, absence_of
 from .notices import StateNotice
-from .scope import Scope
+from .scope import UNSET, Scope
 
 VARIABLE, ATTRIBUTE, SETTING, EXTRA = "variable", "attribute", "setting", "extra"
 _SETTING_REMEDY = "Make it in each cell that needs it, or leave out %%isolate."
@@ -15,7 +16,7 @@ _SETTING_REMEDY = "Make it in each cell that needs it, or leave out %%isolate."
 
 def column(
     variables: Mapping[str, Any],
-    attributes: Iterable[surfaces.Change],
+    attributes: Iterable[module_attributes.Change],
     settings: Iterable[process.Change],
     extras: Mapping[str, Any],
 ) -> Column:
@@ -30,13 +31,13 @@ def column(
 
 
 def bind(scope: Scope, rows: Iterable[Parts]) -> tuple[dict[str, Any], list[StateNotice]]:
-    """Returns the extras that arrived, and a notice for each setting that could not be made."""
+    """Put the objects in their places. Return the extras, and a notice for each setting that failed."""
     extras, notices = {}, list[StateNotice]()
     for place, owner, name, value in rows:
         if place == VARIABLE:
             _bind_variable(scope.namespace, name, value)
         elif type(value) is Placeholder or type(owner) is Placeholder:
-            continue  # This side's own is better than none.
+            continue  # Keep this process's own value, which is better than a placeholder.
         elif place == EXTRA:
             extras[name] = value
         else:
@@ -46,8 +47,9 @@ def bind(scope: Scope, rows: Iterable[Parts]) -> tuple[dict[str, Any], list[Stat
 
 def apply(place: str, owner: Any, name: Any, value: Any) -> Iterator[StateNotice]:
     try:
-        (surfaces.assign if place == ATTRIBUTE else process.assign)(owner, name, value)
+        (module_attributes.assign if place == ATTRIBUTE else process.assign)(owner, name, value)
     except Exception as error:
+        log_exception(error)
         text = f"The setting `{name}` could not be carried over ({error}). {_SETTING_REMEDY}"
         yield StateNotice("setting-lost", (str(name),), text)
 

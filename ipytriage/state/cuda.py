@@ -1,4 +1,4 @@
-"""Everything that state knows about devices. Nothing here initialises CUDA."""
+"""What this package knows about GPUs. Nothing here initialises CUDA."""
 
 import contextlib
 import ctypes
@@ -8,19 +8,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from ..compat.torch_settings import was_cuda_initialised
 from .memory import Block, window
 
-if TYPE_CHECKING:
-    from .graph import Graph
-
-NOT_INITIALISED = 3
-IS_MANAGED = 8  # An attribute of a pointer.
+CUDA_ERROR_NOT_INITIALIZED = 3
+CU_POINTER_ATTRIBUTE_IS_MANAGED = 8
 PATIENCE = 10.0  # The seconds for which the kernel waits for a full device.
 _RETRY_INTERVAL = 0.1
 _SIZE = r"(\d+(?:\.\d+)?) ([bKMG])(?:ytes|iB)"
-# After one of these, only a new process can use the GPU.
+# After one of these errors, only a new process can use the GPU.
 _STICKY = re.compile(
     r"illegal memory access|launch timed out and was terminated|device-side assert triggered|hardware stack error"
     r"|illegal instruction was encountered|misaligned address|invalid program counter|unspecified launch failure"
@@ -31,7 +29,11 @@ _STICKY = re.compile(
 def _started_driver() -> ctypes.CDLL | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1", getattr(os, "RTLD_NOLOAD", 0) | getattr(os, "RTLD_LAZY", 0))
-        return driver if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != NOT_INITIALISED else None
+        return (
+            driver
+            if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED
+            else None
+        )
     except (OSError, AttributeError):
         return None
 
@@ -43,8 +45,12 @@ def _started_torch() -> Any:
 
 
 def cuda_fork_hazard() -> str | None:
-    """Asks the driver itself: `torch.cuda.is_available()` and even a CPU `backward()` initialise it."""
-    if _started_driver() or getattr(sys.modules.get("torch.cuda"), "_initialized", False):  # Or ROCm's.
+    """Why a fork could not use the GPU, if it could not.
+
+    The driver is asked directly, because `torch.cuda.is_available()` and even a `backward()` on the CPU initialise
+    it.
+    """
+    if _started_driver() or was_cuda_initialised():  # The second covers ROCm.
         return "the CUDA driver is initialised, and a fork could not use it"
     return None
 
@@ -57,13 +63,13 @@ def pending_cuda_error() -> RuntimeError | None:
             if cuda.memory_reserved(device):  # Synchronising an unused device would give it a context.
                 cuda.synchronize(device)
     except RuntimeError as error:
-        # While a graph is being captured, it is only the waiting that is refused.
+        # CUDA refuses to synchronise while a graph is being captured, and that is no fault.
         return None if "captur" in str(error) else error.with_traceback(None)
     return None
 
 
 def cuda_context_is_dead() -> bool:
-    """Whether torch can no longer use the GPU in this process. Any other error is reported only once."""
+    """Whether torch can no longer use the GPU here. Only a sticky error is raised twice in a row."""
     return pending_cuda_error() is not None and pending_cuda_error() is not None
 
 
@@ -84,7 +90,7 @@ def is_sticky_cuda_error(error: BaseException | None) -> bool:
 class Saved(Protocol):
     """What a process that cannot call CUDA knows of its devices."""
 
-    generator_states: dict[int, bytes]  # Of the default generators, by device.
+    generator_states: dict[int, bytes]  # The states of the default generators, by device.
     current_device: int
     is_fork: bool  # Whether the process is a fork, in which no library can read a device.
 
@@ -92,7 +98,7 @@ class Saved(Protocol):
         """The storage's bytes on the host, or None for ordinary memory. It may raise CannotTravelError."""
 
     def generator_state(self, generator: Any) -> bytes:
-        """Of a CUDA generator. It may raise CannotTravelError."""
+        """The state of a CUDA generator. It may raise CannotTravelError."""
 
 
 _sources: list[Saved] = []
@@ -100,7 +106,7 @@ _sources: list[Saved] = []
 
 @contextlib.contextmanager
 def sending_from(source: Saved) -> Iterator[None]:
-    """Meanwhile, all that lies on a device is read from `source`, and CUDA is not called."""
+    """Within this block, read device memory from `source` and do not call CUDA."""
     _sources.append(source)
     try:
         yield
@@ -143,26 +149,23 @@ def _bytes_of(tensor: Any) -> memoryview:
     return memoryview(window(tensor, tensor.data_ptr(), tensor.numel())).cast("B")
 
 
-def device_storages(graph: "Graph") -> list[Any]:
-    blocks = (kind.block(obj) for kind, obj in graph.members("block")) if "torch" in sys.modules else ()
-    return [block.storage for block in blocks if isinstance(block, DeviceBlock)]
-
-
-def free_memory(device: Any) -> int:
+def free_memory(device: object) -> int:
     cuda = sys.modules["torch"].cuda
-    cuda.empty_cache()  # What this process has only reserved would be of no use to another.
+    cuda.empty_cache()  # Release torch's cached blocks, which another process could not use.
     return int(cuda.mem_get_info(device)[0])
 
 
 def is_managed(address: int) -> bool:
-    """Whether the driver moves this memory between the host and a device. torch takes it for the host's."""
+    """Whether this is CUDA's managed memory, which torch takes for host memory."""
     driver, answer = _started_driver(), ctypes.c_uint()
     ask = getattr(driver, "cuPointerGetAttribute", None)
-    return bool(ask and not ask(ctypes.byref(answer), IS_MANAGED, ctypes.c_uint64(address)) and answer.value)
+    if not ask or ask(ctypes.byref(answer), CU_POINTER_ATTRIBUTE_IS_MANAGED, ctypes.c_uint64(address)):
+        return False
+    return bool(answer.value)
 
 
 def shortfall(error: BaseException | None) -> int | None:
-    """For a device's out-of-memory error, the bytes that were lacking, or 0 if it does not say."""
+    """The bytes that an out-of-memory error lacked, 0 if it does not say, or None for any other error."""
     text = " ".join(part for part in error.args if isinstance(part, str)) if error is not None else ""
     if not re.search(r"(CUDA|HIP|MPS).{0,20} out of memory", text):
         return None
@@ -172,17 +175,20 @@ def shortfall(error: BaseException | None) -> int | None:
 
 
 def brief(error: BaseException) -> str:
-    """Without the advice that torch appends."""
+    """The first sentence of an error, without the advice that torch appends."""
     return re.split(r"\n|\. ", str(error).strip())[0][:120]
 
 
-class Patience:
-    """A killed process and its workers hold their device memory until the last of them has ended."""
+class RetryingAllocator:
+    """Retries allocations on a full device.
+
+    A killed process and its workers hold their device memory until the last of them has ended.
+    """
 
     def __init__(self, seconds: float, progress: Callable[[str], None] | None = None) -> None:
         self._left, self._progress = seconds, progress
 
-    def allocate(self, device: Any, call: Callable[..., Any], *arguments: Any) -> Any:
+    def allocate(self, device: object, call: Callable[..., Any], *arguments: Any) -> Any:
         while True:
             try:
                 return call(*arguments)

@@ -8,22 +8,24 @@ is the exception. All of it is taken before anything is patched, and if some is 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress, count, repeat
 from operator import not_
 from typing import Any
 
-from ..common.logs import suppress
+from ..common.logs import log_exception, suppress
+from ..compat.checks import UnsupportedVersionError
 from . import cuda
 from .graph import Graph
-from .handlers.base import CannotTravelError, Column, Kind, Parts
+from .handlers.base import CannotTravelError, Column, Handler, Parts
 from .handlers.containers import Container, Tuple
 from .handlers.instances import Bare, Instance
-from .handlers.opaque import REMEDY, Placeholder, absence_of
+from .handlers.opaque import REMEDY, UNSUPPORTED, Placeholder, absence_of
 from .handlers.torch_storages import Storage
 from .memory import OtherMemory, window
 from .message import Batch, Message, Packed
+from .notices import Problem
 from .origins import resolve
 from .packing import Meter
 from .payloads import Inside, Payload, load
@@ -33,7 +35,7 @@ from .scope import StateError
 @dataclass(slots=True)
 class _Node:
     number: int
-    kind: Kind
+    handler: Handler
     recipe: Packed
     contents: Packed
     payload: Payload
@@ -54,22 +56,23 @@ class Decoder:
         known = graph.table.objects
         self.objects = known + [None] * (message.count - len(known))
         self.failures: dict[int, CannotTravelError] = {}
-        self.replaced: dict[int, Any] = {}  # The old objects.
+        self.replaced: dict[int, Any] = {}  # The objects that were replaced, by number.
         self._message, self._known, self._kernel, self._meter = message, len(known), kernel, meter
         self._unmade = set(range(len(known), message.count))
         self._nodes: dict[int, _Node] = {}
-        self._plain: list[tuple[Batch, list[int]]] = []  # Rows that are done, but that lead to other objects.
-        # Of the objects that have blocks, since a new object may lie inside one.
-        self._kinds = {graph.table.numbers[id(obj)]: kind for kind, obj in graph.members("block")}
+        # These rows are filled already, but lead to other objects.
+        self._plain: list[tuple[Batch, list[int]]] = []
+        # Keep the handler of each object that has a block, since a new object may lie inside it.
+        self._handlers = {graph.table.numbers[id(obj)]: handler for handler, obj in graph.members("block")}
         self._waiting: dict[int, list[_Node]] = defaultdict(list)
         self._retries: list[_Node] = []
         self._graph = graph
         self._reserved: set[int] = set()
         self._touched: set[int] = set()  # The known objects that a patch has begun on.
 
-    def reserve(self, patience: cuda.Patience) -> None:
-        """Before `run`: make the new storages and grow the known ones, or raise StateError and change nothing."""
-        batches = (batch for batch in self._message.batches if type(batch.kind) is Storage)
+    def reserve(self, allocator: cuda.RetryingAllocator) -> None:
+        """Make the new storages and grow the known ones before `run`, or raise StateError and change nothing."""
+        batches = (batch for batch in self._message.batches if type(batch.handler) is Storage)
         grown, device = [], "cpu"
         try:
             for node in (node for batch in batches for node in _nodes_of(batch, None)):
@@ -77,29 +80,30 @@ class Decoder:
                     storage, size = self.objects[node.number], node.contents.atoms[0]
                     if size > (old := storage.nbytes()):
                         device = str(storage.device)
-                        grown.append((patience.allocate(device, storage.resize_, size), old))
+                        grown.append((allocator.allocate(device, storage.resize_, size), old))
                 elif not isinstance(node.payload, Inside):
                     device = node.recipe.atoms[1]
-                    patience.allocate(device, self._make, node)
+                    allocator.allocate(device, self._make, node)
                     self._fill(node)
                     self._reserved.add(node.number)
         except Exception as error:
+            log_exception(error)
             cause = cuda.brief(error)
         else:
             self._unmade -= self._reserved
             return
         del self.objects[self._known :]
         for storage, size in grown:
-            with suppress(RuntimeError):  # One that is too large does no harm.
+            with suppress(RuntimeError):  # A storage that stays too large does no harm.
                 storage.resize_(size)
         raise StateError(f"its tensors could not be put on {device} ({cause})")
 
     def run(self) -> None:
         for batch in self._message.batches:
-            if batch.kind.sealed:
-                self._unmade.update(batch.numbers)  # A known one may be replaced.
-            if batch.kind.defines("block"):
-                self._kinds.update(dict.fromkeys(batch.numbers, batch.kind))
+            if batch.handler.sealed:
+                self._unmade.update(batch.numbers)  # A known object may be replaced.
+            if batch.handler.defines("block"):
+                self._handlers.update(dict.fromkeys(batch.numbers, batch.handler))
         plain = list(map(self._make_all, self._message.batches))
         for batch, is_made in zip(self._message.batches, plain, strict=True):
             self._nodes.update(
@@ -117,34 +121,68 @@ class Decoder:
         for node in self._retries:
             self._attempt(node, self._fill)
         for node in self._nodes.values():
-            if node.kind.defines("complete") and node.number not in self.failures:
+            if node.handler.defines("complete") and node.number not in self.failures:
                 self._attempt(node, self._complete)
+
+    def name_problems(
+        self, problems: Mapping[int, CannotTravelError], variables: Mapping[str, object]
+    ) -> dict[int, Problem]:
+        """Find the variables that lead to each of these objects. A problem that needs no notice is left out."""
+        problems = {number: error for number, error in problems.items() if error.what}
+        if not problems:
+            return {}
+        numbers = {id(obj): number for number, obj in (*enumerate(self.objects), *self.replaced.items())}
+        parents: dict[int, list[int]] = defaultdict(list)
+        sent = set()
+        for batch in self._message.batches:
+            sent.update(batch.numbers)
+            for node in _nodes_of(batch, None):
+                for part in (*node.recipe.numbers, *node.contents.numbers):
+                    parents[part].append(node.number)
+        for group in self._graph.groups.values():
+            for (obj, contents), recipe in zip(group.rows(), group.recipes.rows(), strict=True):
+                if (number := numbers.get(id(obj), -1)) not in sent:
+                    for part in filter(None, map(numbers.get, map(id, (*recipe, *contents)))):
+                        parents[part].append(number)
+        names: dict[int, list[str]] = defaultdict(list)
+        for name, value in variables.items():
+            if id(value) in numbers:
+                names[numbers[id(value)]].append(name)
+        return {
+            number: (error, _nearest_variables(number, parents, names)) for number, error in problems.items()
+        }
+
+    def name_placeholders(self, problems: Mapping[int, Problem]) -> None:
+        """Tell each new placeholder which variables hold it, for the error that it raises."""
+        for number in problems.keys() & self.failures.keys():
+            if type(self.objects[number]) is Placeholder:
+                absence_of(self.objects[number]).names = tuple(problems[number][1])
 
     def _make_all(self, batch: Batch) -> bool:
         """Make a batch of plain containers at once."""
-        kind, homes = batch.kind, self._message.homes
-        if not isinstance(kind, Container) or batch.recipes.numbers:
+        handler, homes = batch.handler, self._message.homes
+        if not isinstance(handler, Container) or batch.recipes.numbers:
             return False
-        if (made := kind.make_all(batch.recipes.atoms, len(batch.numbers))) is None:
+        if (made := handler.make_all(batch.recipes.atoms, len(batch.numbers))) is None:
             return False
         if batch.numbers[0] >= self._known:
             for number, obj in zip(batch.numbers, made, strict=True):
                 self.objects[number] = obj
             for number in filter(homes.__contains__, batch.numbers) if homes else ():
-                contents = kind.contents(self.objects[number])
+                contents = handler.contents(self.objects[number])
                 self._adopt(number)
-                if not any(batch.contents.lengths):  # It came ready made.
-                    kind.fill(self.objects[number], contents)
+                if not any(batch.contents.lengths):  # It arrived with its contents, as `Records` do.
+                    handler.fill(self.objects[number], contents)
             self._unmade.difference_update(batch.numbers)
         return True
 
     def _fill_all(self, batch: Batch) -> list[int]:
-        """Fill those of a batch that need not wait, and return the rows of the rest."""
-        kind, column = batch.kind, batch.contents.column(self.objects)
+        """Fill the objects of a batch that need not wait, and return the rows of the others."""
+        handler, column = batch.handler, batch.contents.column(self.objects)
         holding, late = batch.contents.rows_holding(), batch.contents.rows_holding(self._unmade)
-        if holding and kind.defines("hashes"):
+        if holding and handler.defines("hashes"):
             rows = compress(enumerate(column.rows()), map((holding - late).__contains__, count()))
-            late.update(index for index, row in rows if kind.hashes(row))
+            late.update(index for index, row in rows if handler.hashes(row))
         objects = list(map(self.objects.__getitem__, batch.numbers))
         if late:
             ready = list(map(not_, map(late.__contains__, range(len(objects)))))
@@ -153,7 +191,7 @@ class Decoder:
                 list(compress(objects, ready)),
                 Column(list(parts), list(compress(column.lengths, ready))),
             )
-        kind.fill_all(objects, column)
+        handler.fill_all(objects, column)
         self._plain.append((batch, sorted(holding - late)))
         return sorted(late)
 
@@ -163,7 +201,7 @@ class Decoder:
         while pending:
             node = pending.pop()
             if node.number in self._unmade:
-                if (node.kind.eager and not node.released) or self._waits(node, node.needs()):
+                if (node.handler.eager and not node.released) or self._waits(node, node.needs()):
                     continue
                 self._attempt(node, self._make)
                 self._unmade.discard(node.number)
@@ -174,7 +212,8 @@ class Decoder:
                 node.filled = True
                 try:
                     self._fill(node)
-                except Exception:  # In a cycle, a part may not be complete yet.
+                except Exception as error:  # In a cycle, a part may not be complete yet.
+                    log_exception(error)
                     self._retries.append(node)
 
     def _wake(self, number: int) -> None:
@@ -193,8 +232,10 @@ class Decoder:
         return bool(missing)
 
     def _fills_late(self, node: _Node) -> bool:
-        kind = node.kind
-        return kind.eager or (kind.defines("hashes") and kind.hashes(node.contents.parts(self.objects)))
+        handler = node.handler
+        return handler.eager or (
+            handler.defines("hashes") and handler.hashes(node.contents.parts(self.objects))
+        )
 
     def _release_in_order(self) -> None:
         left = [node for node in self._nodes.values() if not node.filled and node.number not in self.failures]
@@ -215,32 +256,32 @@ class Decoder:
 
     def _parts_of(self, node: _Node) -> Iterator[int]:
         yield from node.needs()
-        # Made before its contents are visited, since they may refer back to it.
-        if node.kind.eager and node.number in self._unmade and self._unmade.isdisjoint(node.needs()):
+        # Make the object before its contents, since they may refer back to it.
+        if node.handler.eager and node.number in self._unmade and self._unmade.isdisjoint(node.needs()):
             self._attempt(node, self._make)
             self._unmade.discard(node.number)
             self._wake(node.number)
         yield from node.contents.numbers
 
     def _make(self, node: _Node) -> None:
-        number, kind, recipe = node.number, node.kind, node.recipe.parts(self.objects)
-        if not isinstance(kind, Tuple):
+        number, handler, recipe = node.number, node.handler, node.recipe.parts(self.objects)
+        if not isinstance(handler, Tuple):
             for part in recipe:
                 if type(part) is Placeholder:
                     raise absence_of(part).reason
         if number < self._known:
             old = self.objects[number]
-            if (new := kind.renew(old, *recipe)) is not old:
+            if (new := handler.renew(old, *recipe)) is not old:
                 self.objects[number], self.replaced[number] = new, old
         elif isinstance(node.payload, Inside):
             owner = self.objects[node.payload.owner]
-            block = self._kinds[node.payload.owner].block(owner)
+            block = self._handlers[node.payload.owner].block(owner)
             assert block is not None
             memory = window(owner, block.address + node.payload.offset, node.payload.size)
-            self.objects[number] = kind.lodge(memory, *recipe)
+            self.objects[number] = handler.make_inside(memory, *recipe)
         else:
-            self.objects[number] = kind.make(*recipe)
-            base = kind.base if type(kind) is Instance else kind
+            self.objects[number] = handler.make(*recipe)
+            base = handler.base if type(handler) is Instance else handler
             if number in self._message.homes and isinstance(base, (Container, Bare)):
                 self._adopt(number)
 
@@ -256,21 +297,24 @@ class Decoder:
     def _fill(self, node: _Node) -> None:
         obj = self.objects[node.number]
         if node.number < self._known:
-            node.kind.check_memory(obj)
+            node.handler.check_memory(obj)
             self._touched.add(node.number)
-        node.kind.fill(obj, node.contents.parts(self.objects))
-        if node.payload and (block := node.kind.block(obj)):
+        node.handler.fill(obj, node.contents.parts(self.objects))
+        if node.payload and (block := node.handler.block(obj)):
             load(block, node.payload, self._kernel, self._meter)
 
     def _complete(self, node: _Node) -> None:
-        node.kind.complete(self.objects[node.number], node.contents.parts(self.objects))
+        node.handler.complete(self.objects[node.number], node.contents.parts(self.objects))
 
     def _attempt(self, node: _Node, step: Callable[[_Node], None]) -> None:
         try:
             step(node)
         except CannotTravelError as error:
             self._fail(node, error.with_traceback(None))
+        except UnsupportedVersionError as error:
+            self._fail(node, CannotTravelError(UNSUPPORTED, str(error)))
         except (Exception, SystemExit) as error:
+            log_exception(error)
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
             self._fail(node, CannotTravelError(f"an object that could not be rebuilt ({cause})", REMEDY))
 
@@ -284,22 +328,26 @@ class Decoder:
         self._unmade.discard(node.number)
 
     def _undo(self, node: _Node) -> bool:
-        """Give an object the contents that it had when it was sent. Raw bytes and pickled state are not kept."""
+        """Restore an object's earlier contents, and say if that worked.
+
+        Raw bytes and pickled state were not kept, and so cannot be restored.
+        """
         obj = self.objects[node.number]
         if node.payload or id(obj) not in self._before:
             return False
-        kind, contents = self._before[id(obj)]
+        handler, contents = self._before[id(obj)]
         try:
-            kind.fill(obj, contents)
-            kind.complete(obj, contents)
-        except Exception:
+            handler.fill(obj, contents)
+            handler.complete(obj, contents)
+        except Exception as error:
+            log_exception(error)
             return False
         return True
 
     @functools.cached_property
-    def _before(self) -> dict[int, tuple[Kind, Parts]]:
-        groups = (group for kind, group in self._graph.groups.items() if not kind.sealed)
-        return {id(obj): (group.kind, contents) for group in groups for obj, contents in group.rows()}
+    def _before(self) -> dict[int, tuple[Handler, Parts]]:
+        groups = (group for handler, group in self._graph.groups.items() if not handler.sealed)
+        return {id(obj): (group.handler, contents) for group in groups for obj, contents in group.rows()}
 
 
 def _nodes_of(batch: Batch, rows: Sequence[int] | None) -> Iterator[_Node]:
@@ -308,5 +356,24 @@ def _nodes_of(batch: Batch, rows: Sequence[int] | None) -> Iterator[_Node]:
         rows, batch.recipes.split(rows), batch.contents.split(rows), strict=True
     ):
         yield _Node(
-            batch.numbers[row], batch.kind, recipe, contents, batch.payloads[row] if batch.payloads else None
+            batch.numbers[row],
+            batch.handler,
+            recipe,
+            contents,
+            batch.payloads[row] if batch.payloads else None,
         )
+
+
+def _nearest_variables(
+    number: int, parents: Mapping[int, Sequence[int]], names: Mapping[int, Sequence[str]]
+) -> list[str]:
+    """The nearest variables that lead to an object. IPython's own, such as `_`, count only as a last resort."""
+    level, seen, hidden = {number}, {number}, list[str]()
+    while level:
+        found = sorted(name for held in level for name in names.get(held, ()))
+        if shown := [name for name in found if not name.startswith("_") and name != "Out"]:
+            return shown
+        hidden = hidden or found
+        level = {parent for held in level for parent in parents.get(held, ())} - seen
+        seen |= level
+    return hidden

@@ -4,6 +4,7 @@ It goes level by level, so depth costs no stack, and it treats all the objects o
 the work for each element of a large container stays in C.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
 
-from .handlers.base import ATOMS, Column, Kind, Parts
+from ..common.logs import log_exception
+from .cuda import DeviceBlock
+from .handlers.base import ATOMS, CannotTravelError, Column, Handler, Parts
 from .handlers.opaque import HandleHolder, Opaque
-from .handlers.table import kind_of
+from .handlers.table import handler_for
 from .handles import Handles
 from .origins import Origins
 from .scope import Scope
@@ -53,9 +56,9 @@ class Table:
 
 @dataclass
 class Group:
-    """Objects of one kind, with the parts that each had when it was seen."""
+    """Objects that have the same handler, with the parts that each had when it was seen."""
 
-    kind: Kind
+    handler: Handler
     objects: list[Any] = field(default_factory=list)
     recipes: Column = field(default_factory=Column)
     contents: Column = field(default_factory=Column)
@@ -65,15 +68,18 @@ class Group:
 
 
 class Graph:
-    def __init__(self, scope: Scope, table: Table, origins: Origins) -> None:
-        self.scope, self.table, self.origins = scope, table, origins
-        self.handles = Handles(origins)
-        self.groups: dict[Kind, Group] = {}
-        # Objects that lead on to variables or to modules' attributes, for `reach` to follow.
+    """The objects that a walk has met, grouped by handler. Handlers see it only as a `WalkContext`."""
+
+    def __init__(self, scope: Scope, table: Table | None = None, origins: Origins | None = None) -> None:
+        self.scope, self.origins = scope, origins or Origins(scope)
+        self.table = table or Table(scope.fixed_objects())
+        self.handles = Handles(self.origins)
+        self.groups: dict[Handler, Group] = {}
+        # `reach` follows these objects on to variables and to modules' attributes.
         self.leads: list[Any] = []
         self.holds_namespace = False
-        self._kinds: dict[type, Kind] = {}
-        self._postponed: list[tuple[Kind, list[Any]]] = []
+        self._handlers: dict[type, Handler] = {}
+        self._postponed: list[tuple[Handler, list[Any]]] = []
 
     def walk(self, roots: Iterable[object]) -> None:
         """Number and record everything that can be reached from the roots."""
@@ -87,66 +93,91 @@ class Graph:
                 self.holds_namespace = any(map(is_, level, repeat(self.scope.namespace)))
             found, level = self.table.add(level), []
             for cls, objects in _by_type(found, types):
-                for kind, members in self.kind_of(cls).divide(objects, self):
-                    level += self._child_side(kind, members)
+                for handler, members in self.handler_for(cls).divide(objects, self):
+                    level += self._record_or_postpone(handler, members)
 
     def finish(self) -> None:
-        """Record the values that matter only to a process that has to make them."""
+        """Record the constants. They wait until `reach` is done, since a cell gets at nothing through them."""
         while self._postponed:
-            kind, objects = self._postponed.pop()
-            self.walk(self.record(kind, objects))
+            handler, objects = self._postponed.pop()
+            self.walk(self.record(handler, objects))
 
-    def watch(self, kind: Kind, objects: list[Any]) -> None:
+    def watch(self, handler: Handler, objects: list[Any]) -> None:
         """Record the contents of objects that have their numbers already."""
         nothing = Column([], [0] * len(objects))
-        self.groups[kind] = Group(
-            kind, objects, nothing, nothing if kind.sealed or kind.constant else kind.read(objects)
+        self.groups[handler] = Group(
+            handler,
+            objects,
+            nothing,
+            nothing if handler.sealed or handler.constant else handler.read(objects),
         )
 
-    def members(self, hook: str) -> list[tuple[Kind, Any]]:
-        """The objects whose kinds have this hook."""
+    def members(self, method: str) -> list[tuple[Handler, Any]]:
+        """The objects whose handlers define this method, each with its handler."""
         return [
-            (kind, obj) for kind, group in self.groups.items() if kind.defines(hook) for obj in group.objects
+            (handler, obj)
+            for handler, group in self.groups.items()
+            if handler.defines(method)
+            for obj in group.objects
         ]
+
+    def cautions(self) -> dict[int, CannotTravelError]:
+        """What objects will lose on the way, by their numbers."""
+        found = ((obj, handler.caution(obj)) for handler, obj in self.members("caution"))
+        return {self.table.numbers[id(obj)]: caution for obj, caution in found if caution}
+
+    def device_storages(self) -> list[Any]:
+        members = self.members("block") if "torch" in sys.modules else []
+        blocks = (handler.block(obj) for handler, obj in members)
+        return [block.storage for block in blocks if isinstance(block, DeviceBlock)]
+
+    def is_numbered(self, obj: object) -> bool:
+        return id(obj) in self.table.numbers
+
+    def handle_holders(self, objects: list[Any]) -> dict[int, object]:
+        return {id(obj): obj for obj, _ in self.handles.holders(objects)}
+
+    def holds_handle(self, owner: object, parts: Iterable[object]) -> bool:
+        return self.handles.are_among(parts, owner)
 
     def clear(self) -> None:
         self.table, self.groups, self.leads, self._postponed = Table(()), {}, [], []
 
-    def kind_of(self, cls: type) -> Kind:
-        if cls not in self._kinds:
-            self._kinds[cls] = kind_of(cls, self.origins)
-        return self._kinds[cls]
+    def handler_for(self, cls: type) -> Handler:
+        if cls not in self._handlers:
+            self._handlers[cls] = handler_for(cls, self.origins)
+        return self._handlers[cls]
 
-    def record(self, kind: Kind, objects: list[Any]) -> list[Any]:
+    def record(self, handler: Handler, objects: list[Any]) -> list[Any]:
         """Take objects apart, and return the parts."""
         try:
-            if kind.defines("block"):
+            if handler.defines("block"):
                 for obj in objects:
-                    kind.check_memory(obj)
-            recipes, contents = kind.take_apart(objects, self)
-            reached = [*recipes.parts, *kind.reaches(objects)]
+                    handler.check_memory(obj)
+            recipes, contents = handler.take_apart(objects, self)
         except Exception as error:
             if half := len(objects) // 2:
-                return self.record(kind, objects[:half]) + self.record(kind, objects[half:])
-            if isinstance(kind, Opaque):
+                return self.record(handler, objects[:half]) + self.record(handler, objects[half:])
+            if isinstance(handler, Opaque):
                 raise
+            log_exception(error)
             return self.record(Opaque.because(error), objects)
-        group = self.groups.get(kind) or self.groups.setdefault(kind, Group(kind))
+        group = self.groups.get(handler) or self.groups.setdefault(handler, Group(handler))
         group.objects += objects
         group.recipes.extend(recipes)
         group.contents.extend(contents)
-        return reached + contents.parts if reached else contents.parts
+        return recipes.parts + contents.parts if recipes.parts else contents.parts
 
-    def _child_side(self, kind: Kind, objects: list[Any]) -> list[Any]:
-        if kind.leads_on:
+    def _record_or_postpone(self, handler: Handler, objects: list[Any]) -> list[Any]:
+        if handler.leads_on:
             self.leads += objects
-        if kind.constant:
-            self._postponed.append((kind, objects))
+        if handler.constant:
+            self._postponed.append((handler, objects))
             return []
-        if kind.copies_attributes and (holders := {id(obj): obj for obj, _ in self.handles.holders(objects)}):
+        if handler.copies_attributes and (holders := self.handle_holders(objects)):
             self.record(HandleHolder(), list(holders.values()))
             objects = [obj for obj in objects if id(obj) not in holders]
-        return self.record(kind, objects) if objects else []
+        return self.record(handler, objects) if objects else []
 
 
 def _by_type(objects: list[Any], types: set[type]) -> Iterable[tuple[type, list[Any]]]:

@@ -17,19 +17,20 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
+from ..common.maps import read_maps
+from ..compat.cpython_objects import POINTER_SIZE, TYPE_OFFSET
 from .handlers.base import PLAIN
 from .handlers.instances import attributes_of, layout_of
-from .memory import Block, region_at
+from .memory import Block
 from .origins import Origins, module_vars
 
 Field = tuple[object, Any]  # A name, key or None, and the value there.
 
 _DEPTH = 5
-_WIDTH = 200  # The items of a container that are looked at.
+_WIDTH = 200  # Only this many items of a container are searched.
 _FOREIGN = frozenset({"ctypes", "_ctypes", "cffi", "_cffi_backend"})
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _DESCRIPTOR_NAME = re.compile(r"(.*_)?(fd|fileno|descriptor)")
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 # The heap of an interpreter that is not position-independent lies between these, among ordinary counts.
 _LOW, _HIGH = 2**22, 2**32
 
@@ -40,7 +41,7 @@ class Handles:
         self._callers: dict[type, bool] = {}
 
     def holders(self, objects: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
-        """The instances that hold a handle, each with its parts that lead to one."""
+        """Yield each instance that holds a handle, along with the parts that lead to the handle."""
         classes = {cls for cls in set(map(type, objects)) if _has_destructor(cls) or self._calls_native(cls)}
         if classes or any(map(weakref.getweakrefcount, objects)):
             for obj in objects:
@@ -61,7 +62,7 @@ class Handles:
         return _HandleSearch(obj, frees, frees and self._calls_native(type(obj)))
 
     def _calls_native(self, cls: type) -> bool:
-        """Whether a method names something of ctypes' or cffi's."""
+        """Whether a method of the class names ctypes, cffi or an object of theirs."""
         if cls not in self._callers:
             searched = cls is not object and (self._origins.is_own(cls) or _has_destructor(cls))
             methods = [value for value in vars(cls).copy().values() if type(value) is types.FunctionType]
@@ -108,15 +109,17 @@ class _HandleSearch:
     def _is_handle(self, name: object, number: int) -> bool:
         if self._frees and 2 < number < _LOW and type(name) is str and _DESCRIPTOR_NAME.fullmatch(name):
             return os.path.exists(f"/dev/fd/{number}")
-        if number % _WORD or not (_LOW if self._calls_native else _HIGH) <= number <= sys.maxsize:
+        if number % POINTER_SIZE or not (_LOW if self._calls_native else _HIGH) <= number <= sys.maxsize:
             return False
         if not _is_mapped(number) or number in sys._current_frames() or _is_python_object(number):
             return False
-        return number >= _HIGH or ((region := region_at(number)) is not None and not region.inode)
+        return number >= _HIGH or (
+            (region := read_maps(os.getpid()).at(number)) is not None and not region.inode
+        )
 
 
 def _has_destructor(cls: type) -> bool:
-    """Whether it has one that is written in Python. A native one frees nothing that the attributes hold."""
+    """Whether the class has a `__del__` in Python. A native destructor frees nothing in the attributes."""
     return any(type(vars(base).get("__del__")) is types.FunctionType for base in cls.__mro__)
 
 
@@ -152,18 +155,18 @@ def _msync() -> Any:
 
 
 def _is_mapped(address: int) -> bool:
-    """It need not be readable, as a device's memory is not. With MS_ASYNC, `msync` writes nothing now."""
+    """Whether the address is mapped, even if unreadable as device memory is. MS_ASYNC writes nothing now."""
     ms_async = 1
     return bool(_msync()(address - address % mmap.PAGESIZE, 1, ms_async) == 0)
 
 
 def _is_python_object(address: int) -> bool:
-    """Whether the number is an `id()`, which nothing frees: the type of its type is then a metaclass."""
+    """Whether the number is an `id()`, which nothing frees. If so, the type of its type is a metaclass."""
     for _ in range(2):
-        field = Block(address + object.__basicsize__ - _WORD, _WORD)
+        field = Block(address + TYPE_OFFSET, POINTER_SIZE)
         if not 0 < field.address < sys.maxsize or not field.is_readable():
             return False
-        address = int.from_bytes(field.read(0, _WORD), sys.byteorder)
+        address = int.from_bytes(field.read(0, POINTER_SIZE), sys.byteorder)
     metaclasses = [type]
     for metaclass in metaclasses:
         metaclasses += type.__subclasses__(metaclass)

@@ -19,7 +19,8 @@ _LONGEST_NAME = 200
 @dataclass
 class Mentions:
     variables: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)  # Attributes, imports and short strings too.
+    # All names, including attributes, imports and short strings.
+    words: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)  # Attributes that are set or deleted.
     imports: set[str] = field(default_factory=set)
 
@@ -33,7 +34,8 @@ class Mentions:
 def in_source(source: str) -> Mentions:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The child gives the warnings, once.
+            # The child will show the warnings, and they must appear only once.
+            warnings.simplefilter("ignore")
             code = compile(source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         # IPython compiles one statement at a time, so those before the faulty one still run.
@@ -48,7 +50,8 @@ def in_code(code: types.CodeType) -> Mentions:
     for instruction in dis.get_instructions(code):
         name, argument = instruction.opname, instruction.argval
         if instruction.opcode in dis.hasname:
-            if argument == "__name__" and previous in _MODULE_FINDERS:  # As in `sys.modules[__name__]`.
+            # This matches `sys.modules[__name__]`.
+            if argument == "__name__" and previous in _MODULE_FINDERS:
                 found.words.add("__main__")
             previous = argument
         if name in _READS:
@@ -68,7 +71,8 @@ def in_code(code: types.CodeType) -> Mentions:
         elif isinstance(constant, str):
             if len(constant) <= _LONGEST_NAME:
                 found.words.add(constant)
-            if "patch" in code.co_names and _ADDRESS.fullmatch(constant):  # As `mock.patch` takes it.
+            # `mock.patch` takes its target as a string.
+            if "patch" in code.co_names and _ADDRESS.fullmatch(constant):
                 *path, name = constant.split(".")
                 found.imports.update(accumulate(path, "{}.{}".format))
                 found.stored.add(name)
@@ -80,5 +84,8 @@ def in_code(code: types.CodeType) -> Mentions:
 
 
 def in_text(text: str) -> list[str]:
-    """pandas' `query`, model formulas and SQL engines find variables by the names in a string."""
+    """The names in a string that may be a query.
+
+    pandas' `query`, model formulas and SQL engines look up variables by such names.
+    """
     return _WORD.findall(text) if re.search(r"@\w|~|(?i:\bselect\b)", text) else []

@@ -1,26 +1,29 @@
-"""Objects as plain data: each is a number, with a recipe and contents made of atoms and other numbers."""
+"""Encodes objects as plain data: each has a number, and a recipe and contents of atoms and other numbers."""
 
+import functools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress, count, repeat
 from typing import Any
 
-from .handlers.base import ATOMS, CannotTravelError, Column, Kind
+from .graph import Graph, Group
+from .handlers.base import ATOMS, CannotTravelError, Column, Handler
+from .memory import Block
 from .notices import StateNotice
-from .payloads import Payload
+from .payloads import Owners, Payload, pieces_of
 
 _INVERT = bytes.maketrans(b"\0\1", b"\1\0")
 
 
 @dataclass(frozen=True)
-class _Words:
-    """Many different short strings, as one. Pickle would spend most of its time remembering each."""
+class _JoinedStrings:
+    """Many different short strings joined into one, since pickle would spend its time memoising each."""
 
     text: str
 
     @classmethod
-    def of(cls, atoms: list[Any]) -> "_Words | None":
+    def of(cls, atoms: list[Any]) -> "_JoinedStrings | None":
         sample = atoms[:: len(atoms) // 1000 + 1]
         if len(atoms) < 10_000 or set(map(type, sample)) != {str} or len(set(sample)) < 0.95 * len(sample):
             return None
@@ -40,7 +43,7 @@ class Packed:
 
     lengths: list[int]
     atoms: list[Any]
-    is_atom: bytes = b""  # For each part. Empty if all are.
+    is_atom: bytes = b""  # One flag for each part, or empty if all parts are atoms.
     numbers: list[int] = field(default_factory=list)
 
     @classmethod
@@ -53,7 +56,7 @@ class Packed:
         return cls(column.lengths, atoms, is_atom, list(map(numbers.__getitem__, map(id, objects))))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packed, (self.lengths, _Words.of(self.atoms) or self.atoms, self.is_atom, self.numbers)
+        return Packed, (self.lengths, _JoinedStrings.of(self.atoms) or self.atoms, self.is_atom, self.numbers)
 
     def parts(self, objects: list[Any]) -> list[Any]:
         """All the rows end to end, once the objects in them exist."""
@@ -68,7 +71,7 @@ class Packed:
         return Column(self.parts(objects), self.lengths)
 
     def split(self, rows: Sequence[int] | None = None) -> Iterator["Packed"]:
-        """Each of these rows by itself, or each of all."""
+        """Yield each of the given rows, or each of all rows, as a column of its own."""
         if not (rows := range(len(self.lengths)) if rows is None else rows):
             return
         places, starts = self._places(), list(accumulate(self.lengths, initial=0))
@@ -79,7 +82,7 @@ class Packed:
             yield Packed([end - start], atoms, self.is_atom[start:end], self.numbers[first:last])
 
     def rows_holding(self, numbers: set[int] | None = None) -> set[int]:
-        """Those that hold any of these objects, or any object at all."""
+        """The rows that hold any of these objects, or any object at all if none is given."""
         if not self.numbers or (numbers is not None and numbers.isdisjoint(self.numbers)):
             return set()
         if len(self.lengths) == 1:
@@ -95,9 +98,9 @@ class Packed:
 
 @dataclass
 class Batch:
-    """Objects of one kind. Those with numbers that the receiver knows are patched, and the rest are made."""
+    """Objects with one handler. The receiver patches those whose numbers it knows, and makes the rest."""
 
-    kind: Kind
+    handler: Handler
     numbers: list[int]
     recipes: Packed
     contents: Packed
@@ -106,11 +109,53 @@ class Batch:
 
 @dataclass
 class Message:
-    count: int  # Of all the numbers.
+    count: int  # How many objects have numbers.
     batches: list[Batch]
     bindings: Packed  # One row for each variable, attribute, setting and extra. See `bindings`.
-    groundwork: list[tuple[str, Any, Any]] = field(default_factory=list)  # Settings that imports depend on.
+    early_settings: list[tuple[str, Any, Any]] = field(default_factory=list)  # Imports depend on these.
     imports: list[str] = field(default_factory=list)
-    homes: dict[int, tuple[str, str]] = field(default_factory=dict)  # Where a module may have its own copy.
+    # A module may have its own copy of an object at this address.
+    homes: dict[int, tuple[str, str]] = field(default_factory=dict)
     cautions: dict[int, CannotTravelError] = field(default_factory=dict)
     notices: list[StateNotice] = field(default_factory=list)
+
+
+def _blocks_of(groups: Iterable[Group], numbers: dict[int, int]) -> Iterator[tuple[int, Block]]:
+    for group in groups:
+        if group.handler.defines("block"):
+            blocks = ((numbers[id(obj)], group.handler.block(obj)) for obj in group.objects)
+            yield from ((number, block) for number, block in blocks if block)
+
+
+def batch_of(group: Group, numbers: dict[int, int], payloads: list[Payload] | None) -> Batch:
+    own = list(map(numbers.__getitem__, map(id, group.objects)))
+    return Batch(
+        group.handler, own, Packed.of(group.recipes, numbers), Packed.of(group.contents, numbers), payloads
+    )
+
+
+def encode(graph: Graph, bindings: Column, carry: Callable[[Block], Payload] = pieces_of) -> Message:
+    """Finish a walk, and encode it for a process that knows none of its objects."""
+    graph.walk(bindings.parts)
+    graph.finish()
+    table = graph.table
+    return Message(len(table.objects), new_batches(graph, carry=carry), Packed.of(bindings, table.numbers))
+
+
+def new_batches(
+    graph: Graph, known: Iterable[Group] = (), carry: Callable[[Block], Payload] = pieces_of
+) -> list[Batch]:
+    """Encode every object of the graph by value. A borrowed block may lie inside a `known` object."""
+    numbers, groups = graph.table.numbers, list(graph.groups.values())
+    owners = functools.cache(lambda: Owners(_blocks_of([*known, *groups], numbers)))
+
+    def payload(group: Group, obj: object) -> Payload:
+        block = group.handler.block(obj)
+        if block is None or block.external:
+            return None
+        return (owners().of(numbers[id(obj)], block) if block.borrowed else None) or carry(block)
+
+    def payloads(group: Group) -> list[Payload] | None:
+        return [payload(group, obj) for obj in group.objects] if group.handler.defines("block") else None
+
+    return [batch_of(group, numbers, payloads(group)) for group in groups]

@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-import importlib
+import functools
 import re
 import sys
 import warnings
@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ..common.logs import suppress
+from ..common.logs import log
 from . import bindings, cuda, mentions
-from .blame import name_problems
 from .decode import Decoder
-from .graph import Graph, Table
+from .graph import Graph
 from .handlers.base import CannotTravelError
 from .handlers.opaque import NOT_MOVED, Placeholder, absence_of
 from .handlers.stdlib_ctypes import dangling_pointers
@@ -23,8 +22,9 @@ from .handlers.torch_storages import Storage
 from .kernel_side import KernelSide
 from .memory import Block, OtherMemory
 from .message import Message
-from .notices import StateNotice
-from .origins import Origins, is_users, silence
+from .notices import Problem, StateNotice
+from .origins import import_all as import_quietly
+from .origins import is_users, silence
 from .packing import PackedMessage, unpack
 from .payloads import Payload, pieces_of
 from .scope import Scope, StateError, collection_paused
@@ -41,24 +41,23 @@ _ON_HOST = (
 )
 # What becomes of tensors for which a device has no room.
 IfFull = Literal["raise", "use the host", "leave out"]
-Problem = tuple[CannotTravelError, list[str]]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What the new process is told besides the parcel."""
+    """What the new process is reported besides the packed variables."""
 
     libraries: list[str]  # The modules that the cells imported, in order.
-    own_modules: list[str]  # Those among them that the user wrote.
-    cautions: dict[int, CannotTravelError]  # By number, for objects that arrive with something missing.
+    own_modules: list[str]  # The imported modules that the user wrote.
+    cautions: dict[int, CannotTravelError]  # What objects lose on the way, by their numbers.
     addresses: list[Problem]
 
 
 class Move(KernelSide):
-    """The old process's side. It changes nothing, and `rollback` must follow if the process goes on."""
+    """The old process's side of a move. It changes nothing, and `rollback` must follow if the process goes on."""
 
     def __init__(self, scope: Scope, extras: Mapping[str, Any], outlives_sender: bool) -> None:
-        """With `outlives_sender` the parcel holds every byte. Otherwise large blocks are read from here."""
+        """With `outlives_sender` the message holds every byte. Otherwise large blocks are read from this process."""
         self._outlives_sender = outlives_sender
         cells = [source for source, _ in _cells(scope.history)]
         # All the cells together name every library whose settings count, and `globals` reaches every variable.
@@ -71,20 +70,19 @@ class Move(KernelSide):
     def sizes(self) -> tuple[int, int]:
         """The bytes of the arrays and tensors that belong on the host, and of those that belong on a device."""
         sizes = [0, 0]
-        for kind, obj in self._graph.members("block"):
-            if (block := kind.block(obj)) and not block.external and not block.borrowed:
+        for handler, obj in self._graph.members("block"):
+            if (block := handler.block(obj)) and not block.external and not block.borrowed:
                 sizes[str(getattr(obj, "device", "cpu")) != "cpu"] += block.size
         return sizes[0], sizes[1]
 
     def manifest(self) -> Manifest:
-        """After `pack`."""
-        graph, named = self._graph, self._reach.mentions.imports
+        """Describe what was packed. Call this after `pack`."""
+        named = self._reach.mentions.imports
         modules = {name: module for name, module in sys.modules.copy().items() if name in named}
-        found = ((graph.table.numbers[id(obj)], kind.caution(obj)) for kind, obj in graph.members("caution"))
         return Manifest(
             [name for name, module in modules.items() if not is_users(module)],
             [name for name, module in modules.items() if is_users(module)],
-            {number: caution for number, caution in found if caution},
+            self._graph.cautions(),
             dangling_pointers(self._scope.variables()) if self.uses_native_library else [],
         )
 
@@ -92,85 +90,86 @@ class Move(KernelSide):
         return pieces_of(block) if self._outlives_sender else super()._carry(block)
 
 
-def import_all(names: Iterable[str]) -> None:
-    """If a variable needs a module that fails here, that variable's notice tells of the error."""
-    with silence(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The old process has shown them.
-        for name in names:
-            with suppress(Exception, SystemExit):
-                importlib.import_module(name)
+def import_all(names: Sequence[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The old process has shown the warnings.
+        import_quietly(names)
 
 
 def settle(
     scope: Scope, packed: PackedMessage, manifest: Manifest, if_full: IfFull
 ) -> tuple[dict[str, Any], list[StateNotice]]:
-    """In the new process: make the variables. Returns the extras, and notices of what did not come."""
+    """Make the variables in the new process. Return the extras, and notices of what did not arrive."""
     import_all(manifest.own_modules)
     with collection_paused(), silence():
-        (message, _, _, sender), cargo, meter = unpack(packed)
+        (message, _, _, sender), buffers, meter = unpack(packed)
         memory = OtherMemory(sender[0], sender[1].fd) if sender else None
-        graph, notices = Graph(scope, Table(scope.fixed_objects()), Origins(scope)), []
+        graph, notices = Graph(scope), []
         decoder = Decoder(message, graph, memory, meter)
-        with contextlib.closing(cargo):
+        with contextlib.closing(buffers):
             try:
-                decoder.reserve(cuda.Patience(cuda.PATIENCE)) if if_full != "leave out" else None
+                if if_full != "leave out":
+                    decoder.reserve(cuda.RetryingAllocator(cuda.PATIENCE))
             except StateError as shortage:
                 if if_full == "raise":
                     raise
+                log("the GPU has no room, so the tensors go to the host")
                 notices.append(StateNotice("moved-to-host", (), _ON_HOST.format(shortage)))
                 decoder = Decoder(_for_host(message), graph, memory, meter)
             decoder.run()
         objects = decoder.objects
         extras, lost = bindings.bind(scope, message.bindings.column(objects).rows())
         failures = {number: error for number, error in decoder.failures.items() if error.what}
-        problems = {**manifest.cautions, **failures}
-        named = name_problems(problems, message, objects, (), scope.variables(), {})
-    makers = _Makers(scope.history)
-    for number, (error, names) in zip(problems, named, strict=True):
+        named = decoder.name_problems({**manifest.cautions, **failures}, scope.variables())
+        decoder.name_placeholders(named)
+    defining = _DefiningCells(scope.history)
+    for number, (error, names) in named.items():
         if type(objects[number]) is Placeholder:
-            absence = absence_of(objects[number])
-            absence.names = tuple(names)
-            absence.reason = CannotTravelError(error.what, makers.remedy(names), NOT_MOVED)
-    notices += _describe([*named, *manifest.addresses], makers)
-    # Their own remedy is for an isolated cell.
+            absence_of(objects[number]).reason = CannotTravelError(
+                error.what, defining.remedy(names), NOT_MOVED
+            )
+    notices += _describe([*named.values(), *manifest.addresses], defining)
+    # Drop the remedy from these notices, since it is meant for an isolated cell.
     notices += [replace(one, text=one.text.partition(" Make it in")[0]) for one in lost]
     return extras, notices
 
 
 def _for_host(message: Message) -> Message:
     for batch in message.batches:
-        if type(batch.kind) is Storage:
+        if type(batch.handler) is Storage:
             atoms = batch.recipes.atoms
             atoms[:] = ["cpu" if type(atom) is str and atom != "meta" else atom for atom in atoms]
     return message
 
 
-def _describe(problems: Iterable[Problem], makers: "_Makers") -> Iterator[StateNotice]:
-    """One notice for the variables that the same cells made and that have the same fault. IPython's own get none."""
+def _describe(problems: Iterable[Problem], defining: "_DefiningCells") -> Iterator[StateNotice]:
+    """Give one notice for the variables that have the same fault and come from the same cells.
+
+    IPython's own variables get none.
+    """
     groups: dict[tuple[str, str, tuple[int, ...]], list[str]] = defaultdict(list)
-    told = set()
+    reported = set()
     for error, names in sorted(problems, key=lambda problem: problem[0].code in _PARTLY_MOVED):
         for name in names:
-            if name not in told and not re.fullmatch(r"_+\d*|Out|_oh", name):
-                told.add(name)
+            if name not in reported and not re.fullmatch(r"_+\d*|Out|_oh", name):
+                reported.add(name)
                 ending = _PARTLY_MOVED.get(error.code, "It could not be moved.")
-                groups[error.what, ending, tuple(makers.cells(name))].append(name)
+                groups[error.what, ending, tuple(defining.cells(name))].append(name)
     for (what, ending, _), names in groups.items():
         subject = ", ".join(f"`{name}`" for name in names) + (" each" if len(names) > 1 else "")
-        yield StateNotice(NOT_MOVED, tuple(names), f"{subject} held {what}. {ending} {makers.remedy(names)}")
+        yield StateNotice(
+            NOT_MOVED, tuple(names), f"{subject} held {what}. {ending} {defining.remedy(names)}"
+        )
 
 
-class _Makers:
+class _DefiningCells:
     """Finds the cells that made a variable: the last to bind it, and the later ones that put something in it."""
 
     def __init__(self, history: Sequence[str]) -> None:
         self._history = history
-        self._found: dict[str, dict[int, str]] | None = None
 
     def cells(self, name: str) -> dict[int, str]:
-        """The line that counts in each, by the cell's number."""
-        if self._found is None:
-            self._found = self._read()
+        """The cells that made a variable, by number, each with the line that did it."""
         return self._found.get(name, {})
 
     def remedy(self, names: Sequence[str]) -> str:
@@ -180,7 +179,8 @@ class _Makers:
         listed = " and ".join(f"cell [{number}] (`{line}`)" for number, line in list(cells.items())[:3])
         return f"It was made by {listed}. Run that again."
 
-    def _read(self) -> dict[str, dict[int, str]]:
+    @functools.cached_property
+    def _found(self) -> dict[str, dict[int, str]]:
         found: dict[str, dict[int, str]] = defaultdict(dict)
         for number, cell in enumerate(self._history):
             for source, tree in _cells([cell]):
@@ -195,7 +195,7 @@ class _Makers:
 
 
 def _cells(history: Iterable[str]) -> Iterator[tuple[str, ast.Module]]:
-    """Those that are Python, along with the code that they give to magics such as `%%isolate` and `%time`."""
+    """Parse the cells that are valid Python, and the code that they give to magics such as `%%isolate`."""
     for source in history:
         try:
             with warnings.catch_warnings():

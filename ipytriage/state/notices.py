@@ -1,10 +1,12 @@
-"""What the user is told about objects that could not travel, by the variables that hold them."""
+"""The notices about objects that could not travel, which name the variables that hold them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .handlers.base import CannotTravelError
+
+Problem = tuple[CannotTravelError, list[str]]  # What went wrong, and the variables that it affects.
 
 _MOST_NAMES = 5
 _ENDINGS = {
@@ -25,28 +27,13 @@ class StateNotice:
     text: str
 
 
-def holders(
-    number: int, parents: Mapping[int, Sequence[int]], names: Mapping[int, Sequence[str]]
-) -> list[str]:
-    """The nearest variables that lead to an object. IPython's own, such as `_`, count only as a last resort."""
-    level, seen, hidden = {number}, {number}, list[str]()
-    while level:
-        found = sorted(name for held in level for name in names.get(held, ()))
-        if shown := [name for name in found if not name.startswith("_") and name != "Out"]:
-            return shown
-        hidden = hidden or found
-        level = {parent for held in level for parent in parents.get(held, ())} - seen
-        seen |= level
-    return hidden
-
-
-def describe(problems: Iterable[tuple[CannotTravelError, Sequence[str]]]) -> list[StateNotice]:
-    """One notice for each sort of problem, which names a variable once."""
+def describe(problems: Iterable[Problem]) -> list[StateNotice]:
+    """Give one notice for each sort of problem, and name each variable only once."""
     grouped: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    told: set[str] = set()
+    reported: set[str] = set()
     for error, names in problems:
-        if error.what and (new := [name for name in names if name not in told]):
-            told.update(new)
+        if error.what and (new := [name for name in names if name not in reported]):
+            reported.update(new)
             grouped[error.code, error.what, error.remedy] += new
     return [
         StateNotice(code, tuple(names), f"{_subject(names)} {what}. {_ENDINGS[code]} {remedy}".strip())

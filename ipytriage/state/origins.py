@@ -5,16 +5,18 @@ import functools
 import importlib
 import io
 import os
-import site
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
+from ..common.logs import suppress
+from ..common.user_code import is_user_file
 from .scope import Scope
 
-Address = tuple[str, str]  # a module's name, and a dotted path within it
+Address = tuple[str, str]  # A module's name, and a dotted path within it.
 PACKAGE = __name__.partition(".")[0]
 
 
@@ -27,7 +29,7 @@ def module_vars(module: object) -> dict[str, Any]:
 
 
 def instance_attributes(value: object) -> dict[str, Any]:
-    """A copy of them, read without running any of the object's code. A class or a module has none."""
+    """A copy of an object's attributes, read without running its code. A class or a module gives none."""
     if issubclass(type(value), (type, ModuleType)):
         return {}
     try:
@@ -58,14 +60,7 @@ def is_users_home(name: str) -> bool:
 @functools.cache
 def _is_users_file(path: str) -> bool:
     path = os.path.realpath(path)
-    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return path.endswith(".py") and not installed and not path.startswith(_library_folders())
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
+    return path.endswith(".py") and is_user_file(path)
 
 
 @contextlib.contextmanager
@@ -84,12 +79,40 @@ def silence() -> Iterator[None]:
                 vars(stream)["write"] = write
 
 
+def import_all(names: Sequence[str]) -> None:
+    """Import modules quietly. If a variable needs one that fails, that variable's notice gives the error."""
+    if names:
+        importlib.invalidate_caches()
+    with silence():  # The other process has shown what the imports print.
+        for name in names:
+            with suppress(Exception, SystemExit):
+                importlib.import_module(name)
+
+
 def resolve(module: str, path: str) -> Any:
     """The object at an address, importing its module if need be."""
     if not (found := sys.modules.get(module)):
-        with silence():  # The other side has shown what the import prints.
+        with silence():  # The other process has shown what the import prints.
             found = importlib.import_module(module)
     return functools.reduce(getattr, path.split("."), found) if path else found
+
+
+@dataclass(frozen=True)
+class ImportedModules:
+    """The names of the modules that this process has imported."""
+
+    names: frozenset[str]
+    mark: tuple[int, str]  # The number of modules, and the name of the latest.
+    _last: ClassVar["ImportedModules | None"] = None
+
+    @classmethod
+    def now(cls) -> "ImportedModules":
+        """Return the same object until the next import, which spares listing and comparing the names."""
+        # Read the latest name in one call into C, so that no other thread can import in between.
+        mark = len(sys.modules), next(chain.from_iterable(map(reversed, [sys.modules])))
+        if cls._last is None or cls._last.mark != mark:
+            cls._last = cls(frozenset(sys.modules), mark)
+        return cls._last
 
 
 class Origins:
@@ -97,21 +120,21 @@ class Origins:
 
     def __init__(self, scope: Scope, rebound: Iterable[Address] = (), listed: Iterable[str] = ()) -> None:
         self._scope = scope
-        # What the cell has put at these addresses is not what the kernel has there.
+        # The cell has rebound these addresses, so the kernel has other objects there.
         self._rebound = set(rebound)
         # The kernel has numbered all the code in these modules, so anything else in them is new.
         self._listed = set(listed)
         self._indexes: dict[str, dict[int, str]] = {}
         self._kept_anywhere = 0, set[int]()  # How many modules there were, and the ids of their attributes.
 
-    def address(self, obj: Any, path: str | None = None) -> Address | None:
-        """Where a class or function says that it lives, if it does live there."""
+    def address(self, obj: object, path: str | None = None) -> Address | None:
+        """The address that a class or function gives for itself, if it can really be found there."""
         module = getattr(obj, "__module__", None)
         path = path or getattr(obj, "__qualname__", None)
         if not isinstance(module, str) or not isinstance(path, str) or module in self._listed:
             return None
         found = sys.modules.get(module)
-        if found is None:  # numpy says `numpy.rec` of a class long before that module is imported.
+        if found is None:  # numpy names `numpy.rec` as a class's module long before importing it.
             return self._find(obj, _packages(module))
         if found is self._scope.module or not module_vars(found).get("__spec__", True):
             return None
@@ -129,7 +152,7 @@ class Origins:
         return self.is_notebooks(cls) or is_users(sys.modules.get(cls.__module__))
 
     def singleton(self, obj: object) -> Address | None:
-        """Where a library keeps an instance of one of its own classes, if it does."""
+        """The address at which a library keeps this instance of its own class, if it does."""
         return self._find(obj, _packages(type(obj).__module__))
 
     def has_singletons(self, objects: list[Any]) -> bool:
@@ -137,7 +160,7 @@ class Origins:
         return any(not index.keys().isdisjoint(map(id, objects)) for index in indexes)
 
     def anywhere(self, obj: object) -> Address | None:
-        """Where any module keeps an object. This is slow, so it is a last resort."""
+        """The address at which any module keeps an object. This is slow, so it is a last resort."""
         if self._kept_anywhere[0] != len(sys.modules):
             self._kept_anywhere = len(sys.modules), set().union(*map(self._index, self._modules()))
         # A library that defines an object is imported before the modules that take it from there.
@@ -163,7 +186,7 @@ class Origins:
 
 @functools.cache
 def _packages(module: str) -> list[str]:
-    """`a.b.c`, `a.b` and `a`; and for an accelerator such as `_abc`, the module that it serves."""
+    """A module and its packages. For an accelerator such as `_abc`, the module that it serves is added."""
     names = str(module).split(".")
     packages = [".".join(names[:length]) for length in range(len(names), 0, -1)]
     return [*packages, names[0][1:]] if names[0].startswith("_") and names[0] != "__main__" else packages

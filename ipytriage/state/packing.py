@@ -1,6 +1,7 @@
 """A message and its large buffers, packed so that they outlive the process that packed them."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -13,7 +14,6 @@ from typing import Any
 from ..common.logs import suppress
 from .memory import Host, OtherMemory, address_of, prefer_huge_pages
 from .scope import StateError
-from .tokens import DescriptorToken, Outgoing, Stored
 
 Progress = Callable[[str], None]
 
@@ -26,22 +26,64 @@ STEP = 16 * 2**20
 
 
 @dataclass(frozen=True)
+class Outgoing:
+    """Bytes to send. They are read only while the message is packed, and arrive as `Stored`."""
+
+    size: int
+    chunks: Callable[[], Iterable[memoryview]]
+    address: int | None = None  # The bytes' address, if the receiver may fetch them itself.
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """Containers of plain values. They are read only while the message is packed, and arrive as a list."""
+
+    objects: list[Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return marshal.loads, (marshal.dumps(self.objects),)  # marshal is four times as quick as pickle.
+        except ValueError:  # marshal refuses a string of 2 GiB or more.
+            return list, (self.objects,)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Bytes that have arrived."""
+
+    buffers: "ReceivedBuffers"
+    offset: int
+    size: int
+
+    def view(self) -> memoryview:
+        return self.buffers.view[self.offset : self.offset + self.size]
+
+
+@dataclass(frozen=True)
+class DescriptorToken:
+    """An open file descriptor, or -1 if it could not be carried. The message owns the one that arrives."""
+
+    fd: int
+
+
+@dataclass(frozen=True)
 class _Envelope:
     message: bytes
     inline: bytes
-    size: int  # Of the buffers that are inline or in the last descriptor.
+    size: int  # The total size of the buffers that are inline or in the last descriptor.
     descriptors: int
-    sender: int  # Its memory is behind the first descriptor, if there is anything to fetch.
-    to_fetch: list[
-        tuple[int, int, int]
-    ]  # Each buffer's offset once it is here, its address there, and its size.
+    sender: int  # The sender's pid. The first descriptor reads its memory, if there is anything to fetch.
+    # Each buffer's offset in the receiver's copy, its address in the sender, and its size.
+    to_fetch: list[tuple[int, int, int]]
 
 
 @dataclass
 class PackedMessage:
+    """A pickled message, and the descriptors that must be sent along with it."""
+
     data: bytes
     fds: tuple[int, ...] = ()
-    kept: object = None  # By the sender, what it must not free yet. By the receiver, what it has fetched.
+    kept: object = None  # The sender keeps here what it must not free yet, and the receiver what it fetched.
 
     def fetch(self, progress: Progress | None = None) -> None:
         """Copy the largest buffers out of the sender, which must wait until this returns or raises OSError."""
@@ -93,7 +135,7 @@ def pack(
 ) -> PackedMessage:
     """Pickle a message of plain data, with the buffers and descriptors in it carried out of band.
 
-    With `sender`, this process's own memory, the largest buffers are left where they are for `Parcel.fetch`.
+    If `sender` is this process's memory, the largest buffers stay where they are for `PackedMessage.fetch`.
     """
     stream = io.BytesIO()
     pickler = _Packer(stream, sender)
@@ -117,8 +159,8 @@ def pack(
     return PackedMessage(pickle.dumps(envelope), tuple(fds))
 
 
-class Cargo:
-    """Buffers that have arrived. They stay valid after the parcel is closed."""
+class ReceivedBuffers:
+    """Buffers that have arrived. They stay valid after the message is closed."""
 
     def __init__(self, source: Any, size: int = 0) -> None:
         """`source` is a buffer, or a file's descriptor."""
@@ -135,21 +177,20 @@ class Cargo:
                 self._mapping.close()
 
 
-def unpack(packed: PackedMessage, progress: Progress | None = None) -> tuple[Any, Cargo, Meter]:
-    """Read a whole parcel. No object of the user's is made or changed yet."""
+def unpack(packed: PackedMessage, progress: Progress | None = None) -> tuple[Any, ReceivedBuffers, Meter]:
+    """Read a whole message. None of the user's objects is made or changed yet."""
     try:
         envelope: _Envelope = pickle.loads(packed.data)
         if envelope.descriptors != len(packed.fds) or (envelope.to_fetch and packed.kept is None):
             raise ValueError("a part of it is missing")
-        cargo = Cargo(
+        buffers = ReceivedBuffers(
             packed.fds[-1] if envelope.size > len(envelope.inline) else envelope.inline, envelope.size
         )
         meter = Meter(progress, "Loading", envelope.size + sum(size for *_, size in envelope.to_fetch))
-        return (
-            _Unpacker(envelope.message, (cargo, Cargo(packed.kept or b"")), packed.fds).load(),
-            cargo,
-            meter,
-        )
+        message = _Unpacker(
+            envelope.message, (buffers, ReceivedBuffers(packed.kept or b"")), packed.fds
+        ).load()
+        return message, buffers, meter
     except Exception as error:
         raise StateError(
             f"The cell's data arrived damaged ({error}), so nothing was changed. Run the cell again."
@@ -184,15 +225,17 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, cargoes: tuple[Cargo, Cargo], fds: tuple[int, ...]) -> None:
+    def __init__(
+        self, data: bytes, buffers: tuple[ReceivedBuffers, ReceivedBuffers], fds: tuple[int, ...]
+    ) -> None:
         super().__init__(io.BytesIO(data))
         self._makers: dict[str, Callable[..., object]] = {
-            Stored.__name__: lambda fetched, offset, size: Stored(cargoes[fetched], offset, size),
+            Stored.__name__: lambda fetched, offset, size: Stored(buffers[fetched], offset, size),
             DescriptorToken.__name__: lambda index: DescriptorToken(fds[index] if index >= 0 else -1),
         }
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._makers[name] if module == Stored.__module__ else super().find_class(module, name)
+        return (module == __name__ and self._makers.get(name)) or super().find_class(module, name)
 
 
 def _padded_chunks(buffers: list[tuple[int, Outgoing]]) -> Iterable[memoryview]:

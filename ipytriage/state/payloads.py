@@ -7,20 +7,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .memory import CHUNK, Block, OtherMemory, are_equal, prefer_huge_pages, region_at
-from .packing import Meter
-from .tokens import Outgoing, Stored
-
-STEP = 16 * CHUNK
+from .memory import CHUNK, Block, OtherMemory, are_equal, prefer_huge_pages
+from .packing import STEP, Meter, Outgoing, Stored
 
 
 @dataclass(frozen=True)
 class Pieces:
-    pieces: tuple[tuple[int, Any], ...]  # Each one's start, and its Outgoing or Stored bytes.
+    pieces: tuple[tuple[int, Any], ...]  # Each piece's start, and its Outgoing or Stored bytes.
 
 
 @dataclass(frozen=True)
 class InKernel:
+    """The block's bytes are still in the kernel, and the child reads them from there."""
+
     address: int
     size: int
 
@@ -29,7 +28,7 @@ class InKernel:
 class Inside:
     """The block is part of another object's, as a tensor made by `from_numpy` is."""
 
-    owner: int  # By number.
+    owner: int  # The owner's number.
     offset: int
     size: int
 
@@ -65,8 +64,9 @@ def _copy(source: Stored | InKernel, at: int, target: memoryview, kernel: OtherM
     if isinstance(source, InKernel):
         assert kernel is not None
         kernel.copy(source.address + at, target)
-    elif source.cargo.file and len(target) >= CHUNK and hasattr(os, "preadv"):  # No page has to be mapped.
-        os.preadv(source.cargo.file.fileno(), [target], source.offset + at)
+    # Reading the file is faster than faulting in its mapping.
+    elif source.buffers.file and len(target) >= CHUNK and hasattr(os, "preadv"):
+        os.preadv(source.buffers.file.fileno(), [target], source.offset + at)
     else:
         target[:] = source.view()[at : at + len(target)]
 
@@ -82,7 +82,7 @@ class Comparer:
         return memoryview(bytearray(CHUNK))
 
     def changes(self, block: Block, original: Stored | InKernel) -> Pieces | None:
-        if block.external or not block.size or (block.borrowed and _cannot_have_changed(block)):
+        if block.external or not block.size:
             return None
         if original.size != block.size:
             return pieces_of(block)
@@ -103,13 +103,6 @@ class Comparer:
         except OSError:
             return False
         return are_equal(block.read(start, stop), self._scratch[: stop - start])
-
-
-def _cannot_have_changed(block: Block) -> bool:
-    if not block.on_host:
-        return False
-    region = region_at(block.address) if block.size > STEP else None
-    return (region is not None and "w" not in region.permissions) or not block.is_readable()
 
 
 class Owners:

@@ -1,4 +1,4 @@
-"""What a cell can reach: variables by the names in its code, and from them further code and modules."""
+"""Finds what a cell can reach: the variables that its code names, and the code and modules behind them."""
 
 import enum
 import sys
@@ -8,9 +8,8 @@ from typing import Any
 
 from . import mentions
 from .graph import Graph
-from .handlers.opaque import frame_of
+from .module_attributes import attributes, is_owned
 from .origins import is_users, module_vars
-from .surfaces import attributes, is_owned
 
 # Through these, code can get at any variable.
 WIDENERS = frozenset({"eval", "exec", "globals", "locals", "vars", "dir", "get_ipython", "breakpoint"})
@@ -30,7 +29,8 @@ class Reach:
         self.mentions = mentions.Mentions()
         self.mentions.add(mentions.in_source(source))
         self.owners: dict[int, Any] = {}  # Modules and importable classes, whose attributes are watched.
-        self.homes: dict[int, tuple[str, str]] = {}  # By id.
+        # The address of each object that a module keeps, by its id.
+        self.homes: dict[int, tuple[str, str]] = {}
 
     def explore(self, roots: Iterable[object]) -> None:
         graph, pending, seen_words = self.graph, list(roots), -1
@@ -49,21 +49,25 @@ class Reach:
             if leads:
                 seen_words = -1
 
+    def reached_variables(self) -> dict[str, Any]:
+        return {name: value for name, value in self.variables.items() if name in self.names}
+
     def at_home(self, module: str, name: str) -> object:
-        """A container of which a fresh child's module has its own copy, to be filled and not replaced."""
+        """Return a module's container, and note that the child must fill its own copy and not replace it."""
         value = module_vars(sys.modules[module])[name]
         self.homes.setdefault(id(value), (module, name))
         return value
 
     def _wanted(self) -> set[str]:
-        said = self.mentions
-        wide = (WIDENERS & said.variables) - self.variables.keys() or WIDENERS & said.variables & {
-            "get_ipython"
-        }
-        if wide or self.graph.holds_namespace or BACK_DOORS & said.words:
+        mentioned = self.mentions
+        # A variable of the user's own may shadow a built-in, but `get_ipython` is always a variable.
+        wide = (
+            "get_ipython" in mentioned.variables or (WIDENERS & mentioned.variables) - self.variables.keys()
+        )
+        if wide or self.graph.holds_namespace or BACK_DOORS & mentioned.words:
             return self.variables.keys() - self.names
-        wanted = said.variables & self.variables.keys()
-        if CLASS_FINDERS & said.words:
+        wanted = mentioned.variables & self.variables.keys()
+        if CLASS_FINDERS & mentioned.words:
             wanted |= {name for name, value in self.variables.items() if issubclass(type(value), type)}
         return wanted - self.names
 
@@ -85,30 +89,24 @@ class Reach:
 
     def _follow(self, lead: Any) -> list[Any]:
         """Note what a function, class or module leads to, and return the objects among that."""
-        namespace, kind = self.graph.scope.namespace, type(lead)
-        name = lead.__name__ if kind is types.FunctionType or issubclass(kind, type) else ""
-        if name in self.variables and self.variables[name] is lead:  # Pickling it for a worker looks it up.
+        is_function, is_class = type(lead) is types.FunctionType, issubclass(type(lead), type)
+        name = lead.__name__ if is_function or is_class else ""
+        # Pickle looks a function or a class up by its variable when it is sent to a worker.
+        if name in self.variables and self.variables[name] is lead:
             self.mentions.variables.add(name)
-        if kind is types.FunctionType:
-            return self._follow_code(lead.__code__, lead.__globals__, namespace)
-        if kind in (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType):
-            frame = frame_of(lead)
-            return self._follow_code(frame.f_code, frame.f_globals, namespace) if frame else []
-        if issubclass(kind, type):
+        if is_function:
+            return self._follow_code(lead.__code__, lead.__globals__)
+        if is_class:
             if self.graph.origins.address(lead) is None or issubclass(lead, enum.Enum):
                 return []
             self.owners[id(lead)] = lead
             if not is_owned(lead):
                 return []
             return [sys.modules[lead.__module__], *lead.__bases__, *attributes(lead).values()]
-        if issubclass(kind, types.ModuleType):
-            return self._follow_module(lead)
-        return []
+        return self._follow_module(lead) if issubclass(type(lead), types.ModuleType) else []
 
-    def _follow_code(
-        self, code: types.CodeType, home: dict[str, Any], namespace: dict[str, Any]
-    ) -> list[Any]:
-        if home is namespace or home is vars(self.graph.scope.module):
+    def _follow_code(self, code: types.CodeType, home: dict[str, Any]) -> list[Any]:
+        if home is self.graph.scope.namespace or home is vars(self.graph.scope.module):
             self.mentions.add(mentions.in_code(code))
             return []
         module = sys.modules.get(str(home.get("__name__")))

@@ -2,7 +2,8 @@
 
 import pytest
 
-PLAYGROUND = """
+FRESH = "%%isolate --backend fresh"
+GRAPHS = """
 import collections, random, numpy as np, torch
 
 class Box:
@@ -11,45 +12,46 @@ class Box:
 class Slots:
     __slots__ = ('a', 'b')
 
-def grow(dice, pool):
-    pick = lambda: dice.choice(pool) if pool and dice.random() < 0.7 else dice.choice([1, 2.5, 'x', None, b'y'])
+def grow(rng, pool):
+    pick = lambda: rng.choice(pool) if pool and rng.random() < 0.7 else rng.choice([1, 2.5, 'x', None, b'y'])
     views = [x for x in pool if isinstance(x, (np.ndarray, torch.Tensor)) and len(x) > 1]
     makers = [
         lambda: [pick(), pick()], lambda: {'k': pick()}, lambda: (pick(), pick()), Box, Slots, lambda: {1, 2},
         lambda: collections.deque([pick()], 3), lambda: collections.OrderedDict(a=pick()), lambda: bytearray(2),
         lambda: np.arange(6.0), lambda: torch.arange(6.0), lambda: (lambda held=pick(): held),
-        lambda: dice.choice(views)[1:] if views else [], lambda: {Box(): pick()},
+        lambda: rng.choice(views)[1:] if views else [], lambda: {Box(): pick()},
     ]
-    return dice.choice(makers)()
+    return rng.choice(makers)()
 
-def mutate(dice, pool):
-    target, value = dice.choice(pool), dice.choice(pool) if dice.random() < 0.6 else grow(dice, pool)
+def mutate(rng, pool):
+    target, value = rng.choice(pool), rng.choice(pool) if rng.random() < 0.6 else grow(rng, pool)
     if isinstance(target, (list, collections.deque)):
-        target.append(value) if dice.random() < 0.7 or not target else target.pop()
+        target.append(value) if rng.random() < 0.7 or not target else target.pop()
     elif isinstance(target, dict):
-        target.pop(key := dice.choice('abk'), None)
-        target.update({key: value} if dice.random() < 0.7 else {})
+        target.pop(key := rng.choice('abk'), None)
+        target.update({key: value} if rng.random() < 0.7 else {})
     elif isinstance(target, (Box, Slots)):
-        setattr(target, dice.choice('ab'), value)
+        setattr(target, rng.choice('ab'), value)
     elif isinstance(target, (np.ndarray, torch.Tensor, bytearray)):
-        target[-1] = dice.randrange(99)
+        target[-1] = rng.randrange(99)
     elif isinstance(target, set):
-        target ^= {dice.randrange(4)}
+        target ^= {rng.randrange(4)}
     elif callable(target):
         target.__defaults__ = (value,)
 
 def build(seed):
-    dice, pool = random.Random(seed), []
+    rng, pool = random.Random(seed), []
     for _ in range(25):
-        pool.append(grow(dice, pool)); mutate(dice, pool)
+        pool.append(grow(rng, pool))
+        mutate(rng, pool)
     return pool
 
 def play(seed, pool):
-    dice = random.Random(-seed)
+    rng = random.Random(-seed)
     for _ in range(30):
-        mutate(dice, pool)
-        if dice.random() < 0.3:
-            pool[dice.randrange(len(pool))] = grow(dice, pool)
+        mutate(rng, pool)
+        if rng.random() < 0.3:
+            pool[rng.randrange(len(pool))] = grow(rng, pool)
 
 def shape(roots):
     '''The graph with each object numbered as it is met, and shared memory shown by writing to it.'''
@@ -58,11 +60,13 @@ def shape(roots):
         if x is None or isinstance(x, (int, float, str, bytes)):
             return repr(x)
         if id(x) not in numbers:
-            numbers[id(x)] = len(numbers); pending.append(x)
+            numbers[id(x)] = len(numbers)
+            pending.append(x)
         return numbers[id(x)]
     for x in pending:
         if isinstance(x, (np.ndarray, torch.Tensor)):
-            parts = x.tolist(); x += 1
+            parts = x.tolist()
+            x += 1
         elif isinstance(x, dict): parts = [*x, *x.values()]
         elif isinstance(x, (Box, Slots)): parts = [getattr(x, 'a', 'unset'), getattr(x, 'b', 'unset')]
         elif callable(x): parts = x.__defaults__
@@ -71,24 +75,22 @@ def shape(roots):
     return rows
 
 SEEDS = range(1, 201)
-pools, twins = [build(seed) for seed in SEEDS], [build(seed) for seed in SEEDS]
-unnamed, unnamed_twins = [list(pool) for pool in pools], [list(pool) for pool in twins]
-for seed, pool in zip(SEEDS, twins):
+pools, copies = [build(seed) for seed in SEEDS], [build(seed) for seed in SEEDS]
+unnamed, unnamed_copies = [list(pool) for pool in pools], [list(pool) for pool in copies]
+for seed, pool in zip(SEEDS, copies):
     play(seed, pool)
 """
 
 
-def test_random_graphs(shared_kernel, backend):
-    shared_kernel.ok(PLAYGROUND)
-    result = shared_kernel.ok(
-        f"""
-        %%isolate --backend {backend}
+def test_random_graphs(shared_kernel):
+    shared_kernel.ok(GRAPHS)
+    result = shared_kernel.ok(f"""
+        {FRESH}
         for seed, pool in zip(SEEDS, pools):
             play(seed, pool)
-        """
-    )
+        """)
     assert result.added == []
-    differing = "[s for s, a, b, c, d in zip(SEEDS, pools, unnamed, twins, unnamed_twins) if shape([a, b]) != shape([c, d])]"
+    differing = "[s for s, a, b, c, d in zip(SEEDS, pools, unnamed, copies, unnamed_copies) if shape([a, b]) != shape([c, d])]"
     assert shared_kernel.evaluate(differing) == []
 
 
@@ -99,50 +101,55 @@ class Row:
 def build(size):
     rows = [{'id': i, 'name': f'n{i}', 1.5: None} for i in range(size)] + [{} for _ in range(300)]
     return rows, [{'tags': [i]} for i in range(size)], [Row(i) for i in range(size)], [f'w{i}' for i in range(size)]
-def edit(dice, rows, nested, objects, words):
-    at, other = dice.randrange(2000), dice.randrange(2000)
-    dice.choice([
+def edit(which, rng, rows, nested, objects, words):
+    at, other = rng.randrange(2000), rng.randrange(2000)
+    [
         lambda: rows[at].update(id=True if rows[at].get('id') == 1 else -0.0), lambda: rows[at].pop('name', 0),
         lambda: rows[at].update(id=rows[at].pop('id', 0)), lambda: rows[at].clear(), lambda: rows[-1 - at % 300].update(a=1),
         lambda: rows[at].update(alias=words), lambda: rows.__setitem__(at, dict(rows[at])), lambda: rows.append(rows[at]),
         lambda: nested[at]['tags'].append(rows[other]), lambda: nested[at].update(tags=[]), lambda: setattr(objects[at], 'i', 'x'),
         lambda: words.__setitem__(at, 'new'), lambda: words.insert(at, words.pop(other)), lambda: words.append(1),
         lambda: [row.update(all=at) for row in rows], lambda: rows.extend({'new': i} for i in range(300)), lambda: None,
-    ])()
+    ][which]()
 def play(seed, data):
-    dice = random.Random(seed)
-    for _ in range(1 + seed % 3):
-        edit(dice, *data)
+    rng = random.Random(seed)
+    for which in [seed, *rng.choices(range(17), k=seed % 3)]:
+        edit(which, rng, *data)
 def shape(data, held):
     numbers = {id(data[3]): 'words'}
     name = lambda x: numbers.setdefault(id(x), len(numbers)) if type(x) in (dict, list) else repr(x)
     dicts = [*data[0], *held, *data[1], *map(vars, data[2])]
     return [(name(d), list(d), [*map(name, d.values()), *map(name, d.get('tags', ()))]) for d in dicts], data[3]
-data, twin = build(2100), build(2100)
-held, twin_held = list(data[0]), list(twin[0])
+data, copy = build(2100), build(2100)
+held, copy_held = list(data[0]), list(copy[0])
 """
 
 
-def test_random_edits_to_a_dataset(shared_kernel, backend):
+def test_random_edits_to_a_dataset(shared_kernel):
     shared_kernel.ok(ROWS)
-    for seed in range(30):
-        assert shared_kernel.ok(f"%%isolate --backend {backend}\nplay({seed}, data)").added == []
-        assert shared_kernel.evaluate(f"play({seed}, twin) or shape(data, held) == shape(twin, twin_held)"), (
+    for seed in range(17):  # Each edit comes first once.
+        assert shared_kernel.ok(f"{FRESH}\nplay({seed}, data)").added == []
+        assert shared_kernel.evaluate(f"play({seed}, copy) or shape(data, held) == shape(copy, copy_held)"), (
             seed
         )
 
 
-def test_rows_that_hold_arrays_or_belong_to_a_module(shared_kernel, backend):
-    (shared_kernel.folder / f"rows_{backend}.py").write_text(
+def test_rows_that_hold_arrays_or_belong_to_a_module(shared_kernel):
+    (shared_kernel.folder / "own_rows.py").write_text(
         "".join(f"r{i} = {{'n': {i}}}\n" for i in range(300)) + "def read(own=r7): return own"
     )
-    shared_kernel.ok(f"import numpy as np, rows_{backend} as module\nmodule.r7['n'] = 'kernel'")
-    assert (
-        shared_kernel.ok(f"%%isolate --backend {backend}\nmodule.r8['n'] = 0; module.read()['n']").value
-        == "'kernel'"
-    )
+    shared_kernel.ok("""
+        import numpy as np, own_rows as module
+        module.r7['n'] = 'kernel'
+        """)
+    result = shared_kernel.ok(f"""
+        {FRESH}
+        module.r8['n'] = 0
+        module.read()['n']
+        """)
+    assert result.value == "'kernel'"
     shared_kernel.ok("rows = [{'a': np.zeros(1)} for _ in range(300)]")
-    shared_kernel.ok(f"%%isolate --backend {backend}\nrows[5]['a'][0] = 2")
+    shared_kernel.ok(f"{FRESH}\nrows[5]['a'][0] = 2")
     assert shared_kernel.evaluate("module.r8, float(rows[5]['a'][0])") == ({"n": 0}, 2)
 
 
@@ -164,15 +171,12 @@ SUPPORTED = {
 
 
 @pytest.mark.parametrize("maker", SUPPORTED)
-def test_all_that_cloudpickle_carries(shared_kernel, backend, maker):
+def test_all_that_cloudpickle_carries(shared_kernel, maker):
     shared_kernel.ok(
         "import cloudpickle, collections, dataclasses, enum, functools, logging, operator, types, typing, weakref"
     )
     shared_kernel.ok(f"value = cloudpickle.loads(cloudpickle.dumps(({maker})))")
     expected = shared_kernel.evaluate(SUPPORTED[maker])
-    assert shared_kernel.ok(f"%%isolate --backend {backend}\nvalue = {maker}").added == []
+    assert shared_kernel.ok(f"{FRESH}\nvalue = {maker}").added == []
     assert shared_kernel.evaluate(SUPPORTED[maker]) == expected
-    assert (
-        shared_kernel.ok(f"%%isolate --backend {backend}\nprint(repr(({SUPPORTED[maker]})))").stdout
-        == f"{expected!r}\n"
-    )
+    assert shared_kernel.ok(f"{FRESH}\nprint(repr(({SUPPORTED[maker]})))").stdout == f"{expected!r}\n"

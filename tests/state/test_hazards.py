@@ -2,8 +2,6 @@
 
 import pytest
 
-from ..support.frontend import EVERY_STACK
-
 FRESH = "%%isolate --backend fresh"
 
 
@@ -14,7 +12,8 @@ def notices(kernel):
 # `release` only records its argument, so that a wrong call fails a test instead of damaging the heap.
 HANDLES = """
 import ctypes, gc, os, threading, weakref
-libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
 released = []
 def release(handle): released.append(handle)
 class Plain:
@@ -51,10 +50,18 @@ HOLDERS = [
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_native_handle_stays_in_its_process(shared_kernel, holder):
-    shared_kernel.ok(f"{HANDLES}\nold = {holder}")
-    shared_kernel.ok(f"{FRESH}\nnew = {holder}; other = 1")
+    shared_kernel.ok(HANDLES)
+    shared_kernel.ok(f"old = {holder}")
+    shared_kernel.ok(f"""
+        {FRESH}
+        new = {holder}
+        other = 1
+        """)
     assert notices(shared_kernel) == [("left-behind", ["new"])]
-    shared_kernel.ok("del new; gc.collect()")
+    shared_kernel.ok("""
+        del new
+        gc.collect()
+        """)
     assert shared_kernel.evaluate("released, other") == ([], 1)
 
     assert shared_kernel.run(f"{FRESH}\nold.anything").error == "LeftBehindError"
@@ -70,18 +77,38 @@ def test_a_native_handle_stays_in_its_process(shared_kernel, holder):
     ],
 )
 def test_a_known_object_is_not_given_the_childs_handle(shared_kernel, holder, change, before):
-    shared_kernel.ok(f"{HANDLES}\nheld, other = {holder}, Owner(1)")
-    shared_kernel.ok(f"{FRESH}\n{change}; other.handle = 2")
+    shared_kernel.ok(HANDLES)
+    shared_kernel.ok(f"held, other = {holder}, Owner(1)")
+    shared_kernel.ok(f"""
+        {FRESH}
+        {change}
+        other.handle = 2
+        """)
     assert notices(shared_kernel) == [("not-updated", ["held"])]
     assert shared_kernel.evaluate("held.handle, other.handle") == (before, 2)
 
 
+def test_an_object_that_pickles_without_its_ctypes_pointer_travels(shared_kernel):
+    shared_kernel.ok(f"""
+        {FRESH}
+        import ctypes
+        class Buffer:
+            def __init__(self, value): self.pointer = ctypes.pointer(ctypes.c_int(value))
+            def __reduce__(self): return Buffer, (self.pointer[0],)
+        made = Buffer(7)
+        """)
+    assert notices(shared_kernel) == []
+    assert shared_kernel.evaluate("made.pointer[0]") == 7
+
+
 def test_an_address_in_a_low_heap_is_told_from_a_count(shared_kernel):
     """The heap of an interpreter that is not position-independent, as Debian's is, lies among ordinary numbers."""
-    shared_kernel.ok(
-        f"{HANDLES}\nlibc.mmap.restype = ctypes.c_void_p\n"
-        "class Freeing(Plain):\n    def __del__(self): release(libc and self.handle)"
-    )
+    shared_kernel.ok(HANDLES)
+    shared_kernel.ok("""
+        libc.mmap.restype = ctypes.c_void_p
+        class Freeing(Plain):
+            def __del__(self): release(libc and self.handle)
+        """)
     private_anonymous_low = 0x62
     low = f"libc.mmap(None, 4096, 3, {private_anonymous_low}, -1, 0)"
     shared_kernel.ok(f"{FRESH}\npointer, count = Freeing({low}), Owner({low})")
@@ -91,15 +118,23 @@ def test_an_address_in_a_low_heap_is_told_from_a_count(shared_kernel):
 def test_what_only_looks_like_a_handle_travels(shared_kernel):
     shared_kernel.ok(HANDLES)
     numbers = "[2**40, 10**30, 7, threading.get_ident()]"
-    shared_kernel.ok(f"{FRESH}\na = Owner({numbers}); a.key = id(a); b = reopen()")
+    shared_kernel.ok(f"""
+        {FRESH}
+        a = Owner({numbers})
+        a.key = id(a)
+        b = reopen()
+        """)
     assert notices(shared_kernel) == []
     assert shared_kernel.evaluate("a.handle[:3], Caller.size(b) >= 8") == ([2**40, 10**30, 7], True)
 
 
 FILES = """
 import mmap, os, numpy as np, torch
-np.ones(2**21, 'f4').tofile('raw.bin'); torch.save(torch.ones(2**21), 'saved.pt')
-def shorten(): os.truncate('raw.bin', 0); os.truncate('saved.pt', 0)
+np.ones(2**21, 'f4').tofile('raw.bin')
+torch.save(torch.ones(2**21), 'saved.pt')
+def shorten():
+    os.truncate('raw.bin', 0)
+    os.truncate('saved.pt', 0)
 """
 MAPPED = [
     "torch.from_file('raw.bin', shared=True, size=2**21)",
@@ -113,46 +148,57 @@ MAPPED = [
 @pytest.mark.parametrize("mapped", MAPPED)
 def test_a_mapped_file_that_is_shortened(shared_kernel, mapped):
     shared_kernel.ok(FILES)
-    shared_kernel.ok(f"{FRESH}\nnew = {mapped}; shorten(); other = 1")
+    shared_kernel.ok(f"""
+        {FRESH}
+        new = {mapped}
+        shorten()
+        other = 1
+        """)
     assert notices(shared_kernel) == [("left-behind", ["new"])]
 
-    shared_kernel.ok(f"{FILES}\nold = {mapped}")
-    shared_kernel.ok(f"{FRESH}\nold += 1; shorten(); other += 1")
+    shared_kernel.ok(FILES)
+    shared_kernel.ok(f"old = {mapped}")
+    shared_kernel.ok(f"""
+        {FRESH}
+        old += 1
+        shorten()
+        other += 1
+        """)
     assert notices(shared_kernel) == [("not-updated", ["old"])]
 
-    assert shared_kernel.run(f"{FRESH}\nother += 1; old.sum()").error == "LeftBehindError"
+    result = shared_kernel.run(f"""
+        {FRESH}
+        other += 1
+        old.sum()
+        """)
+    assert result.error == "LeftBehindError"
     assert shared_kernel.evaluate("other") == 3
 
 
 def test_a_write_to_a_private_mapping_does_not_reach_the_file(shared_kernel):
-    shared_kernel.ok(
-        """
+    shared_kernel.ok("""
         import mmap
         with open('kept.bin', 'w+b', 0) as file:
-            file.write(b'ab'); private = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
-        """
-    )
+            file.write(b'ab')
+            private = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
+        """)
     shared_kernel.ok(f"{FRESH}\nprivate[:1] = b'x'")
     assert shared_kernel.evaluate("private[:], open('kept.bin').read()") == (b"xb", "ab")
 
 
 def test_named_shared_memory_does_not_close_a_descriptor_by_the_childs_number(shared_kernel):
-    shared_kernel.ok(
-        """
+    shared_kernel.ok("""
         import os
         from multiprocessing.shared_memory import SharedMemory
         old = SharedMemory(None, True, 8)
-        """
-    )
-    assert (
-        shared_kernel.ok(
-            f"""
-            {FRESH}
-            old.buf[0] = 5; new = object.__new__(SharedMemory); vars(new).update(vars(old))
-            """
-        ).added
-        == []
-    )
+        """)
+    result = shared_kernel.ok(f"""
+        {FRESH}
+        old.buf[0] = 5
+        new = object.__new__(SharedMemory)
+        vars(new).update(vars(old))
+        """)
+    assert result.added == []
     assert shared_kernel.evaluate("new._fd, new.buf[0], old._fd > 2, old.unlink()") == (-1, 5, True, None)
 
 
@@ -170,40 +216,24 @@ sys.setprofile(None)
 
 def test_the_walk_leaves_a_live_queue_in_order(shared_kernel):
     shared_kernel.ok(LIVE_QUEUE)
-    assert shared_kernel.evaluate("[jobs.get() for _ in range(jobs.qsize())] == list(range(next(numbers)))")
+    assert shared_kernel.evaluate(
+        "[jobs.get() for _ in range(jobs.qsize())] == list(range(next(numbers))) != []"
+    )
 
 
 def test_a_queue_is_read_without_its_subclasss_methods(shared_kernel):
-    shared_kernel.ok(
-        """
+    shared_kernel.ok("""
         import queue
         class Tagged(queue.SimpleQueue):
             def put(self, item): super().put([item])
-        jobs = Tagged(); jobs.put(1); jobs.put(2)
-        """
-    )
-    assert shared_kernel.ok(f"{FRESH}\njobs.put(3); jobs.get()").value == "[1]"
+        jobs = Tagged()
+        jobs.put(1)
+        jobs.put(2)
+        """)
+    result = shared_kernel.ok(f"""
+        {FRESH}
+        jobs.put(3)
+        jobs.get()
+        """)
+    assert result.value == "[1]"
     assert shared_kernel.evaluate("jobs.get(), jobs.get(), jobs.empty()") == ([2], [3], True)
-
-
-CLASSES = """
-import dataclasses, itertools
-@dataclasses.dataclass(slots=True)
-class Key:
-    name: str
-class Maker:
-    ids = itertools.count(5, 2)
-    @staticmethod
-    def key(): return Key(str(next(Maker.ids)))
-    @classmethod
-    def make(cls): return cls()
-"""
-
-
-@pytest.mark.parametrize("python", EVERY_STACK)
-def test_classes_and_counters_travel_on_every_python(start_kernel, python):
-    kernel = start_kernel(python=python)
-    kernel.ok(f"{FRESH}{CLASSES}")
-    assert notices(kernel) == []
-    assert kernel.ok(f"{FRESH}\nMaker.make().key()").value == "Key(name='5')"
-    assert kernel.evaluate("Maker.key().name") == "7"

@@ -42,13 +42,13 @@ def lines_to_send(maker, count):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        departure = depart(kernel, "data", {})
-        parcel = departure.pack(undisturbed=False)
-        arrive(child, parcel)
+        kernel_side = depart(kernel, "data", {})
+        packed = kernel_side.pack(undisturbed=False)
+        arrive(child, packed)
     finally:
         sys.settrace(previous)
-    parcel.close()
-    departure.rollback()
+    packed.close()
+    kernel_side.rollback()
     assert len(child.namespace["data"]) == count
     return next(lines)
 

@@ -3,27 +3,15 @@
 import pytest
 
 from ..support.cases import SEMANTICS, load_case
-from ..support.twins import run_case, seen
+from .comparison import NEED_NEW_KERNELS, Kernels
 
-# Their inputs cannot be sent to a fresh interpreter.
-CANNOT_GO_IN = {"notice-generator-advanced": "ticket_source"}
+
+@pytest.fixture(scope="module")
+def kernels(start_lasting_kernel):
+    return Kernels(start_lasting_kernel)
 
 
 @pytest.mark.parametrize("name", SEMANTICS)
-def test_case(start_kernel, name):
-    case = load_case("semantics", name)
-    expected = [seen(result) for result in run_case(start_kernel(load=False), case)]
-    for backend in ("auto", "fresh"):
-        kernel = start_kernel()
-        results = run_case(kernel, case, f"%%isolate --backend {backend}")
-        named = [name for notice in kernel.report()["notices"] for name in notice["names"]]
-        shown = "".join(result.added_text for result in results if "Note" in result.added_text)
-        if backend == "fresh" and name in CANNOT_GO_IN:
-            assert named == [CANNOT_GO_IN[name]]
-            continue
-        assert [seen(result) for result in results] == expected, backend
-        notice = case.expected_notice if backend == "fresh" else None
-        assert named == ([notice] if notice else []), shown
-        assert bool(shown) == bool(notice), shown
-        if backend == "auto":
-            assert kernel.report()["notices"] == []
+def test_case(kernels, start_kernel, name):
+    chosen = Kernels(start_kernel) if name in NEED_NEW_KERNELS else kernels
+    chosen.compare(name, load_case("semantics", name), ("auto", "fresh"))

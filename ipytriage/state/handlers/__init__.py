@@ -1,1 +1,1 @@
-"""How each sort of object is taken apart, made again and patched. `table` chooses the kind for a class."""
+"""A handler says how one sort of object is taken apart, made again and patched. `table` chooses it."""

@@ -1,35 +1,27 @@
-"""What a kind of object must say about itself in order to travel."""
+"""The interface of a handler, and what a handler may ask of the walk that calls it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-from ..tokens import Bulk, DescriptorToken, Outgoing
-
-if TYPE_CHECKING:
-    from ..graph import Graph
-    from ..memory import Block
+from ..memory import Block
+from ..origins import Origins
+from ..packing import Bulk, DescriptorToken, Outgoing
+from ..scope import Scope
 
 Parts = Sequence[Any]
-Division = Iterable[tuple["Kind", list[Any]]]
+Division = Iterable[tuple["Handler", list[Any]]]
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
-# Values that are written into a message as they are. Everything else is numbered.
+# Atoms are written into a message as they are. Every other object is numbered.
 ATOMS = PLAIN | {Bulk, Outgoing, DescriptorToken}
-
-
-class _Unset:
-    """The value of an empty slot or cell, or of a name that has been deleted."""
-
-
-UNSET = _Unset()
 
 
 class CannotTravelError(Exception):
     """Why an object stayed behind, in words that follow "`name` holds".
 
-    With no words, it stays behind without a notice: a closed socket is of no use on either side.
+    If `what` is empty there is no notice, as for a closed socket, which is of no use in either process.
     """
 
     def __init__(self, what: str = "", remedy: str = "", code: str = "left-behind") -> None:
@@ -63,38 +55,59 @@ class Column:
             self.parts, self.lengths = other.parts, other.lengths
 
 
+class WalkContext(Protocol):
+    """All that a handler may ask of the walk that has met its objects."""
+
+    scope: Scope
+    origins: Origins
+
+    def handler_for(self, cls: type) -> "Handler": ...
+
+    def is_numbered(self, obj: object) -> bool:
+        """Whether the walk has met this object."""
+
+    def handle_holders(self, objects: list[Any]) -> dict[int, object]:
+        """The instances that keep a native address or a file descriptor as a number, by id."""
+
+    def holds_handle(self, owner: object, parts: Iterable[object]) -> bool:
+        """Whether the parts that would stand for an object in a message include such a number."""
+
+
 @dataclass(frozen=True)
-class Kind:
-    """How one sort of object is taken apart, made again, and patched in place.
+class Handler:
+    """Says how one sort of object is taken apart, made again, and patched in place.
 
     An object has a *recipe*, which is fixed and needed to make it, and *contents*, which can change.
     Both are sequences of other objects. A new object is made and then filled; a known object whose
     contents differ after the cell is filled again, so that it keeps its identity.
+
+    Handlers are values: they are compared, used as keys, and pickled into messages. A subclass that adds a
+    field must be a frozen dataclass too.
     """
 
     # `make` looks inside the recipe, or `fill` inside the contents, so these are completed first.
     eager: ClassVar[bool] = False
     # The object cannot change and holds nothing that can, so it is never compared after the cell.
     constant: ClassVar[bool] = False
-    # Contents are compared by identity alone, as against by value for numbers, strings and tuples.
+    # Contents are compared by identity alone. Otherwise numbers, strings and tuples are compared by value.
     exact: ClassVar[bool] = False
     # The object names variables or has attributes that the cell may reach.
     leads_on: ClassVar[bool] = False
     # A change is found by `fingerprint`, and applied by `renew`.
     sealed: ClassVar[bool] = False
-    # It calls a native library, whose own state does not travel.
+    # The object calls a native library, whose own state does not travel.
     native: ClassVar[bool] = False
-    # Its attributes are copied as they are, even a number that is an address.
+    # The object's attributes are copied as they are, even a number that is an address.
     copies_attributes: ClassVar[bool] = False
 
-    def divide(self, objects: list[Any], graph: "Graph") -> Division:
-        """Sort objects of one type by kind, where the type alone does not decide it."""
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        """Group objects of one type by handler, where the type alone does not decide it."""
         return [(self, objects)]
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
-        return Column.of([self.recipe(obj, graph) for obj in objects]), self.read(objects)
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
+        return Column.of([self.recipe(obj, context) for obj in objects]), self.read(objects)
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         return (type(obj),)
 
     def make(self, *recipe: Any) -> Any:
@@ -113,8 +126,8 @@ class Kind:
         for obj, contents in zip(objects, column.rows(), strict=True):
             self.fill(obj, contents)
 
-    def once_changed(self) -> "Kind":
-        """The kind that patches such an object."""
+    def once_changed(self) -> "Handler":
+        """The handler that patches one of these objects after it has changed."""
         return self
 
     def hashes(self, contents: Parts) -> bool:
@@ -124,19 +137,15 @@ class Kind:
     def complete(self, obj: Any, contents: Parts) -> None:
         """Finish an object that was filled, once all the others have been."""
 
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        """What the cell can get at through these objects, besides their parts."""
-        return ()
-
-    def fingerprint(self, obj: Any, graph: "Graph") -> object:
-        """For a sealed kind: a value that differs if the object has changed."""
+    def fingerprint(self, obj: Any, context: WalkContext) -> object:
+        """Return a value that differs once the object has changed. Only a sealed handler needs this."""
         raise NotImplementedError
 
     def renew(self, obj: Any, *recipe: Any) -> Any:
-        """For a sealed kind: prepare a changed object for `fill`, or return a replacement for it."""
+        """Prepare a changed object for `fill`, or return its replacement. Only a sealed handler needs this."""
         return self.make(*recipe)
 
-    def block(self, obj: Any) -> "Block | None":
+    def block(self, obj: Any) -> Block | None:
         """The raw memory that belongs to the object. It is written just after `fill`."""
         return None
 
@@ -149,8 +158,8 @@ class Kind:
                 "Load it again, and copy it before you write to its file.",
             )
 
-    def lodge(self, memory: Any, *recipe: Any) -> Any:
-        """Like `make`, for an object whose block lies inside another's. `memory` is a buffer over it."""
+    def make_inside(self, memory: Any, *recipe: Any) -> Any:
+        """Make an object whose block lies inside another object's. `memory` is a buffer over that place."""
         raise NotImplementedError
 
     def caution(self, obj: Any) -> CannotTravelError | None:
@@ -161,21 +170,20 @@ class Kind:
         """Write out what the object has buffered, before the child exits."""
 
     def defines(self, method: str) -> bool:
-        """Whether a hook does anything, so that a million objects are not each asked in vain."""
-        return getattr(type(self), method) is not getattr(Kind, method)
+        """Whether the handler overrides a method, so that a million objects are not each asked in vain."""
+        return getattr(type(self), method) is not getattr(Handler, method)
 
 
-@dataclass(frozen=True)
-class Varied(Kind):
-    """A type whose instances are of different kinds."""
+class ChoosingHandler(Handler):
+    """Serves a type whose instances need different handlers, and chooses one for each instance."""
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
+    def choose(self, obj: Any, context: WalkContext) -> Handler:
         return self
 
-    def divide(self, objects: list[Any], graph: "Graph") -> Division:
-        chosen: dict[Kind, list[Any]] = {}
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        chosen: dict[Handler, list[Any]] = {}
         for obj in objects:
-            chosen.setdefault(self.choose(obj, graph), []).append(obj)
+            chosen.setdefault(self.choose(obj, context), []).append(obj)
         return chosen.items()
 
 

@@ -9,37 +9,30 @@ import contextlib
 import ctypes
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...common.logs import log_exception
+from ...compat.cpython_ctypes import is_derived_type
+from ...compat.cpython_objects import CLASS_BOOKKEEPING, initialise_abstract_class, virtual_subclasses
 from ..origins import is_users_home
-from .base import UNSET, Kind, Parts, Varied, flatten, pairs
+from ..scope import UNSET
+from .base import ChoosingHandler, Handler, Parts, WalkContext, flatten, pairs
 from .instances import HEAP_TYPE, native_base
 from .named import Named
-from .stdlib_ctypes import derived_type_kind
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from .stdlib_ctypes import DerivedType
 
 IMMUTABLE_TYPE = 1 << 8
-# The interpreter keeps these for itself, or fills them in as a side effect of being looked at.
-BOOKKEEPING = frozenset({"_abc_impl", "__slotnames__", "__annotations_cache__", "__slots__"})
-INTERPRETER_TYPES = {
-    **{id(cls): name for name, cls in vars(types).items() if isinstance(cls, type)},
-    id(type({}.keys())): "dict_keys",
-    id(type({}.values())): "dict_values",
-    id(type({}.items())): "dict_items",
-}
+INTERPRETER_TYPES = {id(cls): name for name, cls in vars(types).items() if isinstance(cls, type)}
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
-    """What a class's body and later assignments put into it."""
+    """The attributes that a class's body and later assignments gave it."""
     generated = (types.MemberDescriptorType, types.GetSetDescriptorType)
     # From Python 3.15, all classes share the descriptors of `__dict__` and `__weakref__`, which name `object`.
     return {
         name: value
         for name, value in vars(cls).copy().items()
-        if name not in BOOKKEEPING
+        if name not in CLASS_BOOKKEEPING
         and not (type(value) in generated and (value.__objclass__ is cls or value.__objclass__ is object))
         and type(value).__name__ != "CField"
     }
@@ -54,36 +47,34 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
         metaclass.__setattr__(cls, name, value)
 
 
-@dataclass(frozen=True)
 class NativeClass(Named):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        if id(obj) in INTERPRETER_TYPES and hasattr(types, INTERPRETER_TYPES[id(obj)]):
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
+        if id(obj) in INTERPRETER_TYPES:
             return "types", INTERPRETER_TYPES[id(obj)]
         for name in ("Structure", "Union", "Array"):
             if obj is type(getattr(ctypes, name)):
                 return "ctypes", f"{name}.__class__"
-        return super().recipe(obj, graph)
+        return super().recipe(obj, context)
 
 
-@dataclass(frozen=True)
-class Class(Varied):
+class Class(ChoosingHandler):
     leads_on = True
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
-        if graph.origins.address(obj):
+    def choose(self, obj: type, context: WalkContext) -> Handler:
+        if context.origins.address(obj):
             return Named()
-        if native_base(type(obj)).__name__.startswith("PyC") and (kind := derived_type_kind(obj)):
-            return kind
+        if native_base(type(obj)).__name__.startswith("PyC") and is_derived_type(obj):
+            return DerivedType()
         in_python = obj.__flags__ & HEAP_TYPE and not obj.__flags__ & IMMUTABLE_TYPE
         return self if in_python and native_base(obj) is not obj else NativeClass()
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: type, context: WalkContext) -> Parts:
         slots = vars(obj).get("__slots__")
         if slots is not None and not isinstance(slots, str):
             slots = tuple(slots)
         return (type(obj), obj.__name__, obj.__module__, slots, *obj.__bases__)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         metaclass, name, module, slots, *bases = recipe
         # `Generic` refuses a subclass without `__orig_bases__`. The real one comes with the attributes.
         body = {"__module__": module, "__orig_bases__": (), **({} if slots is None else {"__slots__": slots})}
@@ -91,11 +82,12 @@ class Class(Varied):
             # A library's hook may register the class somewhere that does not travel.
             with _subclass_hooks_muted(bases, libraries_too=False):
                 return _empty_class(metaclass, name, tuple(bases), body)
-        except Exception:
+        except Exception as error:
+            log_exception(error)
             with _subclass_hooks_muted(bases, libraries_too=True):
                 return _empty_class(metaclass, name, tuple(bases), body)
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: type) -> Parts:
         registered = virtual_subclasses(obj)
         return [obj.__name__, obj.__qualname__, obj.__bases__, registered, *flatten(class_attributes(obj))]
 
@@ -113,15 +105,8 @@ class Class(Varied):
             abc.ABCMeta.register(obj, subclass)
 
     def hashes(self, contents: Parts) -> bool:
-        # `_fields_` is read when it is set, so it has to wait for its turn as keys do.
+        # ctypes reads `_fields_` as soon as it is set, so its parts must be complete by then, as a dict's keys must.
         return any(part == "_fields_" for part in contents if type(part) is str)
-
-
-def virtual_subclasses(cls: type) -> tuple[type, ...]:
-    if not isinstance(cls, abc.ABCMeta):
-        return ()
-    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
-    return tuple(sorted(filter(None, (reference() for reference in references)), key=id))
 
 
 def _empty_class(metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
@@ -129,7 +114,7 @@ def _empty_class(metaclass: type, name: str, bases: tuple[type, ...], body: dict
     cls: type = native.__new__(metaclass, name, bases, body)
     native.__init__(cls, name, bases, body)
     if isinstance(cls, abc.ABCMeta):
-        abc._abc_init(cls)  # type: ignore[attr-defined]
+        initialise_abstract_class(cls)
     return cls
 
 

@@ -1,6 +1,6 @@
 """The built-in containers.
 
-Each kind uses its base type's own methods, never the object's, so it also serves for subclasses.
+Each handler uses its base type's own methods, never the object's, so it also serves for subclasses.
 """
 
 import array
@@ -8,15 +8,16 @@ import collections
 import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, islice, repeat, starmap
-from operator import add, floordiv
+from itertools import chain, compress, islice, repeat, starmap
+from operator import add, floordiv, not_
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .base import ATOMS, Column, Kind, Parts, pairs
+from ..packing import Bulk
+from .base import ATOMS, PLAIN, Column, Division, Handler, Parts, WalkContext, pairs
 
-if TYPE_CHECKING:
-    from ..graph import Graph
+MANY = 200
+LONG = 2000
 
 
 def has_objects(parts: Parts) -> bool:
@@ -32,23 +33,23 @@ def _at_once(sizes: Iterable[int], rows: Iterable[Iterable[Any]], count: int) ->
 
 
 @dataclass(frozen=True)
-class Container(Kind):
+class Container(Handler):
     """A mutable container, which is made empty."""
 
     base: Any = None
     exact = True
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
         # The recipe is empty for the built-in type itself, which saves a part for each object.
         if type(objects[0]) is self.base:
             return Column([], [0] * len(objects)), self.read(objects)
-        return super().take_apart(objects, graph)
+        return super().take_apart(objects, context)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return self.base.__new__(*recipe) if recipe else self.base()
 
     def make_all(self, recipes: Parts, count: int) -> Iterable[Any] | None:
-        """A whole batch at once, if these recipes allow it."""
+        """Make a whole batch at once, or return None if these recipes do not allow it."""
         return None if recipes else starmap(self.base, repeat((), count))
 
 
@@ -56,7 +57,7 @@ class Container(Kind):
 class List(Container):
     base: Any = list
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: list[object]) -> Parts:
         return list.copy(obj)
 
     def read(self, objects: list[Any]) -> Column:
@@ -65,7 +66,7 @@ class List(Container):
             return Column(parts, [len(parts)])
         return Column(*_at_once(map(list.__len__, objects), map(list.__iter__, objects), len(objects)))
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: list[object], contents: Parts) -> None:
         list.__setitem__(obj, slice(None), contents)
 
 
@@ -73,7 +74,7 @@ class List(Container):
 class Dict(Container):
     base: Any = dict
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return list(chain(self.base.keys(obj), self.base.values(obj)))
 
     def read(self, objects: list[Any]) -> Column:
@@ -123,13 +124,13 @@ class OrderedDict(Dict):
 class Set(Container):
     base: Any = set
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: set[object]) -> Parts:
         return list(set.__iter__(obj))
 
     def hashes(self, contents: Parts) -> bool:
         return has_objects(contents)
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: set[object], contents: Parts) -> None:
         set.clear(obj)
         set.update(obj, contents)
 
@@ -138,43 +139,41 @@ class Set(Container):
 class Deque(Container):
     base: Any = collections.deque
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [*self.base.__iter__(obj), self.base.maxlen.__get__(obj)]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         self.base.__init__(obj, contents[:-1], contents[-1])
 
 
-@dataclass(frozen=True)
-class Tuple(Kind):
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
+class Tuple(Handler):
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
         return Column.of(objects), Column([], [0] * len(objects))
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return recipe
 
 
 @dataclass(frozen=True)
-class Immutable(Kind):
+class Immutable(Handler):
     """An instance of a subclass of tuple, str, int and the like, such as a named tuple or an IntEnum."""
 
     base: Any = None
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         return (type(obj), *self.base.__getnewargs__(obj))
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return self.base.__new__(*recipe)
 
 
-@dataclass(frozen=True)
-class FrozenSet(Kind):
+class FrozenSet(Handler):
     eager = True
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: frozenset[object], context: WalkContext) -> Parts:
         return (type(obj), *frozenset.__iter__(obj))
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return frozenset.__new__(recipe[0], recipe[1:])
 
 
@@ -183,31 +182,30 @@ class ByteArray(Container):
     base: Any = bytearray
     exact = False
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: bytearray, context: WalkContext) -> Parts:
         return type(obj), len(obj)
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
-        return Kind.take_apart(self, objects, graph)
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
+        return Handler.take_apart(self, objects, context)
 
-    def make(self, *recipe: Any) -> Any:
-        # It has its length from the start, because it cannot grow once an array has been laid over it.
+    def make(self, *recipe: Any) -> object:
+        # Give it its length from the start, because it cannot grow once an array has been laid over it.
         made = bytearray.__new__(recipe[0])
         bytearray.__init__(made, recipe[1])
         return made
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: bytearray) -> Parts:
         return (bytes(memoryview(obj)),)
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: bytearray, contents: Parts) -> None:
         bytearray.__setitem__(obj, slice(None), contents[0])
 
 
-@dataclass(frozen=True)
-class TypedArray(Kind):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+class TypedArray(Handler):
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         return type(obj), obj.typecode, len(obj) * obj.itemsize
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, typecode, size = recipe
         return array.array.__new__(cls, typecode, bytes(size))
 
@@ -218,17 +216,65 @@ class TypedArray(Kind):
         array.array.__setitem__(obj, slice(None), array.array(obj.typecode, contents[0]))
 
 
-@dataclass(frozen=True)
-class View(Kind):
+class View(Handler):
     """`d.keys()`, `d.values()`, `d.items()` or a mapping proxy, which stays a live view of its mapping."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         (mapping,) = gc.get_referents(obj)
         return mapping, type(obj).__name__
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         mapping, name = recipe
         if name == "mappingproxy":
             return MappingProxyType(mapping)
         owner, _, method = name.partition("_")
         return getattr(dict if owner == "dict" else collections.OrderedDict, method)(mapping)
+
+
+class PlainList(List):
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        if max(map(len, objects)) < LONG:
+            return [(self, objects)]
+        long, short = ([one for one in objects if (len(one) >= LONG) == side] for side in (True, False))
+        return [(handler, members) for handler, members in ((LongList(), long), (self, short)) if members]
+
+
+class LongList(List):
+    """Long lists get a batch of their own, since one that holds only atoms is packed much more quickly."""
+
+
+class PlainDict(Dict):
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        if len(objects) < MANY:
+            return [(self, objects)]
+        # The garbage collector does not track a dict that holds no container.
+        tracked = list(map(gc.is_tracked, objects))
+        flat = list(compress(objects, map(not_, tracked))) if any(tracked) else objects
+        if len(flat) < MANY or not _hold_plain_values(flat):
+            return [(self, objects)]
+        return [
+            (Records(), flat),
+            *([(self, list(compress(objects, tracked)))] if flat is not objects else []),
+        ]
+
+
+class Records(Dict):
+    """Many dicts of plain values. They travel by `marshal`, so the sender does not record their contents."""
+
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
+        return Column([Bulk(objects)], [1] + [0] * (len(objects) - 1)), Column([], [0] * len(objects))
+
+    def make_all(self, recipes: Parts, count: int) -> Iterable[Any]:
+        return chain.from_iterable(recipes)
+
+    def fill_all(self, objects: list[Any], column: Column) -> None:
+        pass
+
+    def once_changed(self) -> Handler:
+        return PlainDict()
+
+
+def _hold_plain_values(dicts: list[Any]) -> bool:
+    parts = chain(chain.from_iterable(dicts), chain.from_iterable(map(dict.values, dicts)))
+    # This is one call into C, so no other thread can resize a dict.
+    return PLAIN.issuperset(map(type, parts))

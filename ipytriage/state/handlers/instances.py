@@ -4,29 +4,27 @@ They are copied as they are laid out, not as `__getstate__` would have them, bec
 in place leaves behind: an optimiser keeps its hooks, and a figure its canvas.
 """
 
-import ctypes
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ...common.logs import suppress
-from .base import UNSET, Column, Kind, Parts, flatten, pairs
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from ...compat.cpython_objects import POINTER_SIZE, force_dictionary
+from ..scope import UNSET
+from .base import Column, Handler, Parts, WalkContext, flatten, pairs
 
 HEAP_TYPE = 1 << 9
-POINTER_SIZE = tuple.__itemsize__
 NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
-Answer = TypeVar("Answer")
+T = TypeVar("T")
 
 
-def per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache a function of a class. mypy does not accept a class as an argument of a plain `lru_cache`."""
     return functools.lru_cache(maxsize=2048)(function)
 
 
@@ -51,7 +49,7 @@ def native_base(cls: Any) -> Any:
 
 @dataclass(frozen=True)
 class InstanceLayout:
-    dictionary: Any  # the descriptor for `__dict__`, if there is one
+    dictionary: Any  # The descriptor for `__dict__`, if there is one.
     slots: tuple[Any, ...]
 
 
@@ -94,7 +92,7 @@ def set_dictionary(obj: object, dictionary: dict[str, Any]) -> None:
     try:
         layout_of(type(obj)).dictionary.__set__(obj, dictionary)
     except AttributeError:  # Some native bases, such as streams, only let it be read.
-        ctypes.pythonapi.PyObject_GenericSetDict(ctypes.py_object(obj), ctypes.py_object(dictionary), None)
+        force_dictionary(obj, dictionary)
 
 
 def set_slots(obj: object, values: Parts) -> None:
@@ -108,18 +106,18 @@ def set_slots(obj: object, values: Parts) -> None:
 
 
 @dataclass(frozen=True)
-class Bare(Kind):
+class Bare(Handler):
     """The part of an instance that `object` provides."""
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return object.__new__(*recipe)
 
 
 @dataclass(frozen=True)
-class Instance(Kind):
-    """Contents: the class, the `__dict__` itself, each slot, and then the contents of the native base."""
+class Instance(Handler):
+    """An instance's contents are its class, its `__dict__` itself, each slot, and its native base's contents."""
 
-    base: Kind = Bare()
+    base: Handler = Bare()
     copies_attributes = True
 
     @property
@@ -130,18 +128,18 @@ class Instance(Kind):
     def exact(self) -> bool:  # type: ignore[override]
         return self.base.exact or self.base == Bare()
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
         if self.base == Bare():
             return Column(list(map(type, objects)), [1] * len(objects)), self.read(objects)
-        return super().take_apart(objects, graph)
+        return super().take_apart(objects, context)
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        return self.base.recipe(obj, graph)
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
+        return self.base.recipe(obj, context)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return self.base.make(*recipe)
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [type(obj), *attributes_of(obj), *self.base.contents(obj)]
 
     def read(self, objects: list[Any]) -> Column:
@@ -156,7 +154,7 @@ class Instance(Kind):
     def hashes(self, contents: Parts) -> bool:
         return self.base.defines("hashes") and self.base.hashes(contents[self._width(contents[0]) :])
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         cls, dictionary = contents[:2]
         if type(obj) is not cls:
             vars(object)["__class__"].__set__(obj, cls)
@@ -167,11 +165,8 @@ class Instance(Kind):
             set_slots(obj, contents[2:width])
         self.base.fill(obj, contents[width:])
 
-    def complete(self, obj: Any, contents: Parts) -> None:
+    def complete(self, obj: object, contents: Parts) -> None:
         self.base.complete(obj, contents[self._width(contents[0]) :])
-
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        return self.base.reaches(objects)
 
     def defines(self, method: str) -> bool:
         return self.base.defines(method)
@@ -182,27 +177,27 @@ class Instance(Kind):
 
 
 @dataclass(frozen=True)
-class Attributes(Kind):
+class Attributes(Handler):
     """An instance whose attributes are copied one by one, so that some can be left out.
 
     It also serves where `__dict__` cannot be replaced, as on a SimpleNamespace.
     """
 
-    # Caches: they do not travel, and are emptied when the object is filled.
+    # These attributes are caches, which do not travel and are emptied when the object is filled.
     caches: tuple[str, ...] = ()
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         base: Any = native_base(recipe[0])
         return base.__new__(*recipe)
 
-    def attributes(self, obj: Any) -> dict[str, Any]:
+    def attributes(self, obj: object) -> dict[str, Any]:
         """The attributes that travel."""
         return {name: value for name, value in self._dict(obj).items() if name not in self.caches}
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [*attributes_of(obj)[1:], *flatten(self.attributes(obj))]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         slots = len(layout_of(type(obj)).slots)
         set_slots(obj, contents[:slots])
         dictionary, attributes = self._dict(obj), dict(pairs(contents[slots:]))
@@ -212,25 +207,24 @@ class Attributes(Kind):
         dictionary.update({name: {} for name in self.caches})
 
     @staticmethod
-    def _dict(obj: Any) -> dict[str, Any]:
+    def _dict(obj: object) -> dict[str, Any]:
         # A thread-local object hands out the current thread's attributes from its own `__getattribute__`.
         dictionary: dict[str, Any] = native_base(type(obj)).__getattribute__(obj, "__dict__")
         return dictionary
 
 
-@dataclass(frozen=True)
-class Error(Kind):
+class ExceptionObject(Handler):
     """An exception. Its traceback holds frames, which stay behind."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         grouped = native_base(type(obj)).__name__ == "BaseExceptionGroup"
         return (type(obj), obj.message, obj.exceptions) if grouped else (type(obj),)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         base: Any = native_base(recipe[0])
         return base.__new__(*recipe)
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [self._field(name).__get__(obj) for name in ("args", "__context__", "__cause__")]
 
     def fill(self, obj: Any, contents: Parts) -> None:

@@ -1,30 +1,25 @@
-"""Widgets keep their model ids, and say nothing while they are made: the front end has them already."""
+"""Widgets keep their model ids, and send nothing while they are made, since the front end has them already."""
 
 import sys
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .base import Kind, Parts
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from .base import Handler, Parts, WalkContext
 
 
-def _manager(comm: Any) -> Any:
+def _manager(comm: object) -> Any:
     if hasattr(comm, "kernel") and comm.kernel is not None and hasattr(comm.kernel, "comm_manager"):
         return comm.kernel.comm_manager
     return sys.modules["comm"].get_comm_manager()
 
 
-@dataclass(frozen=True)
-class Comm(Kind):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+class Comm(Handler):
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         return type(obj), obj.comm_id, obj.target_name
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, comm_id, target = recipe
-        made = cls(target_name=target, comm_id=comm_id, primary=False)  # A primary one would open itself.
-        # A comm finds its kernel when it first speaks, and ipywidgets sends no change until it has one.
+        made = cls(target_name=target, comm_id=comm_id, primary=False)  # A primary comm would open itself.
+        # A comm finds its kernel when it first sends, but ipywidgets sends no change until the comm has a kernel.
         kernels = getattr(sys.modules.get("ipykernel.kernelbase"), "Kernel", None)
         if getattr(made, "kernel", True) is None and kernels and kernels.initialized():
             made.kernel = kernels.instance()

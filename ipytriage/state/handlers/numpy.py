@@ -1,18 +1,14 @@
-"""numpy. An array that owns its memory carries the bytes, and a view is a place within its owner."""
+"""numpy's objects. An array that owns its memory carries the bytes, and a view is a place within its owner."""
 
 import array
 import mmap
 import pickle
 import warnings
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..memory import Block, address_of
-from .base import Kind, Parts, Varied
-from .instances import attributes_of, layout_of, set_slots
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from .base import ChoosingHandler, Handler, Parts, WalkContext
+from .instances import attributes_of, layout_of, native_base, set_slots
 
 BUFFERS = (bytes, bytearray, mmap.mmap, array.array)
 
@@ -23,8 +19,8 @@ def _numpy() -> Any:
     return numpy
 
 
-def _plain(obj: Any) -> Any:
-    """The same memory without a subclass's own ideas of its shape and items."""
+def _plain(obj: object) -> Any:
+    """The same memory as a plain ndarray, so that no subclass can alter its shape or items."""
     ndarray = _numpy().ndarray
     return obj if type(obj) is ndarray else ndarray.view(obj, ndarray)
 
@@ -60,7 +56,7 @@ def _owner(obj: Any) -> Any:
 class _Interface:
     """Lays an array over any memory, whatever its items are."""
 
-    def __init__(self, base: Any, address: int, dtype: Any, shape: Parts, strides: Parts) -> None:
+    def __init__(self, base: object, address: int, dtype: Any, shape: Parts, strides: Parts) -> None:
         self.base = base
         self.__array_interface__ = {
             "version": 3,
@@ -71,10 +67,10 @@ class _Interface:
         }
 
 
-_Interface.__name__ = "DummyArray"
+_Interface.__name__ = "DummyArray"  # `_owner` follows it by this name, as it does numpy's own.
 
 
-def _over(cls: type, owner: Any, offset: int, dtype: Any, shape: Parts, strides: Parts) -> Any:
+def _over(cls: type, owner: object, offset: int, dtype: Any, shape: Parts, strides: Parts) -> Any:
     numpy = _numpy()
     if isinstance(owner, numpy.ndarray):
         plain = _plain(owner)
@@ -89,11 +85,10 @@ def _halves(numbers: Parts) -> tuple[Parts, Parts]:
     return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
 
 
-@dataclass(frozen=True)
-class Array(Varied):
-    """Contents: the attributes of a subclass, whether it is writeable, the dtype and the shape."""
+class Array(ChoosingHandler):
+    """An array's contents are a subclass's attributes, whether it is writeable, its dtype and its shape."""
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
+    def choose(self, obj: object, context: WalkContext) -> Handler:
         dtype = _plain(obj).dtype
         if dtype.hasobject and dtype.kind != "O":
             return ValueArray()
@@ -101,14 +96,14 @@ class Array(Varied):
             return ArrayView()
         return ObjectArray() if dtype.hasobject else self
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         plain = _plain(obj)
         return (type(obj), plain.dtype, *_extent(plain), *plain.shape, *plain.strides)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, dtype, lead, size, *numbers = recipe
         numpy, (shape, strides) = _numpy(), _halves(numbers)
-        for order in "CF":  # Owning its memory, where it can.
+        for order in "CF":  # Prefer an array that owns its memory.
             made = numpy.ndarray.__new__(cls, tuple(shape), dtype, order=order)
             if not size or _is_laid_out(_plain(made), strides):
                 return made
@@ -116,7 +111,7 @@ class Array(Varied):
             return _over(cls, numpy.empty(size // dtype.itemsize, dtype), lead, dtype, shape, strides)
         return _over(cls, numpy.empty(size, numpy.uint8), lead, dtype, shape, strides)
 
-    def lodge(self, memory: Any, *recipe: Any) -> Any:
+    def make_inside(self, memory: object, *recipe: Any) -> object:
         cls, dtype, lead, _, *numbers = recipe
         return _over(cls, memory, lead, dtype, *_halves(numbers))
 
@@ -125,16 +120,16 @@ class Array(Varied):
         lead, size = (0, plain.nbytes) if plain.flags.forc else _extent(plain)
         return Block(_address(plain) - lead, size, borrowed=obj.base is not None)
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         plain = _plain(obj)
         attributes = () if plain is obj else attributes_of(obj)
         return [*attributes, plain.flags.writeable, plain.dtype, plain.ndim, *plain.shape]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         self._fill_layout(obj, contents)
 
     def _fill_layout(self, obj: Any, contents: Parts) -> Parts:
-        """Returns the contents that are left."""
+        """Set the attributes, dtype, shape and flags, and return the rest of the contents."""
         ndarray = _numpy().ndarray
         if type(obj) is not ndarray:
             layout = layout_of(type(obj))
@@ -166,21 +161,14 @@ def _may_unlock(obj: Any) -> bool:
     return not isinstance(obj.base, _numpy().ndarray) or bool(obj.base.flags.writeable)
 
 
-@dataclass(frozen=True)
 class ArrayView(Array):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         owner, plain = _owner(obj), _plain(obj)
         start = address_of(owner) if type(owner) in BUFFERS else _address(_plain(owner))
-        return (
-            type(obj),
-            owner,
-            _address(plain) - start if plain.size else 0,
-            plain.dtype,
-            *plain.shape,
-            *plain.strides,
-        )
+        offset = _address(plain) - start if plain.size else 0
+        return (type(obj), owner, offset, plain.dtype, *plain.shape, *plain.strides)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, owner, offset, dtype, *numbers = recipe
         if isinstance(owner, _numpy().ndarray) and not owner.flags.writeable and owner.base is None:
             owner.setflags(write=True)  # A view made before its owner was locked stays writeable.
@@ -190,38 +178,71 @@ class ArrayView(Array):
                 owner.setflags(write=False)
         return _over(cls, owner, offset, dtype, *_halves(numbers))
 
-    block = Kind.block
+    block = Handler.block
 
 
-@dataclass(frozen=True)
 class ObjectArray(Array):
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [*super().contents(obj), *_plain(obj).flat]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         items = self._fill_layout(obj, contents)
         plain = _plain(obj)
         target = _over(_numpy().ndarray, plain, 0, plain.dtype, plain.shape, plain.strides)
         target[...] = _numpy().fromiter(items, object, len(items)).reshape(plain.shape)
 
-    block = Kind.block
+    block = Handler.block
 
 
-@dataclass(frozen=True)
 class ValueArray(Array):
     """Variable-length strings, or records with objects in them. Only numpy can copy their items."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         return (type(obj), _plain(obj).dtype, *_plain(obj).shape)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return _numpy().empty(recipe[2:], recipe[1]).view(recipe[0])
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         return [*super().contents(obj), pickle.dumps(_plain(obj).tolist())]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         _plain(obj)[...] = _numpy().array(pickle.loads(contents[-1]), _plain(obj).dtype)
         self._fill_layout(obj, contents)
 
-    block = Kind.block
+    block = Handler.block
+
+
+class BitGenerator(Handler):
+    eager = True
+
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
+        return type(obj), obj._seed_seq
+
+    def make(self, *recipe: Any) -> object:
+        return recipe[0](recipe[1])
+
+    def contents(self, obj: Any) -> Parts:
+        return (pickle.dumps(obj.state),)
+
+    def fill(self, obj: Any, contents: Parts) -> None:
+        obj.state = pickle.loads(contents[0])
+
+
+class NumpyRandom(Handler):
+    """A Generator or a RandomState. A RandomState also keeps the second of a pair of normal variates."""
+
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
+        return type(obj), obj._bit_generator
+
+    def make(self, *recipe: Any) -> object:
+        made = native_base(recipe[0]).__new__(recipe[0])
+        native_base(recipe[0]).__init__(made, recipe[1])
+        return made
+
+    def contents(self, obj: object) -> Parts:
+        return (pickle.dumps(obj.get_state(legacy=False)),) if hasattr(obj, "get_state") else ()
+
+    def fill(self, obj: Any, contents: Parts) -> None:
+        if contents:
+            obj.set_state(pickle.loads(contents[0]))

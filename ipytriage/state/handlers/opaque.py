@@ -1,19 +1,16 @@
 """Objects that cannot be taken apart, and the placeholders that stand for them."""
 
-import gc
 import inspect
-import types
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from .base import CannotTravelError, Kind, Parts, type_name
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from ...common.logs import log_exception
+from ...compat.checks import UnsupportedVersionError
+from .base import CannotTravelError, Handler, Parts, WalkContext, type_name
 
 REMEDY = "Make it and use it within one cell, or run that cell without %%isolate."
-NOT_MOVED = "not-moved"  # The code of what `%triage restart` left behind.
+UNSUPPORTED = "an object that ipytriage cannot copy in this version of its library"
+NOT_MOVED = "not-moved"  # The notice code for what `%triage restart` left behind.
 
 
 class LeftBehindError(RuntimeError):
@@ -68,53 +65,17 @@ def _refuse(placeholder: Placeholder, *args: object, **keywords: object) -> NoRe
     )
 
 
-for _operation in [
-    "call",
-    "setattr",
-    "delattr",
-    "getitem",
-    "setitem",
-    "delitem",
-    "iter",
-    "next",
-    "aiter",
-    "anext",
-    "await",
-    "len",
-    "contains",
-    "bool",
-    "enter",
-    "exit",
-    "aenter",
-    "aexit",
-    "int",
-    "float",
-    "index",
-    "fspath",
-    "neg",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "rtruediv",
-    "matmul",
-    "rmatmul",
-    "pow",
-    "reduce_ex",
-]:
+_OPERATIONS = """
+    call setattr delattr getitem setitem delitem iter next aiter anext await len contains bool enter exit aenter aexit
+    int float index fspath neg lt le gt ge add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow reduce_ex
+"""
+for _operation in _OPERATIONS.split():
     setattr(Placeholder, f"__{_operation}__", _refuse)
 
 
 @dataclass(frozen=True)
-class Opaque(Kind):
-    """An object that stays where it is. The other side gets a placeholder."""
+class Opaque(Handler):
+    """An object that stays where it is, as a socket must. The other process gets a placeholder."""
 
     what: str = ""
     remedy: str = REMEDY
@@ -124,20 +85,20 @@ class Opaque(Kind):
     def because(error: Exception) -> "Opaque":
         if isinstance(error, CannotTravelError) and error.what:
             return Opaque(error.what, error.remedy or REMEDY)
-        return Opaque()
+        return Opaque(UNSUPPORTED, str(error)) if isinstance(error, UnsupportedVersionError) else Opaque()
 
-    def is_spent(self, obj: Any) -> bool:
+    def is_spent(self, obj: object) -> bool:
         """Whether the object is closed or finished, so that nothing is lost with it."""
         return inspect.getattr_static(obj, "closed", None) is not None and _is_closed(obj)
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
         what = self.what or f"an object that cannot be pickled ({type_name(type(obj))})"
         return ("" if self.is_spent(obj) else what), self.remedy
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         raise CannotTravelError(*recipe)
 
-    def renew(self, obj: Any, *recipe: Any) -> Any:
+    def renew(self, obj: object, *recipe: Any) -> object:
         what, remedy = recipe
         if what:
             raise CannotTravelError(what, remedy, code="not-updated")
@@ -145,93 +106,64 @@ class Opaque(Kind):
             obj.close()
         return obj
 
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        return [held for held in gc.get_referents(*objects) if not isinstance(held, types.FrameType)]
-
-    def fingerprint(self, obj: Any, graph: "Graph") -> object:
-        """Only one that is spent can be made in the child, and that cannot change."""
+    def fingerprint(self, obj: object, context: WalkContext) -> object:
+        """Only a spent object can be made in the child, and it cannot change."""
         return None
 
 
 def _is_closed(obj: Any) -> bool:
     try:
         return obj.closed is True
-    except Exception:
+    except Exception as error:
+        log_exception(error)
         return False
 
 
 @dataclass(frozen=True)
-class External(Opaque):
-    """A handle on something outside the process, such as a socket."""
-
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        return ()
-
-
-@dataclass(frozen=True)
-class HandleHolder(External):
+class HandleHolder(Opaque):
     """An object that would use or free a handle of its own process. See `handles`."""
 
     what: str = "an object that keeps a native address or a file descriptor as a number"
     remedy: str = "Open it, use it and close it within one cell, or run that cell without %%isolate."
 
-    def is_spent(self, obj: Any) -> bool:
+    def is_spent(self, obj: object) -> bool:
         return False
 
     def error(self) -> CannotTravelError:
         return CannotTravelError(self.what, self.remedy)
 
 
-@dataclass(frozen=True)
-class Disposable(External):
+class Disposable(Opaque):
     """The interpreter's own machinery, such as a traceback. It stays behind without a notice."""
 
-    def is_spent(self, obj: Any) -> bool:
+    def is_spent(self, obj: object) -> bool:
         return True
 
 
-@dataclass(frozen=True)
-class LeftBehind(Kind):
-    """A placeholder from an earlier cell, which has had its notice."""
+class LeftBehind(Handler):
+    """A placeholder from an earlier cell. It gets no second notice."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: Placeholder, context: WalkContext) -> Parts:
         absence = absence_of(obj)
         return (absence.reason.what, absence.reason.remedy, absence.reason.code, *absence.names)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         placeholder = Placeholder(CannotTravelError(*recipe[:3]))
         absence_of(placeholder).names = recipe[3:]
         return placeholder
 
 
-def frame_of(generator: Any) -> types.FrameType | None:
-    """The frame of a generator, coroutine or asynchronous generator that has not finished."""
-    frames = (getattr(generator, f"{prefix}_frame", None) for prefix in ("gi", "cr", "ag"))
-    return next(filter(None, frames), None)
-
-
 @dataclass(frozen=True)
-class Generator(Opaque):
+class GeneratorObject(Opaque):
     what: str = "a generator, whose position cannot be copied"
     remedy: str = "Turn it into a list, or make it and use it up within one cell."
-    leads_on = True
 
-    def is_spent(self, obj: Any) -> bool:
-        return frame_of(obj) is None
+    def is_spent(self, obj: object) -> bool:
+        return not any(getattr(obj, f"{prefix}_frame", None) for prefix in ("gi", "cr", "ag"))
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         if recipe[0]:
             return super().make(*recipe)
         finished = (None for _ in ())
         finished.close()
         return finished
-
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        frames = [frame for frame in map(frame_of, objects) if frame]
-        held = [
-            *gc.get_referents(*objects),
-            *[value for frame in frames for value in frame.f_locals.values()],
-        ]
-        # The frame also holds its globals and a dict of its locals, which are not the user's objects.
-        machinery = {id(part) for frame in frames for part in (frame, frame.f_globals, frame.f_locals)}
-        return [value for value in held if id(value) not in machinery]

@@ -2,18 +2,14 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .base import Kind, Parts
+from .base import Handler, Parts, WalkContext
 from .instances import Attributes, native_base
 
-if TYPE_CHECKING:
-    from ..graph import Graph
 
-
-@dataclass(frozen=True)
-class BlockManager(Kind):
-    def make(self, *recipe: Any) -> Any:
+class BlockManager(Handler):
+    def make(self, *recipe: Any) -> object:
         return native_base(recipe[0]).__new__(*recipe)
 
     def contents(self, obj: Any) -> Parts:
@@ -28,12 +24,11 @@ class BlockManager(Kind):
             getattr(obj, "_cache", {}).clear()
 
 
-@dataclass(frozen=True)
-class FrameBlock(Kind):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+class FrameBlock(Handler):
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         return type(obj), obj.values, obj.ndim, obj.refs
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, values, dimensions, references = recipe
         return cls(values, _placement([]), dimensions, references)
 
@@ -56,11 +51,10 @@ def _placement(places: list[int]) -> Any:
     return BlockPlacement(numpy.array(places, numpy.intp))
 
 
-@dataclass(frozen=True)
-class Sharers(Kind):
+class BlockReferences(Handler):
     """The blocks and indexes that share memory. pandas copies before a write only if it knows of them."""
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return recipe[0]()
 
     def contents(self, obj: Any) -> Parts:
@@ -80,6 +74,6 @@ class BackedArray(Attributes):
     def contents(self, obj: Any) -> Parts:
         return [obj._ndarray, obj._dtype, *super().contents(obj)]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         native_base(type(obj)).__init__(obj, *contents[:2])
         super().fill(obj, contents[2:])

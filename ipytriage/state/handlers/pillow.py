@@ -1,31 +1,21 @@
 """The pixels of a Pillow image. Pillow pickles only whole images, and drops their format and file."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..origins import resolve
-from .base import Parts
+from .base import Parts, WalkContext
 from .instances import Attributes
 from .reduced import Reduced
 
-if TYPE_CHECKING:
-    from ..graph import Graph
 
-
-@dataclass(frozen=True)
 class Pixels(Reduced):
-    def _halves(self, obj: Any, graph: "Graph") -> tuple[Parts, Parts]:
+    def recipe_and_contents(self, obj: Any, context: WalkContext) -> tuple[Parts, Parts]:
         colours = obj.getpalettemode() if obj.mode in ("P", "PA") else None
         palette = colours and obj.getpalette(colours, colours)
-        return (
-            obj.mode,
-            *obj.size,
-            resolve("PIL.Image", "Image")()._new(obj).tobytes(),
-            colours,
-            palette,
-        ), ()
+        data = resolve("PIL.Image", "Image")()._new(obj).tobytes()
+        return (obj.mode, *obj.size, data, colours, palette), ()
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         mode, width, height, data, colours, palette = recipe
         image = resolve("PIL.Image", "frombytes")(mode, (width, height), data)
         if palette:
@@ -34,11 +24,10 @@ class Pixels(Reduced):
         return image.im
 
 
-@dataclass(frozen=True)
 class Drawing(Attributes):
-    """An `ImageDraw`, whose native half is tied to the pixels anew."""
+    """An `ImageDraw`. Its native part is made anew over the image's pixels."""
 
-    def attributes(self, obj: Any) -> dict[str, Any]:
+    def attributes(self, obj: object) -> dict[str, Any]:
         return {name: value for name, value in vars(obj).items() if name != "draw"}
 
     def complete(self, obj: Any, contents: Parts) -> None:

@@ -1,74 +1,67 @@
 """`mmap` objects, which are also what a `numpy.memmap` is a view of."""
 
-import bisect
 import mmap
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.logs import suppress
-from ..memory import Block, Region, address_of, regions
-from ..tokens import DescriptorToken
-from .base import CannotTravelError, Column, Division, Kind, Parts
+from ...common.maps import Mapping, read_maps
+from ..memory import Block, address_of
+from ..packing import DescriptorToken
+from .base import CannotTravelError, Column, Division, Handler, Parts, WalkContext
 from .opaque import Disposable
 
-if TYPE_CHECKING:
-    from ..graph import Graph
 
-
-def _facts(obj: Any) -> dict[str, str]:
+def _repr_fields(obj: object) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\w+)", mmap.mmap.__repr__(obj)))
 
 
-def _regions_of(mappings: list[Any]) -> list[Region | None]:
-    """The list of regions is read once, since each mapping makes it longer."""
-    mapped = regions()
-    starts = [region.start for region in mapped]
-    return [mapped[bisect.bisect_right(starts, address_of(obj)) - 1] if mapped else None for obj in mappings]
+def _regions_of(objects: list[Any]) -> list[Mapping | None]:
+    """The mapping under each object. /proc is read only once, since each object makes the list longer."""
+    maps = read_maps(os.getpid())
+    return [maps.at(address_of(obj)) for obj in objects]
 
 
-def _shares_a_file(obj: Any, region: Region | None) -> bool:
-    if _facts(obj)["access"] == "ACCESS_COPY" or (region and region.permissions.endswith("w-p")):
+def _shares_a_file(obj: Any, region: Mapping | None) -> bool:
+    if _repr_fields(obj)["access"] == "ACCESS_COPY" or (region and region.permissions.endswith("w-p")):
         return False
     with suppress(OSError, ValueError):
         return obj.size() >= 0 and not (region and region.path.startswith(("/dev/zero", "[")))
     return False
 
 
-@dataclass(frozen=True)
-class PrivateMmap(Kind):
+class PrivateMmap(Handler):
     """Anonymous or private memory, which travels as its bytes."""
 
-    def divide(self, objects: list[Any], graph: "Graph") -> Division:
-        chosen: dict[Kind, list[Any]] = {Disposable(): [obj for obj in objects if obj.closed]}
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        chosen: dict[Handler, list[Any]] = {Disposable(): [obj for obj in objects if obj.closed]}
         still_open = [obj for obj in objects if not obj.closed]
         for obj, region in zip(still_open, _regions_of(still_open), strict=True):
             chosen.setdefault(FileMapping() if _shares_a_file(obj, region) else self, []).append(obj)
-        return [(kind, members) for kind, members in chosen.items() if members]
+        return [(handler, members) for handler, members in chosen.items() if members]
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: mmap.mmap, context: WalkContext) -> Parts:
         return (len(obj),)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return mmap.mmap(-1, recipe[0])
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: mmap.mmap) -> Parts:
         return () if obj.closed else (obj.tell(),)
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: mmap.mmap, contents: Parts) -> None:
         obj.seek(contents[0]) if contents else obj.close()
 
-    def block(self, obj: Any) -> Block | None:
+    def block(self, obj: mmap.mmap) -> Block | None:
         return None if obj.closed else Block(address_of(obj), len(obj), shared=True)
 
 
-@dataclass(frozen=True)
 class FileMapping(PrivateMmap):
     """Each side maps the file. What a cell writes to it stays written, as with any file."""
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
         # Each object keeps a descriptor of its own, which reaches even a deleted file.
         descriptors = _descriptors_by_inode()
         recipes = []
@@ -81,11 +74,11 @@ class FileMapping(PrivateMmap):
                     "a memory-mapped file that cannot be found again", "Map it in the cell that uses it."
                 )
             recipes.append(
-                (DescriptorToken(fd), len(obj), "w" in region.permissions, int(_facts(obj)["offset"]))
+                (DescriptorToken(fd), len(obj), "w" in region.permissions, int(_repr_fields(obj)["offset"]))
             )
         return Column.of(recipes), self.read(objects)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         descriptor, size, writable, offset = recipe
         if descriptor.fd < 0:
             raise CannotTravelError("one of too many mapped files", "Map them in the cell that uses them.")
@@ -93,14 +86,14 @@ class FileMapping(PrivateMmap):
             descriptor.fd, size, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ, offset=offset
         )
 
-    def block(self, obj: Any) -> Block | None:
+    def block(self, obj: mmap.mmap) -> Block | None:
         return None if obj.closed else Block(address_of(obj), len(obj), external=True)
 
 
 def _descriptors_by_inode() -> dict[int, list[int]]:
     found = defaultdict(list)
     for fd in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # The listing's own has been closed.
+        with suppress(OSError):  # The descriptor of the listing itself is closed by now.
             found[os.stat(fd).st_ino].append(fd)
     return found
 

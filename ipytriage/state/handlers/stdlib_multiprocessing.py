@@ -1,100 +1,68 @@
 """What multiprocessing shares with a cell's own workers: values in shared memory, and a manager's objects."""
 
-import ctypes
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..memory import Block
-from .base import CannotTravelError, Division, Kind, Parts, Varied
+from ...compat import cpython_concurrency
+from .base import CannotTravelError, ChoosingHandler, Division, Handler, Parts, WalkContext
 from .instances import Attributes
-from .opaque import Disposable, External
+from .opaque import Disposable, Opaque
 from .reduced import Reduced
-from .stdlib_ctypes import Data
-
-if TYPE_CHECKING:
-    from ..graph import Graph
 
 CONNECT = "Open and close it within one cell, or run that cell without %%isolate."
-SHARED = External("an object that multiprocessing shares between processes", CONNECT)
+SHARED = Opaque("an object that multiprocessing shares between processes", CONNECT)
 
 
-@dataclass(frozen=True)
-class MaybeShared(Varied):
-    """ctypes data. A `RawValue` or `RawArray` gets shared memory again, or workers would write to copies."""
-
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
-        kind = Data().choose(obj, graph)
-        wrapper = getattr(obj, "__dict__", {}).get("_wrapper")
-        return SharedData() if kind == Data() and type(wrapper).__name__ == "BufferWrapper" else kind
-
-
-@dataclass(frozen=True)
-class SharedData(Kind):
-    def make(self, *recipe: Any) -> Any:
-        from multiprocessing import sharedctypes
-
-        return sharedctypes._new_value(recipe[0])  # type: ignore[attr-defined]
-
-    def block(self, obj: Any) -> Block:
-        return Block(ctypes.addressof(obj), ctypes.sizeof(obj), shared=True)
-
-
-@dataclass(frozen=True)
-class Synchronized(Varied):
+class Synchronized(ChoosingHandler):
     """A `Value` or `Array`. Each side has its own lock, which a child that dies cannot leave held."""
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
+    def choose(self, obj: Any, context: WalkContext) -> Handler:
         # A lock for spawned workers has a name, which would outlive the child.
-        return self if getattr(getattr(obj._lock, "_semlock", None), "name", "") is None else SHARED
+        return self if cpython_concurrency.is_anonymous_lock(obj.get_lock()) else SHARED
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        return (obj._obj,)
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
+        return (obj.get_obj(),)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         from multiprocessing import get_context, sharedctypes
 
         return sharedctypes.synchronized(recipe[0], ctx=get_context("fork"))
 
 
-@dataclass(frozen=True)
 class NamedMemory(Attributes):
-    """A `SharedMemory`, without the descriptor that it would close. Its mapping has one of its own."""
+    """A `SharedMemory` travels without the descriptor that it would close. Its mmap has one of its own."""
 
-    def attributes(self, obj: Any) -> dict[str, Any]:
-        return {name: value for name, value in vars(obj).items() if name != "_fd"}
+    def attributes(self, obj: object) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(obj).items()
+            if name != cpython_concurrency.SHARED_MEMORY_DESCRIPTOR
+        }
 
 
 @dataclass(frozen=True)
-class Manager(External):
+class Manager(Opaque):
     what: str = "a multiprocessing manager"
     remedy: str = CONNECT
 
-    def is_spent(self, obj: Any) -> bool:
-        return bool(obj._state.value == obj._state.SHUTDOWN)
+    def is_spent(self, obj: object) -> bool:
+        return cpython_concurrency.manager_is_shut_down(obj)
 
 
-@dataclass(frozen=True)
 class ManagerProxy(Reduced):
     """Each side connects to the manager. What a cell writes to it stays written, as with a file."""
 
-    def divide(self, objects: list[Any], graph: "Graph") -> Division:
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
         for obj in objects:
-            yield (Disposable() if obj._manager and Manager().is_spent(obj._manager) else self), [obj]
+            manager = cpython_concurrency.manager_of(obj)
+            yield (Disposable() if manager and Manager().is_spent(manager) else self), [obj]
 
-    def _halves(self, obj: Any, graph: "Graph") -> tuple[Parts, Parts]:
+    def recipe_and_contents(self, obj: Any, context: WalkContext) -> tuple[Parts, Parts]:
         rebuild, (maker, token, serializer, options) = obj.__reduce__()
-        fields = (token.typeid, token.address, token.id)
-        return (
-            rebuild,
-            maker,
-            type(token),
-            fields,
-            serializer,
-            options.get("exposed"),
-            bytes(obj._authkey),
-        ), ()
+        fields, key = (token.typeid, token.address, token.id), cpython_concurrency.authkey_of(obj)
+        return (rebuild, maker, type(token), fields, serializer, options.get("exposed"), key), ()
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         rebuild, maker, token, fields, serializer, exposed, key = recipe
         options = {"authkey": key} | ({} if exposed is None else {"exposed": exposed})
         try:
@@ -105,5 +73,5 @@ class ManagerProxy(Reduced):
                 "Start the manager in a cell that is not isolated.",
             ) from None
 
-    def fingerprint(self, obj: Any, graph: "Graph") -> object:
+    def fingerprint(self, obj: object, context: WalkContext) -> object:
         return None

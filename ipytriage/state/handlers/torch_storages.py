@@ -1,52 +1,33 @@
 """torch's storages: the memory that tensors are views of."""
 
 import os
-import weakref
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.logs import suppress
+from ...compat.torch_objects import load_torch, storage_of, unique_storage
 from ..cuda import DeviceBlock, is_managed, saved
 from ..memory import Block
-from .base import CannotTravelError, Kind, Parts
+from .base import CannotTravelError, Handler, Parts, WalkContext
 from .opaque import Opaque
 
-if TYPE_CHECKING:
-    from ..graph import Graph
-
-# Older versions of torch wrap one storage in a new object each time that it is asked for.
-_WRAPPERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 MANAGED = Opaque(
     "a tensor in CUDA's managed memory, such as a paged optimiser's state",
     "Use an optimiser that is not paged, or run the cell without %%isolate.",
 )
 
 
-def load_torch() -> Any:
-    import torch
-
-    return torch
-
-
-def storage_of(tensor: Any) -> Any:
-    storage = tensor.untyped_storage()
-    return _WRAPPERS.setdefault(storage._cdata, storage)
-
-
-@dataclass(frozen=True)
-class Storage(Kind):
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+class Storage(Handler):
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         block = self.block(obj)
         if block and block.borrowed and not saved() and is_managed(block.address):
             raise CannotTravelError(MANAGED.what, MANAGED.remedy)
         return obj.nbytes(), str(obj.device)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         size, device = recipe
-        made = load_torch().UntypedStorage(size, device=device)
-        return _WRAPPERS.setdefault(made._cdata, made)
+        return unique_storage(load_torch().UntypedStorage(size, device=device))
 
-    def lodge(self, memory: Any, *recipe: Any) -> Any:
+    def make_inside(self, memory: object, *recipe: Any) -> object:
         torch = load_torch()
         return storage_of(torch.frombuffer(memory, dtype=torch.uint8))
 
@@ -77,7 +58,10 @@ def _is_shared(storage: Any) -> bool:
 
 
 def _has_descriptors_to_spare() -> bool:
-    """Each shared storage holds one. The batches that a cell kept must not use up the kernel's."""
-    probe = os.open(os.devnull, os.O_RDONLY)  # It gets the lowest free number.
+    """Whether a storage may be shared.
+
+    Each shared storage holds a descriptor, and the batches that a cell kept must not use up the kernel's.
+    """
+    probe = os.open(os.devnull, os.O_RDONLY)  # A new descriptor gets the lowest free number.
     os.close(probe)
     return probe < min(os.sysconf("SC_OPEN_MAX") // 2, 512)

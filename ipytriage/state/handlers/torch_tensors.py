@@ -1,33 +1,19 @@
-"""Tensors: each is a way of looking at storages, with its gradient, hooks and attributes."""
+"""Tensors. Each is a view of storages, with its gradient, hooks and attributes."""
 
-import contextlib
-import io
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 from ...common.logs import suppress
-from .. import cuda
-from . import torch_autograd
-from .base import CannotTravelError, Column, Kind, Parts, Varied, flatten, pairs
+from ...compat import torch_objects
+from ...compat.torch_objects import load_torch, storage_of, without_overrides
+from .base import CannotTravelError, ChoosingHandler, Column, Division, Handler, Parts, WalkContext
 from .opaque import Opaque, Placeholder, absence_of
-from .torch_storages import load_torch, storage_of
 
-if TYPE_CHECKING:
-    from ..graph import Graph
-
-HEAD = 7  # The contents that every tensor has.
+HEAD = 7  # Every tensor's contents start with this many parts, and its layout follows.
+_MOST_NODES = 2000  # Only this many nodes are searched to tell whether a graph has been used.
 COMPRESSED = {"csr": ("crow", "col"), "bsr": ("crow", "col"), "csc": ("ccol", "row"), "bsc": ("ccol", "row")}
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[Any]:
-    """No subclass, mode or warning of the user's takes part in what we do with a tensor."""
-    torch = load_torch()
-    with torch._C.DisableTorchFunction(), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield torch
 
 
 def _geometry(tensor: Any) -> list[Any]:
@@ -36,7 +22,7 @@ def _geometry(tensor: Any) -> list[Any]:
 
 
 def _place(blank: Any, parts: Iterator[Any]) -> Any:
-    """Read one geometry. `blank` makes an empty tensor of a dtype on a device."""
+    """Make a tensor from the parts that `_geometry` gave. `blank` makes an empty tensor of a dtype on a device."""
     storage, dtype, offset, dimensions = (next(parts) for _ in range(4))
     shape, strides = ([next(parts) for _ in range(dimensions)] for _ in range(2))
     size = storage.nbytes()
@@ -50,13 +36,12 @@ def _dense(parts: Iterator[Any]) -> Any:
     return _place(lambda dtype, device: load_torch().empty(0, dtype=dtype, device=device), parts)
 
 
-@dataclass(frozen=True)
-class Tensor(Varied):
-    def divide(self, objects: list[Any], graph: "Graph") -> Any:
-        with undisturbed():
-            return super().divide(objects, graph)
+class Tensor(ChoosingHandler):
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
+        with without_overrides():
+            return super().divide(objects, context)
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
+    def choose(self, obj: Any, context: WalkContext) -> Handler:
         torch = load_torch()
         if obj.is_nested or obj.is_mkldnn:
             return Opaque("a nested or MKL-DNN tensor", "Pad it or make it dense first.")
@@ -66,23 +51,23 @@ class Tensor(Varied):
             return SparseTensor()
         return QuantizedTensor() if obj.is_quantized else self
 
-    def take_apart(self, objects: list[Any], graph: "Graph") -> tuple[Column, Column]:
-        with undisturbed():
-            return super().take_apart(objects, graph)
+    def take_apart(self, objects: list[Any], context: WalkContext) -> tuple[Column, Column]:
+        with without_overrides():
+            return super().take_apart(objects, context)
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        """With its storages, so that it is not made at all if one of them cannot be."""
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
+        """The recipe includes the storages, so that the tensor is not made at all if one of them cannot be."""
         return type(obj), obj.is_inference(), *self.storages(obj)
 
-    def storages(self, obj: Any) -> Parts:
+    def storages(self, obj: object) -> Parts:
         return (storage_of(obj),)
 
-    def make(self, *recipe: Any) -> Any:
-        with undisturbed() as torch, torch.inference_mode(recipe[1]):
-            return torch.Tensor._make_subclass(recipe[0], torch.empty(0, device="cpu"))
+    def make(self, *recipe: Any) -> object:
+        with without_overrides() as torch, torch.inference_mode(recipe[1]):
+            return torch_objects.empty_tensor(recipe[0])
 
     def read(self, objects: list[Any]) -> Column:
-        with undisturbed():
+        with without_overrides():
             return super().read(objects)
 
     def contents(self, obj: Any) -> Parts:
@@ -92,9 +77,8 @@ class Tensor(Varied):
             vars(obj) or None,
             obj.requires_grad if node is None else type(node).__name__,
             obj.grad if node is None or obj.retains_grad else None,
-            obj._backward_hooks if node is None else None,
-            getattr(obj, "_post_accumulate_grad_hooks", None),
-            0 if obj.is_inference() else obj._version,
+            *torch_objects.hooks_of(obj),
+            0 if obj.is_inference() else torch_objects.version_of(obj),
             *self.layout(obj),
         ]
 
@@ -102,11 +86,10 @@ class Tensor(Varied):
         return [obj.is_conj(), obj.is_neg(), *_geometry(obj)]
 
     def build(self, parts: Iterator[Any]) -> Any:
-        """A plain tensor from what `layout` gave."""
+        """Make a plain tensor from the parts that `layout` gave."""
         conjugate, negative = next(parts), next(parts)
         tensor = _dense(parts)
-        load_torch()._C._set_conj(tensor, conjugate)
-        load_torch()._C._set_neg(tensor, negative)
+        torch_objects.set_view_bits(tensor, conjugate, negative)
         return tensor
 
     def fill(self, obj: Any, contents: Parts) -> None:
@@ -114,7 +97,7 @@ class Tensor(Varied):
         for part in contents[HEAD:]:
             if type(part) is Placeholder:
                 raise absence_of(part).reason
-        with undisturbed() as torch, torch.inference_mode(obj.is_inference()), torch.no_grad():
+        with without_overrides() as torch, torch.inference_mode(obj.is_inference()), torch.no_grad():
             if obj.grad_fn is None or obj.retains_grad:
                 obj.grad = None
             cut_already = obj.grad_fn is not None and type(obj.grad_fn).__name__ == history
@@ -124,16 +107,14 @@ class Tensor(Varied):
             if history is True:
                 obj.requires_grad_(True)
             elif history and not cut_already:
-                torch_autograd.cut(obj, history)
+                _cut(obj, history)
             if not obj.is_inference():
-                _set_version(obj, version)
+                # A graph that saved the tensor must notice the change, as it would have in place.
+                torch_objects.set_version(obj, version)
             if type(obj) is not cls:
                 obj.__class__ = cls
             obj.__dict__ = {} if attributes is None else attributes
-            if hooks is not None and hooks is not obj._backward_hooks:
-                obj._backward_hooks = hooks
-            if later_hooks is not None and later_hooks is not obj._post_accumulate_grad_hooks:
-                obj._post_accumulate_grad_hooks = later_hooks
+            torch_objects.set_hooks(obj, hooks, later_hooks)
 
     def _set_data(self, obj: Any, layout: Parts) -> None:
         data = self.build(iter(layout))
@@ -141,22 +122,19 @@ class Tensor(Varied):
             with suppress(RuntimeError):
                 obj.data = data
                 return
-        load_torch()._C._swap_tensor_impl(obj, data)
+        torch_objects.swap_data(obj, data)
 
     def complete(self, obj: Any, contents: Parts) -> None:
         # A gradient is checked against its tensor, so both must have their shapes first.
         if contents[3] is not None and type(contents[3]) is not Placeholder:
-            with undisturbed():
+            with without_overrides():
                 if obj.grad_fn is not None:
                     obj.retain_grad()
                 obj.grad = contents[3]
 
-    def reaches(self, objects: list[Any]) -> Iterable[Any]:
-        return torch_autograd.leaves(objects)
-
     def caution(self, obj: Any) -> CannotTravelError | None:
-        with undisturbed():
-            if obj.grad_fn is None or not torch_autograd.is_live(obj):
+        with without_overrides():
+            if obj.grad_fn is None or not _has_live_graph(obj):
                 return None
         remedy = (
             "Call backward() in the same cell, or use .detach() or torch.no_grad() if you need no gradient."
@@ -164,14 +142,44 @@ class Tensor(Varied):
         return CannotTravelError("a tensor with an autograd graph", remedy, "graph-cut")
 
 
-def _set_version(tensor: Any, version: int) -> None:
-    """A graph that saved the tensor must notice a change, as it would have in place."""
-    if tensor._version != version:
-        setter = load_torch()._C._autograd._unsafe_set_version_counter
-        try:
-            setter((tensor,), (version,))
-        except TypeError:  # Before torch 2.7 it took one tensor.
-            setter(tensor, version)
+@functools.cache
+def _cut_function(name: str) -> Any:
+    """An autograd graph cannot travel, so a tensor that had one gets a node that refuses to go backward."""
+
+    def forward(ctx: Any, tensor: Any, anchor: Any) -> Any:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            "backward() reached a tensor whose graph did not travel between the notebook and an isolated "
+            "cell. Run the forward pass and backward() in the same cell."
+        )
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (load_torch().autograd.Function,), methods)
+    torch_objects.node_class(function).__name__ = name  # The tensor's repr shows this name.
+    torch_objects.node_class(function).left_behind = True
+    return function
+
+
+def _cut(tensor: object, name: str) -> None:
+    """Make a tensor, in place, the result of a node with this name."""
+    torch = load_torch()
+    with torch.inference_mode(False), torch.enable_grad():
+        _cut_function(name).apply(tensor, torch.zeros((), device="cpu", requires_grad=True))
+
+
+def _has_live_graph(tensor: Any) -> bool:
+    """Whether backward() would have worked."""
+    seen, pending = {tensor.grad_fn}, [tensor.grad_fn]
+    for node in islice(pending, _MOST_NODES):
+        if getattr(node, "left_behind", False) or torch_objects.is_spent(node):
+            return False
+        following = {one for one, _ in node.next_functions if one is not None} - seen
+        seen |= following
+        pending += following
+    return True
 
 
 def _is_wrapper(tensor: Any) -> bool:
@@ -181,18 +189,16 @@ def _is_wrapper(tensor: Any) -> bool:
         return True
 
 
-@dataclass(frozen=True)
 class CompoundTensor(Tensor):
-    def storages(self, obj: Any) -> Parts:
+    def storages(self, obj: object) -> Parts:
         return [part for part in self.layout(obj) if isinstance(part, load_torch().UntypedStorage)]
 
 
-@dataclass(frozen=True)
 class SparseTensor(CompoundTensor):
     def layout(self, obj: Any) -> Parts:
         name = str(obj.layout).removeprefix("torch.sparse_")
         if name == "coo":
-            parts = [obj._indices(), obj._values()]
+            parts = torch_objects.coo_parts(obj)
         else:
             parts = [*(getattr(obj, f"{axis}_indices")() for axis in COMPRESSED[name]), obj.values()]
         geometries = [number for part in parts for number in _geometry(part)]
@@ -204,10 +210,9 @@ class SparseTensor(CompoundTensor):
         *indices, values = (_dense(parts) for _ in range(2 if name == "coo" else 3))
         options = {"device": values.device, "check_invariants": False}
         made = getattr(torch, f"sparse_{name}_tensor")(*indices, values, shape, **options)
-        return made._coalesced_(coalesced) if name == "coo" else made
+        return torch_objects.mark_coalesced(made, coalesced) if name == "coo" else made
 
 
-@dataclass(frozen=True)
 class QuantizedTensor(CompoundTensor):
     def layout(self, obj: Any) -> Parts:
         if "per_tensor" in str(obj.qscheme()):
@@ -216,75 +221,29 @@ class QuantizedTensor(CompoundTensor):
         return [obj.q_per_channel_axis(), *_geometry(scales), *_geometry(zeros), obj.dim(), *_geometry(obj)]
 
     def build(self, parts: Iterator[Any]) -> Any:
-        torch, axis = load_torch(), next(parts)
-        if axis is None:
-            maker, size = torch._empty_affine_quantized, [0]
-            options = {"scale": next(parts), "zero_point": next(parts)}
+        if (axis := next(parts)) is None:
+            options, size = {"scale": next(parts), "zero_point": next(parts)}, [0]
         else:
-            maker = torch._empty_per_channel_affine_quantized
             options = {"scales": _dense(parts), "zero_points": _dense(parts), "axis": axis}
             size = [0] * next(parts)
-        return _place(lambda dtype, device: maker(size, dtype=dtype, device=device, **options), parts)
+        blank = torch_objects.empty_quantized
+        return _place(lambda dtype, device: blank(size, dtype=dtype, device=device, **options), parts)
 
 
-@dataclass(frozen=True)
 class WrapperTensor(Tensor):
     """A subclass with no memory of its own, which keeps its real tensors in attributes."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         return type(obj), obj.dtype, str(obj.device), tuple(obj.shape), obj.stride(), obj.storage_offset()
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         cls, dtype, device, shape, strides, offset = recipe
-        maker = load_torch().Tensor._make_wrapper_subclass
-        return maker(cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device)
+        return torch_objects.wrapper_tensor(
+            cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
+        )
 
-    def layout(self, obj: Any) -> Parts:
+    def layout(self, obj: object) -> Parts:
         return ()
 
-    def _set_data(self, obj: Any, layout: Parts) -> None:
+    def _set_data(self, obj: object, layout: Parts) -> None:
         pass
-
-
-@dataclass(frozen=True)
-class ScriptedModule(Kind):
-    """TorchScript keeps a module in C++. Its code travels saved, and its tensors as any others do."""
-
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        if cuda.saved() and any(tensor.is_cuda for tensor in (*obj.parameters(), *obj.buffers())):
-            raise CannotTravelError("a TorchScript module on the GPU", "Script or load it again.")
-        saved = io.BytesIO()
-        with undisturbed() as torch:
-            torch.jit.save(obj, saved)
-        return (saved.getvalue(),)
-
-    def make(self, *recipe: Any) -> Any:
-        with undisturbed() as torch:
-            return torch.jit.load(io.BytesIO(recipe[0]))
-
-    def contents(self, obj: Any) -> Parts:
-        modes = {
-            f"{name}.training": part.training
-            for name, part in obj.named_modules()
-            if hasattr(part, "training")
-        }
-        tensors = [*obj.named_parameters(remove_duplicate=False), *obj.named_buffers(remove_duplicate=False)]
-        return flatten({**modes, **dict(tensors)})
-
-    def complete(self, obj: Any, contents: Parts) -> None:
-        for name, value in pairs(contents):
-            path, _, attribute = name.rpartition(".")
-            dict(obj.named_modules())[path]._c.setattr(attribute, value)
-
-
-@dataclass(frozen=True)
-class DtypeInfo(Kind):
-    """A `torch.finfo` or `torch.iinfo`."""
-
-    constant = True
-
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        return type(obj).__name__, obj.dtype
-
-    def make(self, *recipe: Any) -> Any:
-        return getattr(load_torch(), recipe[0])(getattr(load_torch(), recipe[1]))

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..handlers.base import UNSET
+from ...common.logs import log_exception
+from ...compat import torch_settings
 from ..notices import StateNotice
-from . import interpreter, libraries, pytorch, registered, rng, system
+from ..scope import UNSET
+from . import interpreter, libraries, registered, rng, torch
 from .setting import Setting, Values
 
 Change = tuple[str, Any, Any]  # A table's name, a key, and its value or UNSET.
 TABLES = {
-    table.name: table
-    for part in (interpreter, system, rng, pytorch, libraries, registered)
-    for table in part.TABLES
+    table.name: table for part in (interpreter, rng, torch, libraries, registered) for table in part.TABLES
 }
 
 
@@ -26,10 +26,11 @@ def _loaded() -> Iterator[Setting]:
 
 
 def _read(table: Setting, words: Collection[str]) -> Values:
-    """Tables lean on libraries' private parts, and a version that we do not know must not fail every cell."""
+    """Read a table. Tables use libraries' private parts, and an unknown version must not fail every cell."""
     try:
         return table.read(words)
     except Exception as error:
+        log_exception(error)
         if table.module in words:  # Only a cell that names the library is likely to have changed them.
             text = (
                 f"The global settings of {table.name} do not travel, since they could not be read ({error})."
@@ -45,18 +46,18 @@ def notices() -> list[StateNotice]:
 
 
 def objects(words: Collection[str]) -> list[Any]:
-    """Those that a cell may change through a setting, and that must therefore be known on both sides."""
+    """The objects that a cell may change through a setting, which both processes must therefore know."""
     tables = (table for table in _loaded() if table.holds_objects)
     return [value for table in tables for value in _read(table, words).values()]
 
 
 def registries() -> list[tuple[str, str]]:
     """The addresses of libraries' private containers that any cell may use."""
-    return pytorch.hook_tables()
+    return torch_settings.hook_tables()
 
 
 def outward(words: Collection[str]) -> list[Change]:
-    """What a fresh child must be told."""
+    """The settings that a fresh child must be given."""
     tables = (table for table in _loaded() if table.outward)
     return [(table.name, key, value) for table in tables for key, value in _read(table, words).items()]
 
@@ -67,7 +68,7 @@ def snapshot(words: Collection[str]) -> dict[str, Values]:
 
 
 def changes(before: dict[str, Values], words: Collection[str]) -> tuple[list[Change], list[Change]]:
-    """Those that imports depend on, and the rest."""
+    """The changed settings that imports depend on, and then the other changed settings."""
     early: list[Change] = []
     late: list[Change] = []
     for name, now in snapshot(words).items():
@@ -77,9 +78,10 @@ def changes(before: dict[str, Values], words: Collection[str]) -> tuple[list[Cha
     return early, late
 
 
-def assign(name: str, key: Any, value: Any) -> None:
+def assign(name: str, key: object, value: object) -> None:
     table = TABLES[name]
-    if table.module.partition(".")[0] in sys.modules:  # If not, nothing that the cell left needs the library.
+    # If the library is not loaded, nothing that the cell left needs it.
+    if table.module.partition(".")[0] in sys.modules:
         importlib.import_module(table.module)
         table.write(key, None if value is UNSET else value)
 
@@ -95,8 +97,8 @@ def restore_random(saved: Any) -> None:
         assign(*change)
 
 
-def _equal(old: Any, new: Any) -> bool:
+def _equal(old: object, new: object) -> bool:
     try:
         return old is new or (type(old) is type(new) and bool(old == new))
-    except (TypeError, ValueError, RuntimeError):  # An array has no one answer.
+    except (TypeError, ValueError, RuntimeError):  # Comparing arrays gives no single truth value.
         return False

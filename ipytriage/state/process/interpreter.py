@@ -1,19 +1,22 @@
-"""The settings of the interpreter and the standard library."""
+"""The settings of the interpreter, the standard library and the operating system."""
 
 import gc
 import locale
 import os
 import re
+import signal
 import sys
 import time
+import types
 import warnings
 from collections.abc import Collection
 from typing import Any
 
 from ...common.logs import suppress
+from ...common.processes.procfs import number_after, read_text
 from ..handlers.named import is_importable
-from ..origins import is_users, module_vars, resolve
-from .setting import Setting, Values, attribute, switches
+from ..origins import is_users, is_users_home, module_vars, resolve
+from .setting import Setting, Switches, Values, attribute, switches
 
 
 def _write_environment(name: str, value: str | None) -> None:
@@ -26,7 +29,7 @@ def _read_places(_: Collection[str]) -> Values:
     places: Values = {
         "sys.path": [os.fspath(entry) for entry in sys.path if isinstance(entry, (str, os.PathLike))]
     }
-    with suppress(OSError):  # It has been removed.
+    with suppress(OSError):  # The working directory has been removed.
         places["directory"] = os.getcwd()
     return places
 
@@ -38,7 +41,7 @@ def _write_place(key: str, value: Any) -> None:
         os.chdir(value)
 
 
-def _switches() -> dict[str, tuple[Any, Any]]:
+def _switches() -> Switches:
     pairs = {
         "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
         "sys.argv": (sys.argv.copy, lambda value: setattr(sys, "argv", value)),
@@ -56,7 +59,7 @@ def _switches() -> dict[str, tuple[Any, Any]]:
 
 
 def _read_filters(_: Collection[str]) -> Values:
-    """A library's category goes by name, so that a filter that an import added causes no import."""
+    """Read the warnings filters. A library's category goes by name, so that its filter causes no import."""
 
     def category(cls: Any) -> Any:
         return (
@@ -113,7 +116,10 @@ def _write_level(name: str | None, value: Any) -> None:
 
 
 def _read_handlers(words: Collection[str]) -> Values:
-    """A library sets up its own loggers on each side, so those count only if the user has had a hand in them."""
+    """Read loggers' handlers and filters.
+
+    A library sets up its own loggers in each process, so those count only if the user has changed them.
+    """
 
     def is_wanted(name: str, parts: list[Any]) -> bool:
         package = sys.modules.get(name.partition(".")[0])
@@ -124,9 +130,9 @@ def _read_handlers(words: Collection[str]) -> Values:
         return any(type(part).__module__ == "__main__" or hasattr(part, "baseFilename") for part in parts)
 
     lists = (
-        ((name, kind), getattr(logger, kind))
+        ((name, field), getattr(logger, field))
         for name, logger in _loggers().items()
-        for kind in ("handlers", "filters")
+        for field in ("handlers", "filters")
     )
     return {key: list(parts) for key, parts in lists if is_wanted(key[0], parts)}
 
@@ -136,7 +142,7 @@ def _write_handlers(key: tuple[str, str], parts: list[Any] | None) -> None:
 
 
 def _read_modules(words: Collection[str]) -> Values:
-    """Of a module that an import would find, only whether it is there."""
+    """Read the entries that the cell names. An importable module is recorded only as being present."""
     loaded = sys.modules.copy() if "modules" in words else {}
     return {
         name: "found" if module_vars(module).get("__name__") == name and is_importable(module) else module
@@ -152,12 +158,12 @@ def _write_module(name: str, module: Any) -> None:
         sys.modules[name] = module
 
 
-def _decimal() -> dict[str, tuple[Any, Any]]:
+def _decimal() -> Switches:
     context = sys.modules["decimal"].getcontext()
     return {name: attribute(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
 
 
-def _start_method() -> dict[str, tuple[Any, Any]]:
+def _start_method() -> Switches:
     module = sys.modules["multiprocessing"]
     getter, setter = (
         lambda: module.get_start_method(allow_none=True),
@@ -166,7 +172,7 @@ def _start_method() -> dict[str, tuple[Any, Any]]:
     return {"start method": (getter, setter)}
 
 
-def _csv() -> dict[str, tuple[Any, Any]]:
+def _csv() -> Switches:
     return {"field size": (sys.modules["csv"].field_size_limit,) * 2}
 
 
@@ -183,8 +189,41 @@ def _write_dialect(name: str, fields: Values | None) -> None:
     csv.register_dialect(name, **fields) if fields else csv.unregister_dialect(name)
 
 
-def _socket_timeout() -> dict[str, tuple[Any, Any]]:
+def _socket_timeout() -> Switches:
     return {"timeout": (sys.modules["socket"].getdefaulttimeout, sys.modules["socket"].setdefaulttimeout)}
+
+
+def _read_signal_handlers(_: Collection[str]) -> Values:
+    """Read the user's own handlers, for the signals that the child does not need for itself."""
+    numbers = signal.valid_signals() - {signal.SIGINT, signal.SIGCHLD, signal.SIGURG}
+    handlers = {int(number): signal.getsignal(number) for number in numbers}
+    return {number: handler for number, handler in handlers.items() if _is_users(handler)}
+
+
+def _is_users(handler: object) -> bool:
+    return isinstance(handler, (types.FunctionType, types.MethodType)) and is_users_home(handler.__module__)
+
+
+def _write_signal_handler(number: int, handler: Any) -> None:
+    signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _read_limits(_: Collection[str]) -> Values:
+    resource = sys.modules["resource"]
+    return {"open files": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
+
+
+def _write_limit(_: str, wanted: int) -> None:
+    """Raise the limit, but never lower it, since a low limit could leave the kernel unable to work."""
+    resource = sys.modules["resource"]
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, wanted), most))
+
+
+def _read_umask(_: Collection[str]) -> Values:
+    """Read the umask from /proc, since `os.umask` reads it only by changing it, which other threads would see."""
+    mask = number_after("Umask", read_text("/proc/self/status"), 8)
+    return {} if mask is None else {"umask": mask}
 
 
 TABLES = [
@@ -200,4 +239,14 @@ TABLES = [
     switches("csv", "csv", _csv),
     Setting("csv dialects", "csv", _read_dialects, _write_dialect, cues=("register_d", "unregister_d")),
     switches("socket", "socket", _socket_timeout),
+    Setting(
+        "signal handlers",
+        "signal",
+        _read_signal_handlers,
+        _write_signal_handler,
+        holds_objects=True,
+        cues=("signal",),
+    ),
+    Setting("limits", "resource", _read_limits, _write_limit),
+    Setting("umask", "os", _read_umask, lambda _, mask: os.umask(mask), cues=("umask",)),
 ]

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from typing import Any
 
 from ..handlers.ipywidgets import registry
-from .setting import Setting, Values, switches
+from .setting import Setting, Switches, Values, switches
 
 _EXTENDING = ("pandas", "progress_", "register_")
 
 
-def _numpy() -> dict[str, tuple[Any, Any]]:
+def _numpy() -> Switches:
     numpy = sys.modules["numpy"]
     return {
         "printing": (numpy.get_printoptions, lambda options: numpy.set_printoptions(**options)),
@@ -29,7 +29,7 @@ def _read_pandas(_: Collection[str]) -> Values:
     return {key: table[name] for key, (table, name) in options.items()}
 
 
-def _write_pandas(key: str, value: Any) -> None:
+def _write_pandas(key: str, value: object) -> None:
     table, name = sys.modules["pandas._config.config"]._get_root(key)
     if table[name] != value:
         sys.modules["pandas"].set_option(key, value)
@@ -52,14 +52,14 @@ def _read_pandas_extensions(words: Collection[str]) -> Values:
     }
 
 
-def _write_pandas_extension(key: tuple[type, str], value: Any) -> None:
+def _write_pandas_extension(key: tuple[type, str], value: object) -> None:
     setattr(*key, value)
     if hasattr(value, "_accessor"):
         key[0]._accessors.add(key[1])  # type: ignore[attr-defined]
 
 
 def _read_plot_style(_: Collection[str]) -> Values:
-    # dict's own methods, since asking for the back end would choose one.
+    # Use dict's own methods, since asking rcParams for the back end would choose one.
     style = dict.items(sys.modules["matplotlib"].rcParams)
     return {
         key: copy.copy(value) if type(value) is list else value for key, value in style if key != "backend"
@@ -76,16 +76,16 @@ def _write_figures(_: str, managers: list[Any]) -> None:
     figures.update(managers)
 
 
-def _write_widget(model_id: str, widget: Any) -> None:
+def _write_widget(model_id: str, widget: object) -> None:
     registry().pop(model_id, None) if widget is None else registry().update({model_id: widget})
 
 
-def _scikit_learn() -> dict[str, tuple[Any, Any]]:
+def _scikit_learn() -> Switches:
     sklearn = sys.modules["sklearn"]
     return {"config": (sklearn.get_config, lambda config: sklearn.set_config(**config))}
 
 
-def _transformers() -> dict[str, tuple[Any, Any]]:
+def _transformers() -> Switches:
     logging = sys.modules["transformers.utils.logging"]
     return {
         "progress bars": (
@@ -95,7 +95,7 @@ def _transformers() -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _opencv() -> dict[str, tuple[Any, Any]]:
+def _opencv() -> Switches:
     return {"threads": (sys.modules["cv2"].getNumThreads, sys.modules["cv2"].setNumThreads)}
 
 

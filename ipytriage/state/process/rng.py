@@ -1,17 +1,18 @@
 """The global random generators."""
 
-import inspect
 import pickle
 import random
 import sys
 from collections.abc import Collection
 from typing import Any
 
+from ...compat import torch_settings
 from ..cuda import saved
-from ..handlers.rng import bytes_tensor, tensor_bytes
+from ..handlers.torch_training import bytes_tensor, tensor_bytes
 from .setting import Setting, Values
 
-SEED = "cuda seed"  # For all devices. A device's own seed or state goes by its index, and comes after this.
+# This key holds the seed for all devices. A device's own seed or state is keyed by its index, and overrides it.
+SEED = "cuda seed"
 # What CUDA's generators are to be given once CUDA is initialised, and the states of devices that are not visible.
 _pending: Values = {}
 
@@ -22,43 +23,40 @@ def _read_torch(_: Collection[str]) -> Values:
     if (source := saved()) and source.generator_states:
         return states | source.generator_states
     if not torch.cuda.is_initialized():
-        return states | _waiting(torch.cuda)
+        return states | _waiting()
     generators = enumerate(torch.cuda.default_generators)
     return states | _pending | {index: tensor_bytes(generator.get_state()) for index, generator in generators}
 
 
-def _waiting(cuda: Any) -> Values:
-    """`_pending`, and then the seeds that torch itself has put off, which it applies after all else."""
-    waiting, tracker = dict(_pending), cuda._lazy_seed_tracker
-    for call in filter(None, tracker.get_calls()):
-        seed = inspect.getclosurevars(call[0]).nonlocals["seed"]
-        waiting = {SEED: seed} if call is tracker.manual_seed_all_cb else waiting | {0: seed}
+def _waiting() -> Values:
+    """`_pending`, and then the seeds that torch itself has deferred, which it applies last."""
+    waiting = dict(_pending)
+    for seed, is_for_all in torch_settings.deferred_seeds():
+        waiting = {SEED: seed} if is_for_all else waiting | {0: seed}
     return waiting
 
 
-def _write_torch(key: Any, value: Any) -> None:
+def _write_torch(key: object, value: Any) -> None:
     torch = sys.modules["torch"]
-    cuda = torch.cuda
     if key == "cpu":
         if value is not None:
             torch.set_rng_state(bytes_tensor(value))
         return
-    if not cuda.is_initialized():
-        # torch's own seeds are taken over, or they would wipe a state that is newer than they are.
-        waiting = _waiting(cuda)
+    if not torch.cuda.is_initialized():
+        # Take over torch's deferred seeds, which would otherwise wipe a state that is newer than they are.
+        waiting = _waiting()
         _pending.clear()
         _pending.update(waiting)
-        cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
+        torch_settings.drop_deferred_seeds()
     if value is not None:
         if key == SEED:
             _pending.clear()
         _pending[key] = value
-    elif (
-        key != SEED
-    ):  # The seed goes when CUDA is initialised, and still holds for a device that was not seen.
+    elif key != SEED:
+        # The seed is not dropped here. It disappears when the child initialises CUDA, but still holds for a
+        # device that the child could not see.
         _pending.pop(key, None)
-    if cuda.is_initialized() or all(call is not _apply_pending for call, _ in cuda._queued_calls):
-        cuda._lazy_call(_apply_pending)
+    torch_settings.call_when_cuda_is_ready(_apply_pending)
 
 
 def _apply_pending() -> None:

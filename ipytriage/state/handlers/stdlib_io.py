@@ -6,21 +6,18 @@ import os
 import stat
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.logs import suppress
-from ..tokens import DescriptorToken
-from .base import CannotTravelError, Kind, Parts, Varied
+from ..packing import DescriptorToken
+from .base import CannotTravelError, ChoosingHandler, Handler, Parts, WalkContext
 from .opaque import Opaque
-
-if TYPE_CHECKING:
-    from ..graph import Graph
 
 NEWLINES = ("", "\n", "\r", "\r\n")
 BLOCK = 2**16
 
 
-def raw_file(obj: Any) -> io.FileIO | None:
+def raw_file(obj: object) -> io.FileIO | None:
     with suppress(ValueError):  # It has been detached.
         layer = obj.buffer if isinstance(obj, io.TextIOWrapper) else obj
         layer = layer.raw if isinstance(layer, io.BufferedIOBase) and hasattr(layer, "raw") else layer
@@ -29,7 +26,7 @@ def raw_file(obj: Any) -> io.FileIO | None:
 
 
 def reopen(fd: int) -> int:
-    """The same file with a position of its own. A pipe, or a file on another system, can only be shared."""
+    """Open the same file with a position of its own. A pipe, or a file outside Linux, can only be shared."""
     if sys.platform == "linux" and stat.S_ISREG(os.fstat(fd).st_mode):
         import fcntl
 
@@ -67,7 +64,7 @@ def _find_line_start(text: Any) -> int:
 
 
 def _newline(text: Any) -> str | None:
-    """A text file does not tell the `newline` that it was opened with, but it holds it."""
+    """The `newline` that a text file was opened with. It has no attribute for that, but holds the value."""
     held = gc.get_referents(text)
     for decoder in (part for part in held if type(part) is io.IncrementalNewlineDecoder):
         state = decoder.getstate()
@@ -78,16 +75,13 @@ def _newline(text: Any) -> str | None:
     return next((part for part in held if type(part) is str and part in NEWLINES), None)
 
 
-@dataclass(frozen=True)
-class File(Varied):
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
-        return (
-            self
-            if raw_file(obj)
-            else Opaque("a stream that is not a plain file", "Open and close it in one cell.")
-        )
+class File(ChoosingHandler):
+    def choose(self, obj: object, context: WalkContext) -> Handler:
+        if raw_file(obj):
+            return self
+        return Opaque("a stream that is not a plain file", "Open and close it in one cell.")
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
         raw = raw_file(obj)
         assert raw is not None
         text: Parts = ()
@@ -96,7 +90,7 @@ class File(Varied):
         descriptor = None if obj.closed else DescriptorToken(obj.fileno())
         return (descriptor, raw.name, raw.mode, type(obj.buffer if text else obj), *text)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         descriptor, name, mode, layer, *text = recipe
         if descriptor and descriptor.fd < 0:
             raise CannotTravelError("one of too many open files", "Close the files that you no longer need.")
@@ -117,20 +111,20 @@ class File(Varied):
         if closed:
             obj.close()
         elif position is not None:
-            obj.seek(0, os.SEEK_END)  # Drops what was read ahead, which the cell may have overwritten.
+            obj.seek(0, os.SEEK_END)  # Drop the read-ahead buffer, whose bytes the cell may have overwritten.
             obj.seek(position)
 
     def flush(self, obj: Any) -> None:
-        with suppress(OSError, ValueError):  # The owner meets the error at its own next write.
+        with suppress(OSError, ValueError):  # The file's owner will get the error at its own next write.
             if obj.writable():
                 obj.flush()
 
 
 @dataclass(frozen=True)
-class MemoryFile(Kind):
+class MemoryFile(Handler):
     base: Any
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         made = self.base.__new__(*recipe)
         self.base.__init__(made)
         return made
@@ -139,5 +133,5 @@ class MemoryFile(Kind):
         # The last item of the state is a copy of the attributes.
         return () if obj.closed else self.base.__getstate__(obj)[:-1]
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         self.base.__setstate__(obj, (*contents, None)) if contents else self.base.close(obj)

@@ -5,44 +5,41 @@ import contextlib
 import threading
 from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.logs import suppress
-from .base import Kind, Parts, Varied
+from ...compat import cpython_concurrency
+from .base import ChoosingHandler, Division, Handler, Parts, WalkContext
 from .instances import Attributes, Instance, native_base
-from .opaque import External
-
-if TYPE_CHECKING:
-    from ..graph import Graph
+from .opaque import Opaque
 
 WAIT = "Wait for it in the same cell, or start it in a cell that is not isolated."
 
 
 @dataclass(frozen=True)
-class Lock(Kind):
-    """Made anew, since its holder does not come along."""
+class Lock(Handler):
+    """A lock is made anew and unlocked, since the thread that holds it does not travel."""
 
     reentrant: bool
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return threading.RLock() if self.reentrant else threading.Lock()
 
 
-@dataclass(frozen=True)
-class SimpleQueue(Kind):
-    def make(self, *recipe: Any) -> Any:
+class SimpleQueue(Handler):
+    def make(self, *recipe: Any) -> object:
         return recipe[0].__new__(recipe[0])
 
-    def contents(self, obj: Any) -> Parts:
+    def contents(self, obj: object) -> Parts:
         items: list[Any] = []
         _exchange(obj, items, items)
         return items
 
-    def fill(self, obj: Any, contents: Parts) -> None:
+    def fill(self, obj: object, contents: Parts) -> None:
         _exchange(obj, [], contents)
 
 
-def _exchange(live: Any, taken: list[Any], given: Parts) -> None:
+def _exchange(live: object, taken: list[Any], given: Parts) -> None:
     """Empty a queue into `taken` and put `given` in, in one call into C, so that no thread acts in between."""
     base: Any = native_base(type(live))
     once_an_item = chain.from_iterable(map(repeat, [live], map(base.qsize, [live])))
@@ -51,64 +48,59 @@ def _exchange(live: Any, taken: list[Any], given: Parts) -> None:
 
 
 @dataclass(frozen=True)
-class RunningWorker(External):
+class RunningWorker(Opaque):
     remedy: str = WAIT
 
-    def is_spent(self, obj: Any) -> bool:
+    def is_spent(self, obj: object) -> bool:
         return False
 
 
-@dataclass(frozen=True)
 class IdleThread(Attributes):
-    """One that has not started, or has ended."""
+    """A thread that has not started, or that has ended."""
 
-    def divide(self, objects: list[Any], graph: "Graph") -> Any:
+    def divide(self, objects: list[Any], context: WalkContext) -> Division:
         return [(RunningWorker("a running thread") if obj.is_alive() else self, [obj]) for obj in objects]
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         made = object.__new__(recipe[0])
         threading.Thread.__init__(made)
         return made
 
     def attributes(self, obj: Any) -> dict[str, Any]:
-        travelling = ("_target", "_args", "_kwargs", "_name", "_daemonic")
-        machinery = vars(threading.main_thread()).keys() - travelling
-        return {name: value for name, value in vars(obj).items() if name not in machinery}
+        return cpython_concurrency.thread_attributes(obj)
 
     def contents(self, obj: Any) -> Parts:
         return [obj.ident is not None, *super().contents(obj)]
 
     def fill(self, obj: Any, contents: Parts) -> None:
-        if contents[0] and obj.ident is None:  # Only by running does a thread come to have ended.
+        if contents[0] and obj.ident is None:  # A Thread counts as ended only once it has run.
             obj.run = int
             threading.Thread.start(obj)
             threading.Thread.join(obj)
         super().fill(obj, contents[1:])
 
 
-@dataclass(frozen=True)
-class Process(Varied):
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
-        handle = obj if hasattr(obj, "returncode") else obj._popen
+class Process(ChoosingHandler):
+    def choose(self, obj: object, context: WalkContext) -> Handler:
+        handle = cpython_concurrency.popen_of(obj)
         with suppress(OSError):
             if handle is not None and handle.poll() is None:
                 return RunningWorker("a running process")
         return Instance()
 
 
-@dataclass(frozen=True)
-class Future(Varied):
+class Future(ChoosingHandler):
     """An asyncio future or task. A finished one travels as its outcome."""
 
-    def choose(self, obj: Any, graph: "Graph") -> Kind:
+    def choose(self, obj: Any, context: WalkContext) -> Handler:
         return (
             self if obj.done() else RunningWorker("an unfinished asyncio task", "Await it in the same cell.")
         )
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        return obj.cancelled(), obj._exception, obj._result
+    def recipe(self, obj: Any, context: WalkContext) -> Parts:
+        return obj.cancelled(), *cpython_concurrency.future_outcome(obj)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         import asyncio
 
         cancelled, error, result = recipe
@@ -118,31 +110,23 @@ class Future(Varied):
             made.cancel()
         elif error:
             made.set_exception(error)
-            made.exception()  # Or it would be logged as never retrieved.
+            made.exception()  # Retrieve it, or asyncio would log that it never was.
         else:
             made.set_result(result)
         return made
 
 
-@dataclass(frozen=True)
-class Executor(Kind):
+class Executor(Handler):
     """A pool of `concurrent.futures`. Each side starts its own workers when it needs them."""
 
-    def recipe(self, obj: Any, graph: "Graph") -> Parts:
-        setting = obj._thread_name_prefix if hasattr(obj, "_threads") else obj._mp_context
-        return (
-            type(obj),
-            obj._max_workers,
-            setting,
-            getattr(obj, "_initializer", None),
-            getattr(obj, "_initargs", ()),
-        )
+    def recipe(self, obj: object, context: WalkContext) -> Parts:
+        return type(obj), *cpython_concurrency.executor_arguments(obj)
 
-    def make(self, *recipe: Any) -> Any:
+    def make(self, *recipe: Any) -> object:
         return recipe[0](*recipe[1:])
 
-    def contents(self, obj: Any) -> Parts:
-        return (obj._shutdown if hasattr(obj, "_threads") else obj._shutdown_thread,)
+    def contents(self, obj: object) -> Parts:
+        return (cpython_concurrency.executor_is_shut_down(obj),)
 
     def fill(self, obj: Any, contents: Parts) -> None:
         if contents[0]:
@@ -150,22 +134,11 @@ class Executor(Kind):
 
 
 @dataclass(frozen=True)
-class Pool(External):
-    """Something whose workers answer to the process that started them."""
+class Pool(Opaque):
+    """A pool whose workers answer only to the process that started them."""
 
+    what: str = "a multiprocessing pool"
     remedy: str = "Make it and finish with it in one cell."
 
-    def is_spent(self, obj: Any) -> bool:
-        return vars(obj).get("_state", "RUN") != "RUN" or vars(obj).get("_shutdown") is True
-
-
-@dataclass(frozen=True)
-class Loader(Attributes):
-    """A DataLoader, without its persistent workers. It starts new ones when it is next iterated over."""
-
-    def attributes(self, obj: Any) -> dict[str, Any]:
-        return {name: value for name, value in vars(obj).items() if name != "_iterator"}
-
-    def fill(self, obj: Any, contents: Parts) -> None:
-        super().fill(obj, contents)
-        vars(obj).setdefault("_iterator", None)
+    def is_spent(self, obj: object) -> bool:
+        return cpython_concurrency.pool_is_closed(obj)

@@ -1,31 +1,30 @@
-"""The attributes of modules and importable classes. Each side has its own copy, so they travel by name."""
+"""The attributes of modules and importable classes. Each process has its own copy, so they travel by name."""
 
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .assigned import ASSIGNED
-from .handlers.base import UNSET
 from .handlers.classes import class_attributes, set_class_attribute
+from .history import ASSIGNED
 from .mentions import Mentions
 from .origins import is_users, module_vars
-from .scope import without_compiled
+from .scope import UNSET, without_compiled
 
 Change = tuple[Any, str, Any]  # The owner, a name, and its value or UNSET.
 PLAIN = (type(None), bool, int, float, str)
-# These belong to the process or its shell.
+# The attributes of these modules belong to the process or to its shell.
 NOT_WATCHED = frozenset(
     {"sys", "builtins", "getpass", "ipytriage", "IPython", "ipykernel", "tempfile", "time"}
 )
 
 
-def is_owned(owner: Any) -> bool:
-    """Whether the user wrote it. Then all its data is followed, where a library's is only looked at."""
+def is_owned(owner: object) -> bool:
+    """Whether the user wrote a module or class. All its data is then followed, and a library's is not."""
     return is_users(sys.modules.get(owner.__module__) if issubclass(type(owner), type) else owner)
 
 
-def attributes(owner: Any) -> dict[str, Any]:
+def attributes(owner: object) -> dict[str, Any]:
     found = snapshot(owner)
     return {name: value for name, value in found.items() if type(name) is str and not name.startswith("__")}
 
@@ -36,8 +35,8 @@ def snapshot(owner: Any) -> dict[str, Any]:
     return without_compiled(module_vars(owner).copy()) if is_users(owner) else module_vars(owner).copy()
 
 
-def without_baseline(owner: Any, said: Mentions, outward: bool) -> Iterator[Change]:
-    """What may differ from a freshly imported copy. `outward` is from the kernel to a fresh child."""
+def without_baseline(owner: object, mentioned: Mentions, outward: bool) -> Iterator[Change]:
+    """Yield the attributes that may differ from a new import's. `outward` means from the kernel to a child."""
     if outward and (names := ASSIGNED.names(owner)):
         now = snapshot(owner)
         yield from ((owner, name, now[name]) for name in names if name in now)
@@ -53,19 +52,19 @@ def without_baseline(owner: Any, said: Mentions, outward: bool) -> Iterator[Chan
             (owned and not name.startswith("__"))
             or (outward and type(value) in PLAIN and not name.startswith("_"))
             or _is_notebooks(value)
-            or (not outward and name in said.stored)
+            or (not outward and name in mentioned.stored)
         ):
             yield owner, name, value
 
 
-def changes(owner: Any, before: dict[str, Any], said: Mentions) -> Iterator[Change]:
+def changes(owner: object, before: dict[str, Any], mentioned: Mentions) -> Iterator[Change]:
     now, owned, unwatched = snapshot(owner), is_owned(owner), _is_unwatched(owner)
     differing = [name for name, value in now.items() if before.get(name, UNSET) is not value]
     for name in [*differing, *(before.keys() - now.keys())]:
         value = now.get(name, UNSET)
         if type(name) is not str or name in ("__warningregistry__", "__builtins__", "__loader__"):
             continue
-        if name in said.stored or owned:
+        if name in mentioned.stored or owned:
             yield owner, name, value
         elif unwatched or issubclass(type(value), types.ModuleType):
             continue
@@ -74,7 +73,7 @@ def changes(owner: Any, before: dict[str, Any], said: Mentions) -> Iterator[Chan
 
 
 def rebound(found: Iterable[Change]) -> list[tuple[str, str]]:
-    """The addresses at which the other side has something else."""
+    """The addresses of these changes, at which the other process has something else."""
     return [
         (owner.__module__, f"{owner.__qualname__}.{name}")
         if issubclass(type(owner), type)
@@ -95,7 +94,7 @@ def assign(owner: Any, name: str, value: object) -> None:
         module_vars(owner)[name] = value
 
 
-def _is_unwatched(owner: Any) -> bool:
+def _is_unwatched(owner: object) -> bool:
     name = owner.__module__ if issubclass(type(owner), type) else module_vars(owner).get("__name__")
     return str(name).partition(".")[0] in NOT_WATCHED
 

@@ -6,21 +6,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ..common.logs import log
+from ..compat.torch_objects import load_torch, set_view_bits, storage_of, without_overrides
 from . import cuda
 from .graph import Graph
-from .handlers.torch_storages import load_torch, storage_of
-from .handlers.torch_tensors import CompoundTensor, Tensor, undisturbed
+from .handlers.torch_tensors import CompoundTensor, Tensor
 from .memory import Block, Host
 from .notices import StateNotice
 from .packing import Progress, no_room
 
-CONTEXT = 600 * 2**20  # What a child's own CUDA context takes.
+CONTEXT = 600 * 2**20  # The bytes that a child's own CUDA context takes.
 
 
 def crowding(graph: Graph) -> list[Any]:
-    """The storages that would leave a child too little of their device, and that can be parked."""
+    """The storages that would leave a child too little of their device, and that can be offloaded."""
     by_device = defaultdict(list)
-    for storage in cuda.device_storages(graph):
+    for storage in graph.device_storages():
         if storage.device.type == "cuda":
             by_device[storage.device].append(storage)
     # Gradients, an optimiser's state and activations take several times the weights.
@@ -34,13 +35,13 @@ def crowding(graph: Graph) -> list[Any]:
         return []
     # Only a dense tensor can be pointed at the host's copy, should the device not take it back.
     dense, other = set[int](), set[int]()
-    for kind, group in graph.groups.items():
-        if isinstance(kind, Tensor):
-            (other if isinstance(kind, CompoundTensor) else dense).update(map(id, group.recipes.parts))
+    for handler, group in graph.groups.items():
+        if isinstance(handler, Tensor):
+            (other if isinstance(handler, CompoundTensor) else dense).update(map(id, group.recipes.parts))
     return [one for one in crowded if one.resizable() and id(one) in dense and id(one) not in other]
 
 
-class Parking:
+class Offloader:
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, Any]] = {}  # Each storage and its copy on the host, by its id.
 
@@ -55,7 +56,7 @@ class Parking:
             raise no_room(size, error) from None
 
     def copy_of(self, block: Block) -> Block | None:
-        """The child is given this, so that the host holds the bytes only once."""
+        """The host's copy of a block. The child reads this copy, so that the host holds the bytes only once."""
         found = self._copies.get(id(block.storage)) if isinstance(block, cuda.DeviceBlock) else None
         return Block(found[1].data_ptr(), block.size) if found else None
 
@@ -63,16 +64,17 @@ class Parking:
         for storage, _ in self._copies.values():
             storage.resize_(0)
         if self._copies:
+            log("offloaded %d storages to the host", len(self._copies))
             load_torch().cuda.empty_cache()
 
     def restore(self, progress: Progress | None) -> StateNotice | None:
-        """Put everything back. What the device will not take goes on as CPU tensors, and the notice says so."""
+        """Put every storage back. Tensors that no longer fit stay on the CPU, and the notice says so."""
         copies, self._copies = self._copies, {}
-        patience, stranded, cause = cuda.Patience(cuda.PATIENCE, progress), {}, ""
+        allocator, stranded, cause = cuda.RetryingAllocator(cuda.PATIENCE, progress), {}, ""
         for storage, host in copies.values():
             if storage.nbytes() != host.nbytes():
                 try:
-                    patience.allocate(storage.device, storage.resize_, host.nbytes()).copy_(host)
+                    allocator.allocate(storage.device, storage.resize_, host.nbytes()).copy_(host)
                 except RuntimeError as error:
                     stranded[id(storage)], cause = host, cuda.brief(error)
         if not stranded:
@@ -88,8 +90,8 @@ class Parking:
 
 
 def _move_to_host(copies: dict[int, Any]) -> None:
-    """Every tensor over these storages, whether or not the cell could reach it."""
-    with undisturbed() as torch:
+    """Point every tensor over these storages at the host's copy, whether or not the cell could reach it."""
+    with without_overrides() as torch:
         found = [obj for obj in gc.get_objects() if issubclass(type(obj), torch.Tensor)]
         gradients = [tensor.grad for tensor in found if tensor.is_leaf and tensor.grad is not None]
         for tensor in itertools.chain(found, gradients):
@@ -101,6 +103,5 @@ def _move_to_host(copies: dict[int, Any]) -> None:
                 with torch.inference_mode(tensor.is_inference()):
                     moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
                     moved.set_(host, tensor.storage_offset(), tensor.size(), tensor.stride())
-                    torch._C._set_conj(moved, tensor.is_conj())
-                    torch._C._set_neg(moved, tensor.is_neg())
+                    set_view_bits(moved, tensor.is_conj(), tensor.is_neg())
                     tensor.data = moved

@@ -6,49 +6,34 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from ...compat import torch_settings
 from ..cuda import saved
-from .setting import Setting, Values, attribute, switches
+from .setting import Setting, Switches, Values, attribute, switches
 
-# Dicts at the top level of these modules, whose names start with `_global_`, hold the hooks for all objects.
-_HOOK_MODULES = ("torch.nn.modules.module", "torch.optim.optimizer")
-_CONFIG_MODULES = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _GROUP_WORDS = frozenset(
     {"init_process_group", "destroy_process_group", "get_rank", "get_world_size", "barrier", "all_reduce"}
     | {"all_gather", "reduce_scatter", "DistributedDataParallel", "DistributedSampler", "DDP", "FSDP"}
 )
-_PRECISION_PLACES = [("generic", "all")] + [
-    (backend, operation) for backend in ("cuda", "mkldnn") for operation in ("all", "matmul", "conv", "rnn")
-]
 _SMALLEST_FLOAT = sys.float_info.min * sys.float_info.epsilon
 _ENTERED: list[Any] = []
 
 
-def hook_tables() -> list[tuple[str, str]]:
-    """Their addresses. A hook's handle refers to its table, so each must keep its identity."""
-    return [
-        (module, name)
-        for module in _HOOK_MODULES
-        for name, table in vars(sys.modules.get(module, object)).items()
-        if name.startswith("_global_") and isinstance(table, dict)
-    ]
-
-
-def _torch() -> dict[str, tuple[Any, Any]]:
+def _torch() -> Switches:
     torch = sys.modules["torch"]
-    native, printing = torch._C, torch._tensor_str.PRINT_OPTS
+    printing = torch_settings.print_options()
     pairs = {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "default device": (lambda: _default_device(torch), torch.set_default_device),
+        "default device": (torch_settings.default_device, torch.set_default_device),
         "inference mode": (torch.is_inference_mode_enabled, _enter_inference_mode),
         "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        "sparse checks": (native._check_sparse_tensor_invariants, native._set_check_sparse_tensor_invariants),
+        "sparse checks": torch_settings.sparse_checks_switch(),
         "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
         "mkldnn": attribute(torch.backends.mkldnn, "enabled"),
         "quantized engine": attribute(torch.backends.quantized, "engine"),
-        # Hooks are stored by these numbers, so the next one must not be given out twice.
+        # Hooks are stored by these numbers, so no number may be given out twice.
         "hook number": attribute(torch.utils.hooks.RemovableHandle, "next_id"),
         **{
             f"cudnn {name}": attribute(torch.backends.cudnn, name)
@@ -69,25 +54,19 @@ def _torch() -> dict[str, tuple[Any, Any]]:
     return pairs | {"float32 precision": (_precisions, _set_precisions)}
 
 
-def _precision_switches() -> dict[str, tuple[Any, Any]]:
-    """In the order in which they must be set: each may overwrite those after it."""
+def _precision_switches() -> Switches:
+    """The precision switches, in the order in which they must be set. Each may overwrite those after it."""
     torch = sys.modules["torch"]
     pairs = {
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "cublas": attribute(torch.backends.cuda.matmul, "allow_tf32"),
         "cudnn": attribute(torch.backends.cudnn, "allow_tf32"),
     }
-    if hasattr(torch._C, "_get_fp32_precision_getter"):
-        for place in _PRECISION_PLACES:
-            pairs[" ".join(place)] = (
-                partial(torch._C._get_fp32_precision_getter, *place),
-                partial(torch._C._set_fp32_precision_setter, *place),
-            )
-    return pairs
+    return pairs | torch_settings.precision_switches()
 
 
 def _precisions() -> tuple[tuple[str, Any], ...]:
-    """As one value, since the older switches and the newer ones set each other."""
+    """Read all the precision switches as one value, since the older ones and the newer ones set each other."""
     return tuple((name, getter()) for name, (getter, _) in _precision_switches().items() if _answers(getter))
 
 
@@ -100,19 +79,17 @@ def _set_precisions(values: tuple[tuple[str, Any], ...]) -> None:
 
 
 def _enter_inference_mode(enabled: bool) -> None:
-    """It has no setter. Notebooks call the context manager's `__enter__`, and keep the manager."""
+    """Enter the mode, which has no setter. Notebooks likewise call `__enter__`, and keep the context manager."""
     _ENTERED.append(sys.modules["torch"].inference_mode(enabled))
     _ENTERED[-1].__enter__()
 
 
-def _default_device(torch: Any) -> str | None:
-    """`get_default_device` would initialise CUDA to learn the current device."""
-    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", torch._GLOBAL_DEVICE_CONTEXT)
-    return str(context.device) if hasattr(context, "device") else None
-
-
 def _answers(getter: Any) -> bool:
-    """Older versions lack some, and torch refuses the older precision getters once the newer setters were used."""
+    """Whether a getter works.
+
+    Older versions of torch lack some, and newer ones refuse the older precision getters once the newer setters have
+    been used.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -149,15 +126,14 @@ def _write_memory_fraction(index: int, fraction: float | None) -> None:
         cuda.set_per_process_memory_fraction(1.0 if fraction is None else fraction, index)
 
 
-def _rarer() -> dict[str, tuple[Any, Any]]:
-    """Those that this version of torch has."""
+def _rarer() -> Switches:
+    """The rarer switches that this version of torch has."""
     torch = sys.modules["torch"]
     future, saving = torch.__future__, torch.serialization
     pairs = {
         "flush denormal": (lambda: _SMALLEST_FLOAT * 2 == 0, torch.set_flush_denormal),
         "warn always": (torch.is_warn_always_enabled, torch.set_warn_always),
-        "hub folder": attribute(torch.hub, "_hub_dir"),
-        "full backward hook": attribute(torch.nn.modules.module, "_global_is_full_backward_hook"),
+        **{name: attribute(*place) for name, place in torch_settings.optional_attributes().items()},
         "fill new memory": attribute(
             getattr(torch.utils, "deterministic", None), "fill_uninitialized_memory"
         ),
@@ -172,8 +148,8 @@ def _rarer() -> dict[str, tuple[Any, Any]]:
     for name in ("preferred_blas_library", "preferred_linalg_library"):
         if choose := getattr(backend, name, None):
             pairs[name] = partial(_name_of_choice, choose), choose
-    for kind in ("fp16", "bf16"):
-        name = f"allow_{kind}_reduced_precision_reduction"
+    for dtype in ("fp16", "bf16"):
+        name = f"allow_{dtype}_reduced_precision_reduction"
         pairs[name] = attribute(torch.backends.cuda.matmul, name)
     for name in ("overwrite_module_params_on_conversion", "swap_module_params_on_conversion"):
         if hasattr(future, f"get_{name}"):
@@ -197,7 +173,7 @@ def _name_of_choice(choose: Any) -> str:
 
 
 def _users_safe_globals(saving: Any) -> frozenset[Any]:
-    """Less torch's own, which it adds as it imports its parts."""
+    """The safe globals other than torch's own, which it adds as it imports its parts."""
     return frozenset(
         one for one in saving.get_safe_globals() if not getattr(one, "__module__", "").startswith("torch")
     )
@@ -208,11 +184,11 @@ def _config(name: str) -> Setting:
 
     def read(_: Collection[str]) -> Values:
         config = sys.modules[name]
-        return {key: [getattr(config, key)] for key in config._config if not config._is_default(key)}
+        return {key: [getattr(config, key)] for key in torch_settings.changed_options(config)}
 
     def write(key: str, boxed: list[Any] | None) -> None:
         config = sys.modules[name]
-        setattr(config, key, boxed[0] if boxed else config._config[key].default)
+        setattr(config, key, boxed[0] if boxed else torch_settings.default_option(config, key))
 
     return Setting(name, name, read, write, cues=("config",))
 
@@ -232,6 +208,6 @@ TABLES = [
     Setting("CUDA device", "torch", _read_cuda_device, _write_cuda_device),
     Setting("CUDA memory fraction", "torch", _read_memory_fractions, _write_memory_fraction),
     switches("torch's rarer switches", "torch", _rarer),
-    *map(_config, _CONFIG_MODULES),
+    *map(_config, torch_settings.CONFIG_MODULES),
     Setting("process group", "torch.distributed", _read_group, _write_group),
 ]
