@@ -107,8 +107,8 @@ def training() -> None:
             return cell_seconds(kernel, f"{line}\n{TIMED.format(work)}"), kernel.evaluate("own")
 
         lines = {"plain": "", "fork": "%%isolate --backend fork", "fresh": "%%isolate --backend fresh"}
-        dice = random.Random(0)  # It shuffles each round, so that none always comes after a fresh child.
-        rounds = [{name: run(lines[name], "0, 6") for name in dice.sample([*lines], 3)} for _ in range(15)]
+        rng = random.Random(0)  # It shuffles each round, so that none always comes after a fresh child.
+        rounds = [{name: run(lines[name], "0, 6") for name in rng.sample([*lines], 3)} for _ in range(15)]
         whole, own = ({name: [times[name][part] for times in rounds] for name in lines} for part in (0, 1))
         print(f"Plain training took from {min(whole['plain']):.2f} to {max(whole['plain']):.2f} s")
         for name, target in (("fork", 1.03), ("fresh", 1.05)):

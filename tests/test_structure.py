@@ -16,7 +16,7 @@ LAYERS = [
     ["report"],
     ["errors"],
     ["common"],
-    ["fencing", "outcome"],
+    ["fencing"],
     ["compat"],
     ["state", "monitor", "parsing", "diagnosis", "views"],
     ["postmortem", "script", "blackbox", "reading", "options"],

@@ -20,7 +20,7 @@ from ..monitor import Monitor, Watch
 from ..monitor.stacks.cell_lines import as_comments, source_below
 from ..options import IsolatedCell
 from ..report import Latest, Notice, Report
-from ..state import KernelSide, PackedMessage, Returned, StateError, depart
+from ..state import KernelSide, PackedMessage, Returned, StateError, start_in_kernel
 from .child.checkpoints import LOCAL
 from .child.main import serve_copy
 from .interrupts import Interrupts
@@ -163,7 +163,7 @@ class ChildAttempt:
         if self.choice.backend == "fresh":
             with self.interrupts.raising():
                 extras = registrations(shell) | dict(self.request.resume.extras)
-                self._kernel_side = depart(scope_of(shell), source or "", extras, self._status)
+                self._kernel_side = start_in_kernel(scope_of(shell), source or "", extras, self._status)
         job, attached = self._make_job(number)
 
         watch = self._watch = self.isolator.monitor.watch(cell.options.limits)

@@ -1,17 +1,16 @@
 """What goes to a fresh child and what comes back.
 
-    kernel                                                  child
-    depart() numbers each object that ── KernelSide.pack() ──> arrive() makes them, and returns a ChildSide
-             the cell can reach                                                │ (the cell runs)
-    KernelSide.commit() <── new objects by value, known ones by number, ── ChildSide.changes()
-                            and new contents for those that changed
+1. `start_in_kernel` numbers each object that the cell can reach, and `KernelSide.pack` serializes them.
+2. `start_in_child` makes them again, and returns a `ChildSide`. Then the cell runs.
+3. `ChildSide.changes` serializes new objects by value, known ones by number, and the contents that changed.
+4. `KernelSide.commit` applies these changes to the kernel's own objects.
 
 `graph` does the walk, and `handlers/` says how each sort of object is taken apart, made and patched. `message`
 encodes the parts, and `decode` makes objects of them again. `process/` carries the settings that no variable
 leads to. docs/state.md lists what travels.
 """
 
-from .child_side import ChildSide, arrive
+from .child_side import ChildSide, start_in_child
 from .cuda import (
     cuda_context_is_dead,
     cuda_fork_hazard,
@@ -19,7 +18,7 @@ from .cuda import (
     pending_cuda_error,
     sending_from,
 )
-from .kernel_side import KernelSide, Returned, depart
+from .kernel_side import KernelSide, Returned, start_in_kernel
 from .notices import StateNotice
 from .origins import instance_attributes
 from .packing import PackedMessage
@@ -34,14 +33,14 @@ __all__ = [
     "Scope",
     "StateError",
     "StateNotice",
-    "arrive",
     "cuda_context_is_dead",
     "cuda_fork_hazard",
-    "depart",
     "instance_attributes",
     "is_sticky_cuda_error",
     "pending_cuda_error",
     "restore_random",
     "save_random",
     "sending_from",
+    "start_in_child",
+    "start_in_kernel",
 ]

@@ -180,7 +180,7 @@ class ChildSide:
                     yield number, caution
 
 
-def arrive(scope: Scope, packed: PackedMessage) -> ChildSide:
+def start_in_child(scope: Scope, packed: PackedMessage) -> ChildSide:
     """Make the kernel's objects in a fresh child, and put them in their places."""
     with collection_paused():
         (message, setup, owned, kernel), _, meter = unpack(packed)

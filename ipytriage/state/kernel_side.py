@@ -34,7 +34,7 @@ class Returned:
     notices: tuple[StateNotice, ...]
 
 
-def depart(
+def start_in_kernel(
     scope: Scope, source: str, extras: Mapping[str, Any], progress: Progress | None = None
 ) -> "KernelSide":
     """Number what the cell can reach. Exactly one of `commit` and `rollback` must follow."""

@@ -70,12 +70,12 @@ def test_a_thread_that_allocates_meanwhile_is_no_damage():
     code = """
 import os, random, sys, threading
 sys.setswitchinterval(1e-5)
-def churn(dice=random.Random(0)):
+def churn(rng=random.Random(0)):
     held = [0] * 300
     while True:
-        place = dice.randrange(len(held))
+        place = rng.randrange(len(held))
         libc.free(held[place])
-        held[place] = libc.malloc(size := dice.randrange(1100, 60_000))
+        held[place] = libc.malloc(size := rng.randrange(1100, 60_000))
         ctypes.memset(held[place], 0x41, size)
 libc.mallopt(-8, 1)  # M_ARENA_MAX, which makes every thread use the main heap.
 threading.Thread(target=churn, daemon=True).start()
@@ -126,12 +126,12 @@ def test_arenas_of_several_heaps_that_threads_are_using_are_no_damage():
 import os, random, threading
 grown = threading.Barrier(4)
 def churn(seed):
-    dice, held = random.Random(seed), [libc.malloc(100_000) for _ in range(1500)]
+    rng, held = random.Random(seed), [libc.malloc(100_000) for _ in range(1500)]
     grown.wait()
     while True:
-        place = dice.randrange(len(held))
+        place = rng.randrange(len(held))
         libc.free(held[place])
-        held[place] = libc.malloc(dice.choice([24, 100, 900, 3000, 100_000]))
+        held[place] = libc.malloc(rng.choice([24, 100, 900, 3000, 100_000]))
 for seed in range(3):
     threading.Thread(target=churn, args=[seed], daemon=True).start()
 sys = __import__("sys"); sys.setswitchinterval(1e-5)

@@ -472,9 +472,9 @@ def test_the_first_fresh_cell_that_was_not_asked_for_says_so(own):
 
 
 def test_stops_at_any_moment_leave_the_protection_on(own):
-    dice = random.Random(1)
+    rng = random.Random(1)
     for number in range(30):
-        stop = threading.Timer(dice.uniform(0, 0.004), own.kernel.interrupt)
+        stop = threading.Timer(rng.uniform(0, 0.004), own.kernel.interrupt)
         stop.start()
         own.kernel.run(f"x = {number}")
         stop.join()

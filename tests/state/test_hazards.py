@@ -206,10 +206,10 @@ def test_named_shared_memory_does_not_close_a_descriptor_by_the_childs_number(sh
 LIVE_QUEUE = """
 import itertools, queue, sys
 from ipytriage.fresh.scope import scope_of
-from ipytriage.state import depart
+from ipytriage.state import start_in_kernel
 jobs, numbers = queue.SimpleQueue(), itertools.count()
 sys.setprofile(lambda frame, event, _: event == "call" and jobs.put(next(numbers)))
-depart(scope_of(get_ipython()), "jobs", {}).rollback()
+start_in_kernel(scope_of(get_ipython()), "jobs", {}).rollback()
 sys.setprofile(None)
 """
 

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from ipytriage.state import Scope, arrive, depart
+from ipytriage.state import Scope, start_in_child, start_in_kernel
 
 from ..support.text import dedented
 
@@ -42,9 +42,9 @@ def lines_to_send(maker, count):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        kernel_side = depart(kernel, "data", {})
+        kernel_side = start_in_kernel(kernel, "data", {})
         packed = kernel_side.pack(undisturbed=False)
-        arrive(child, packed)
+        start_in_child(child, packed)
     finally:
         sys.settrace(previous)
     packed.close()

@@ -91,7 +91,7 @@ def random_faults(kernel, seed, rounds):
     The child kernel can be killed when no standby is there to take over, as between two cells. The kernel
     must then end as a whole, and is started again. Returns how often that was.
     """
-    dice, restarts = random.Random(seed), 0
+    rng, restarts = random.Random(seed), 0
     worker = "pid = os.fork() or os._exit(time.sleep(0.02) or 0); os.waitpid(pid, 0)"
 
     def strike(choice, struck):
@@ -105,10 +105,10 @@ def random_faults(kernel, seed, rounds):
 
     for _ in range(rounds):
         before, child, struck = whole_count(kernel), kernel.evaluate("os.getpid()"), []
-        delays = [dice.uniform(0, 0.12)]
-        delays += [delays[0] + dice.uniform(0, 0.03)] * (dice.random() < 0.3)  # It may meet the takeover.
-        faults = [threading.Timer(delay, strike, [dice.random(), struck]) for delay in delays]
-        cell = f"%%isolate --backend {dice.choice(['fork', 'fresh'])}\n{UPDATE}\n{worker}"
+        delays = [rng.uniform(0, 0.12)]
+        delays += [delays[0] + rng.uniform(0, 0.03)] * (rng.random() < 0.3)  # It may meet the takeover.
+        faults = [threading.Timer(delay, strike, [rng.random(), struck]) for delay in delays]
+        cell = f"%%isolate --backend {rng.choice(['fork', 'fresh'])}\n{UPDATE}\n{worker}"
         processes = descendants(kernel.pid)
         for fault in faults:
             fault.start()

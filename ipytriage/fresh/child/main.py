@@ -13,7 +13,7 @@ from ...common.signal_handlers import ignore, show_undisturbed
 from ...compat import pools
 from ...monitor import arm, describe_exception
 from ...report import Latest, Notice
-from ...state import ChildSide, PackedMessage, StateError, arrive, is_sticky_cuda_error
+from ...state import ChildSide, PackedMessage, StateError, is_sticky_cuda_error, start_in_child
 from ..messages import Armed, Ended, Failed, Job, Running, Sending
 from ..room import set_descriptor_limit
 from ..scope import register, registrations, scope_of
@@ -50,7 +50,7 @@ def serve_fresh(shell: Any, ticket: Any, fds: Sequence[int]) -> None:
         job.settings.apply(shell)
         Latest.report = job.last_report
         packed = PackedMessage(job.packed, descriptors)
-        child_side = arrive(scope_of(shell), packed)
+        child_side = start_in_child(scope_of(shell), packed)
         packed.close()
         register(shell, child_side.extras)
         job.settings.hide_variables(shell)

@@ -3,13 +3,8 @@
 import sys
 from typing import Any
 
+from ...compat import comms
 from .base import Handler, Parts, WalkContext
-
-
-def _manager(comm: object) -> Any:
-    if hasattr(comm, "kernel") and comm.kernel is not None and hasattr(comm.kernel, "comm_manager"):
-        return comm.kernel.comm_manager
-    return sys.modules["comm"].get_comm_manager()
 
 
 class Comm(Handler):
@@ -26,18 +21,7 @@ class Comm(Handler):
         return made
 
     def contents(self, obj: Any) -> Parts:
-        return obj._closed, obj._msg_callback, obj._close_callback
+        return comms.state_of(obj)
 
     def fill(self, obj: Any, contents: Parts) -> None:
-        obj._closed, obj._msg_callback, obj._close_callback = contents
-        if obj._closed:
-            _manager(obj).comms.pop(obj.comm_id, None)
-        else:
-            _manager(obj).register_comm(obj)
-
-
-def registry() -> dict[str, Any]:
-    """Every open widget, by model id."""
-    module = sys.modules["ipywidgets.widgets.widget"]
-    found: dict[str, Any] = module._instances if hasattr(module, "_instances") else module.Widget.widgets
-    return found
+        comms.set_state(obj, tuple(contents))

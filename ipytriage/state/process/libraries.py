@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from ..handlers.ipywidgets import registry
+from ...compat.comms import open_widgets
 from .setting import Setting, Switches, Values, switches
 
 _EXTENDING = ("pandas", "progress_", "register_")
@@ -77,7 +77,10 @@ def _write_figures(_: str, managers: list[Any]) -> None:
 
 
 def _write_widget(model_id: str, widget: object) -> None:
-    registry().pop(model_id, None) if widget is None else registry().update({model_id: widget})
+    if widget is None:
+        open_widgets().pop(model_id, None)
+    else:
+        open_widgets()[model_id] = widget
 
 
 def _scikit_learn() -> Switches:
@@ -116,5 +119,7 @@ TABLES = [
     ),
     Setting("figures", "matplotlib._pylab_helpers", _read_figures, _write_figures, holds_objects=True),
     # A widget that is shown lives on without a variable, and its callbacks must work in the kernel.
-    Setting("widgets", "ipywidgets.widgets.widget", lambda _: dict(registry()), _write_widget, outward=False),
+    Setting(
+        "widgets", "ipywidgets.widgets.widget", lambda _: dict(open_widgets()), _write_widget, outward=False
+    ),
 ]
