@@ -56,7 +56,7 @@ _PYTHON_MECHANISMS = {
 _IDLE_POOL = re.compile(r"gomp_thread_start|__kmp_launch_worker|blas_thread_server")
 _SYSTEM_CALL = re.compile(r"_*(?:internal_)?syscall")
 _NEAR = 7  # A mechanism is among this many of the innermost frames.
-_BUSY_WITHIN = 12  # Frames.
+_BUSY_WITHIN = 12  # This is a number of frames.
 
 
 def wait_from_frames(thread: Thread) -> Wait | None:

@@ -51,7 +51,7 @@ def _rolled_back(report: Report, facts: OutcomeFacts) -> Report:
 class Decider:
     """Applies the rules to the attempts at one isolated cell. The runner makes one for each such cell."""
 
-    retries: int  # As `--retry` gave it.
+    retries: int  # This is the number that `--retry` allows.
     inherits_damage: bool = False  # A standby inherits a damaged heap, and a new interpreter does not.
     attempts: list[Attempt] = field(default_factory=list)  # The attempts that were retried.
     notices: list[Notice] = field(default_factory=list)

@@ -38,7 +38,7 @@ class Evidence:
     raised: Raised | None
     output: tuple[str, ...]
     findings: Findings
-    dump: str  # What faulthandler printed.
+    dump: str  # This is what faulthandler printed.
 
 
 def conclude_safely(evidence: Evidence) -> Report:

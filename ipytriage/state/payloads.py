@@ -28,7 +28,7 @@ class InKernel:
 class Inside:
     """The block is part of another object's, as a tensor made by `from_numpy` is."""
 
-    owner: int  # The owner's number.
+    owner: int  # The owner is given by its number in the graph.
     offset: int
     size: int
 
