@@ -33,7 +33,7 @@ def open_widgets() -> dict[str, Any]:
 
 
 def _manager(comm: Any) -> Any:
-    kernel = getattr(comm, "kernel", None)
+    kernel: Any = getattr(comm, "kernel", None)
     return kernel.comm_manager if hasattr(kernel, "comm_manager") else sys.modules["comm"].get_comm_manager()
 
 

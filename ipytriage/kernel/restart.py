@@ -37,6 +37,7 @@ from ..common.signal_handlers import HeldSignals, in_main_thread
 from ..common.units import size_text
 from ..compat import pools, shell_memory
 from ..compat.applications import Application, application_of
+from ..compat.comms import open_widgets
 from ..compat.cpython import interpreter_flags
 from ..compat.shell_memory import RunningCell, ShellMemory
 from ..errors import BriefError
@@ -47,7 +48,6 @@ from ..fresh.settings import ShellSettings, search_path
 from ..monitor import Ceiling
 from ..report import Latest, Notice
 from ..state import Scope, StateError
-from ..state.handlers import ipywidgets
 from ..state.moving import Manifest, Move
 from . import gpu
 from .child import ChildKernel, ProxyDescriptors
@@ -302,7 +302,7 @@ def _extras(shell: Any, keep: object) -> dict[str, Any]:
         "results": shell_memory.results(shell),
         "controller": magics_of(shell).controller.state(),
         # A widget that is shown lives on without a variable.
-        "widgets": list(ipywidgets.registry().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
+        "widgets": list(open_widgets().items()) if "ipywidgets.widgets.widget" in sys.modules else [],
         "comms": list(kernel.comm_manager.comms.values()) if kernel else [],
     }
 

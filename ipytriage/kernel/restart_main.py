@@ -21,6 +21,7 @@ from ..common.packets import PacketLink
 from ..common.processes.procfs import ProcTable, read_text
 from ..common.processes.tree import is_janitor, send_signal
 from ..compat import cpython, pools, shell_memory
+from ..compat.comms import open_widgets
 from ..compat.history import HistoryFile
 from ..compat.ipykernel_parts import KernelParts
 from ..fencing import processes
@@ -29,7 +30,6 @@ from ..fresh.scope import as_notices, register
 from ..monitor import Monitor
 from ..report import Latest, Notice
 from ..state import PackedMessage
-from ..state.handlers import ipywidgets
 from ..state.moving import IfFull, import_all, settle
 from ..state.origins import silence
 from .child import ChildKernel
@@ -172,7 +172,7 @@ class _Successor:
         magics_of(shell).controller.restore(self._extras["controller"])
         if self._extras["widgets"]:
             import_all(["ipywidgets"])
-            ipywidgets.registry().update(self._extras["widgets"])
+            open_widgets().update(self._extras["widgets"])
         load.settings.hide_variables(shell)
         with silence():
             load.memory.give_reloading(shell)
