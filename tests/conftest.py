@@ -45,8 +45,8 @@ def _module_kernel(start_lasting_kernel):
 @pytest.fixture
 def shared_kernel(_module_kernel):
     """One kernel for a whole file of tests, with no variables left from the last."""
-    _module_kernel.ok("%isolate off\n%reset -f")
-    return _module_kernel
+    _module_kernel.ok("%isolate off")
+    return _module_kernel.clear()
 
 
 @pytest.fixture(params=["fresh", "fork"])

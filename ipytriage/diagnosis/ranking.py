@@ -26,7 +26,7 @@ _SILENT_SIGNALS = ("SIGSEGV", "SIGILL", "SIGFPE", "SIGKILL")
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _Match:
     """An entry whose rule has matched."""
 
     entry: Entry
@@ -43,8 +43,8 @@ class _Candidate:
         return self.finding.confidence == "possible"
 
     @property
-    def weakened(self) -> _Candidate:
-        return _Candidate(self.entry, replace(self.finding, confidence="possible"))
+    def weakened(self) -> _Match:
+        return _Match(self.entry, replace(self.finding, confidence="possible"))
 
     @property
     def confidence(self) -> Confidence:
@@ -72,24 +72,24 @@ def with_diagnoses(report: Report) -> Report:
     return replace(report, diagnoses=tuple(diagnoses), cause=cause)
 
 
-def _cause(best: _Candidate, facts: Facts) -> Cause | None:
+def _cause(best: _Match, facts: Facts) -> Cause | None:
     if best.finding.flaw:
         return None if best.is_weak else causes.cause_of_flaw(best.finding.flaw, facts)
     return causes.cause_of_memory(facts) if best.entry.family in ("host-oom", "cuda-oom") else None
 
 
-def _in_families(matches: list[_Candidate]) -> list[_Candidate]:
+def _in_families(matches: list[_Match]) -> list[_Match]:
     """A bad value shows as a segfault, an abort, a worker's death or a hang, and its diagnosis takes that family."""
     plain = next((match for match in matches if not match.finding.takes_family and not match.is_weak), None)
     return [
-        _Candidate(replace(match.entry, family=plain.entry.family), match.finding)
+        _Match(replace(match.entry, family=plain.entry.family), match.finding)
         if plain and match.finding.takes_family
         else match
         for match in matches
     ]
 
 
-def _tentative_first(matches: list[_Candidate]) -> list[_Candidate]:
+def _tentative_first(matches: list[_Match]) -> list[_Match]:
     """Put a tentative signature before "the cause is unknown", because it says more."""
     if matches and matches[0].entry.explains is Explains.SYMPTOM:
         return sorted(matches, key=lambda match: not match.is_tentative)
@@ -103,7 +103,7 @@ def _is_ordinary_exception(report: Report) -> bool:
     return not _matches(Facts(replace(report, output=(), message=None)))
 
 
-def _matches(facts: Facts) -> list[_Candidate]:
+def _matches(facts: Facts) -> list[_Match]:
     findings = ((entry, entry.rule(facts)) for entry in (*SIGNATURES, *CATALOGUE))
     matches = [_discounted(entry, finding, facts) for entry, finding in findings if finding]
     raised = facts.exception_line
@@ -121,18 +121,18 @@ def _can_follow(effect: Entry, cause: Entry) -> bool:
     return effect.family == cause.family or not is_first_cause
 
 
-def _discounted(entry: Entry, finding: Finding, facts: Facts) -> _Candidate:
+def _discounted(entry: Entry, finding: Finding, facts: Facts) -> _Match:
     """Lower the confidence in a message that the program survived, or that only a person reports."""
-    match = _Candidate(entry, finding, entry.depth == Depth.KNOWN and finding.confidence == "possible")
+    match = _Match(entry, finding, entry.depth == Depth.KNOWN and finding.confidence == "possible")
     silent = facts.live and facts.signal in _SILENT_SIGNALS and facts.report.outcome != "raised"
     if silent and finding.hit and finding.hit.line >= facts.ending_lines:
         return match.weakened
     if match.is_secondhand and finding.confidence == "certain":
-        return _Candidate(entry, replace(finding, confidence="likely"))
+        return _Match(entry, replace(finding, confidence="likely"))
     return match
 
 
-def _order(match: _Candidate, facts: Facts) -> tuple[bool, bool, float, int]:
+def _order(match: _Match, facts: Facts) -> tuple[bool, bool, float, int]:
     """Rank firm before weak, a trace before what its author says, deep before shallow, and early before late."""
     outweighed = match.is_secondhand and bool(facts.crash.frames)
     depth = (match.finding.depth or match.entry.depth) - 1.5 * match.is_secondhand
@@ -140,19 +140,19 @@ def _order(match: _Candidate, facts: Facts) -> tuple[bool, bool, float, int]:
     return match.is_weak, outweighed, -depth, hit.line if hit else -1
 
 
-def _without_redundant(matches: list[_Candidate]) -> list[_Candidate]:
+def _without_redundant(matches: list[_Match]) -> list[_Match]:
     real = [match for match in matches if match.entry.depth > Depth.FALLBACK]
     if all(match.is_weak for match in real):
         fallback = [match for match in matches if match.entry.depth == Depth.FALLBACK][:1]
         real = [match for match in matches if match in real or match in fallback]
-    kept: list[_Candidate] = []
+    kept: list[_Match] = []
     for match in real:
         if not any(_makes_redundant(earlier, match) for earlier in kept):
             kept.append(match)
     return kept
 
 
-def _makes_redundant(first: _Candidate, second: _Candidate) -> bool:
+def _makes_redundant(first: _Match, second: _Match) -> bool:
     """Whether the second match has nothing to add to the first."""
     explains, same_family = second.entry.explains, first.entry.family == second.entry.family
     if first.finding.evidence[0] == second.finding.evidence[0] and (same_family or not first.is_weak):
@@ -171,7 +171,7 @@ def _makes_redundant(first: _Candidate, second: _Candidate) -> bool:
     return only_ended and first.entry.explains is Explains.MECHANISM
 
 
-def _diagnosis(match: _Candidate, facts: Facts) -> Diagnosis:
+def _diagnosis(match: _Match, facts: Facts) -> Diagnosis:
     entry = match.entry
     steps = list(filter(facts.platform.fits, _SENTENCE_END.split(entry.next_step or "")))
     if facts.report.origin == "black-box":  # No command can re-run the cell of a kernel that is gone.

@@ -407,7 +407,7 @@ def test_at_the_memory_ceiling(start_kernel, tmp_path):
     grown = front.result(run_short("block[0] = 2; new = bytes([2]) * 2**27"))
     assert "Stopped at the memory limit" in grown.traceback
     # A cell that needs little still runs there, with no standby to take the last of the memory.
-    shown(front, "No standby could be taken (only 1 MiB")
+    shown(front, "No standby could be taken (only 1.0 MiB")
     assert front.evaluate("block[0], 'new' in dir()") == (1, False)
     machine.set_available(4 * 2**30)
     front.ok("pass")

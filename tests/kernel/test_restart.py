@@ -273,7 +273,7 @@ def test_it_is_refused_without_room_for_a_second_copy(front):
     old = front.pid()
     result = front.run(f"Ceiling.room = lambda self: self.margin + 2**20\n{RESTART}")
     front.ok("Ceiling.room = room")
-    assert result.error == "RestartError" and "needs 8 MiB more memory" in result.traceback
+    assert result.error == "RestartError" and "needs 8.0 MiB more memory" in result.traceback
     assert front.pid() == old and not successors(front)
 
 

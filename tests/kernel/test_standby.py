@@ -133,7 +133,7 @@ def test_timers_are_set_again_and_excluded_memory_is_told_of(front):
         excluded.madvise(mmap.MADV_DONTFORK)
     """)
     (notice,) = front.crash(f"signal.alarm(0)\n{SEGFAULT}")
-    assert (notice["code"], "2 MiB" in notice["text"]) == ("memory-lost", True)
+    assert (notice["code"], "2.0 MiB" in notice["text"]) == ("memory-lost", True)
     assert 4000 < front.evaluate("signal.alarm(0)") <= 5000
 
 

@@ -155,7 +155,7 @@ def test_without_sigcgt_a_handled_fault_is_not_blamed(tmp_path, library, like_gv
     ("call", "kind"),
     [
         ("ctypes.string_at(8)", "null"),
-        ("__import__('faulthandler').disable() or ctypes.string_at(8)", "null"),
+        ("__import__('faulthandler').disable(); ctypes.string_at(8)", "null"),
         ("lib.descend(0)", "guard-page"),
     ],
 )

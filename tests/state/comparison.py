@@ -11,16 +11,14 @@ from ..support.twins import run_case, seen
 OPTIONAL = re.compile(r"\b(torch|transformers|sklearn|scipy|sympy|pydantic|tqdm)\b")
 # The fresh back end cannot send these cases' variables to the child.
 CANNOT_GO_IN = {"notice-generator-advanced"}
+# From Python 3.14 it cannot send these either, as docs/state.md says. Each has the variable that the notice names.
+CANNOT_GO_IN_FROM_3_14 = {"iterator-advanced": "colours", "named-shared-memory": "v"}
 # These cases raise on purpose.
 RAISE = {"exception-half-way"}
-# These cases are about a library's first import, so no earlier case may have imported it.
-NEED_NEW_KERNELS = {"inline-figure-and-rcparams"}
-
-
-def clear(kernel):
-    """Delete a kernel's variables. `%reset` collects garbage, which is slow after torch unless it is frozen."""
-    kernel.ok("__import__('gc').freeze()\n%reset -f")
-    return kernel
+NEED_NEW_KERNELS = {
+    "inline-figure-and-rcparams",  # It is about a library's first import.
+    "a-manager-that-has-ended",  # `%reset` deletes `__spec__`, which multiprocessing needs from Python 3.14.
+}
 
 
 def notices_shown(results):
@@ -44,6 +42,10 @@ class Kernels:
             self._started[backend] = self._start(load=backend is not None, python=self._python)
         return self._started[backend]
 
+    def clean(self, backend, name):
+        """A kernel with no variables, for the case of this name."""
+        return self.get(backend) if name in NEED_NEW_KERNELS else self.get(backend).clear()
+
     def require(self, case):
         """Skip a case that imports a library which another interpreter lacks."""
         for library in libraries_of(case) if self._python != sys.executable else ():
@@ -52,17 +54,20 @@ class Kernels:
 
     def compare(self, name, case, backends=("fork", "fresh")):
         """Only fresh may give a notice, and only the one that the case expects."""
-        plain = run_case(clear(self.get(None)), case)
+        expected_notice, goes_in = case.expected_notice, name not in CANNOT_GO_IN
+        if name in CANNOT_GO_IN_FROM_3_14 and self.get(None).evaluate("__import__('sys').version_info >= (3, 14)"):
+            expected_notice, goes_in = CANNOT_GO_IN_FROM_3_14[name], False
+        plain = run_case(self.clean(None, name), case)
         assert name in RAISE or [result.traceback for result in plain if result.error] == []
         for backend in backends:
-            kernel = clear(self.get(backend))
+            kernel = self.clean(backend, name)
             results = run_case(kernel, case, f"%%isolate --backend {backend}")
             shown = notices_shown(results)
-            if backend == "fresh" and case.expected_notice:
+            if backend == "fresh" and expected_notice:
                 named = [variable for notice in kernel.report()["notices"] for variable in notice["names"]]
-                assert (len(shown), named) == (1, [case.expected_notice]), shown
+                assert (len(shown), named) == (1, [expected_notice]), shown
             else:
                 assert shown == [], backend
-            if not (backend == "fresh" and name in CANNOT_GO_IN):
+            if goes_in or backend == "fork":
                 failures = "".join(result.traceback for result in results)
                 assert list(map(seen, results)) == list(map(seen, plain)), f"{backend} {failures}"

@@ -89,9 +89,9 @@ def test_a_known_object_is_not_given_the_childs_handle(shared_kernel, holder, ch
 
 
 def test_an_object_that_pickles_without_its_ctypes_pointer_travels(shared_kernel):
+    shared_kernel.ok("import ctypes")
     shared_kernel.ok(f"""
         {FRESH}
-        import ctypes
         class Buffer:
             def __init__(self, value): self.pointer = ctypes.pointer(ctypes.c_int(value))
             def __reduce__(self): return Buffer, (self.pointer[0],)

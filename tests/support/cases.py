@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +28,8 @@ class Case:
 
 
 def parse_case(text):
-    head, *parts = re.split(r"^# %% (\w+)\n", text, flags=re.MULTILINE)
+    head, *parts = re.split(r"^# %% (\w+)\n", textwrap.dedent(text), flags=re.MULTILINE)
+    assert parts, "The case has no cell."
     notice = re.search(r"# expect-notice: (\w+)", head)
     cells = [Cell(role, source.strip("\n")) for role, source in zip(parts[::2], parts[1::2], strict=True)]
     options = re.search(r"# options: (.*)", head)

@@ -155,6 +155,11 @@ class Kernel:
         """The value of an expression whose repr is a literal."""
         return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
 
+    def clear(self):
+        """Delete the variables. `%reset` collects garbage, which takes 0.5 s after torch unless it is frozen."""
+        self.ok("__import__('gc').freeze()\n%reset -f")
+        return self
+
     def report(self):
         return self.evaluate("__import__('ipytriage').last().to_dict()")
 
