@@ -109,6 +109,7 @@ class Recovery:
         # If closing them is what killed the last copy, they stay open on their dead descriptors.
         closed = databases.close_stale(objects, losses.fenced) if self._revival.repeats < 2 else {}
         self._labels |= {id(owner): path for path, owners in closed.items() for owner in owners}
+        objects.clear()  # The list holds itself, and so would keep everything alive until a full collection.
         return (*self._lost_notices(), *(() if self._is_copy else self._other_notices()))
 
     def _drop_written_buffers(self, objects: Iterable[Any]) -> None:

@@ -137,6 +137,19 @@ def test_timers_are_set_again_and_excluded_memory_is_told_of(front):
     assert 4000 < front.evaluate("signal.alarm(0)") <= 5000
 
 
+def test_a_value_is_freed_as_soon_as_it_is_deleted_after_a_takeover(front):
+    front.ok("""
+        import gc, subprocess, weakref
+        gc.disable()
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # A takeover then looks through every object.
+        value = {1}
+        reference = weakref.ref(value)
+    """)
+    front.crash()
+    front.ok("del value")
+    assert front.evaluate("reference() is None")
+
+
 def test_what_the_dead_cell_left_in_a_pipe_of_the_kernels_own_is_taken_back(front):
     front.ok("""
         import os, select, socket
