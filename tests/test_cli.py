@@ -25,6 +25,7 @@ from .support.scripts import watch
         (CRASH, -signal.SIGSEGV, True),
     ],
 )
+@pytest.mark.quick
 def test_run_exits_as_the_script_did(tmp_path, source, status, reports):
     done, _ = watch(tmp_path, source)
     assert (done.returncode, "Environment" in done.stderr) == (status, reports)
@@ -54,6 +55,7 @@ def test_explain_reads_a_gzipped_log(tmp_path):
     assert "Segmentation fault" in piped.stdout
 
 
+@pytest.mark.quick
 def test_explain_reads_standard_input():
     assert "Segmentation fault" in ipytriage("explain", "-", stdin="exit code 139").stdout
     assert "faulthandler" in ipytriage("explain", "-", stdin="good morning").stdout

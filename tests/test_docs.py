@@ -22,6 +22,7 @@ def comparable(text):
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@pytest.mark.quick
 def test_the_examples_run(kernel, page):
     """An `output` block after an example holds parts of its real output, in order, with `…` between them."""
     for example, output in EXAMPLE.findall(page.read_text()):
@@ -34,6 +35,7 @@ def test_the_examples_run(kernel, page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.quick
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#:\s]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / path if path else page
@@ -44,6 +46,7 @@ def test_the_links_lead_somewhere(page):
             )
 
 
+@pytest.mark.quick
 def test_every_key_of_the_report_is_described():
     page = (ROOT / "docs/report.md").read_text()
     assert [key for key in Report().to_dict() if f"`{key}`" not in page] == []
@@ -56,6 +59,7 @@ def test_the_number_of_runs_that_the_manual_gives():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.quick
 def test_the_source_files_that_it_names_exist(page):
     for path in re.findall(r"`((?:[a-z_]+/)+(?:\w+\.py)?)`", page.read_text()):
         assert (ROOT / path).exists() or any(ROOT.glob(f"[il]*/**/{path}")), path

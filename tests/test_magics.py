@@ -31,6 +31,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("cell", MISTAKES)
+@pytest.mark.quick
 def test_a_mistake_is_one_line_that_names_it(shared_kernel, cell):
     result = shared_kernel.run(cell)
     assert result.error == "UsageError"
@@ -73,6 +74,7 @@ def test_nested_isolate_just_runs(shared_kernel, backend):
     assert (result.value, shared_kernel.evaluate("x")) == ("4", 4)
 
 
+@pytest.mark.quick
 def test_isolate_on_and_off(shared_kernel):
     shared_kernel.ok("%isolate on --timeout 30")
     result = shared_kernel.ok("""
@@ -101,6 +103,7 @@ def test_config_sets_the_defaults(kernel):
     assert "is not a size" in kernel.run("%config TriageMagics.memory_limit = 'lots'").stderr
 
 
+@pytest.mark.quick
 def test_help_lists_every_option(shared_kernel):
     text = shared_kernel.ok("%%isolate?").reply["payload"][0]["data"]["text/plain"]
     options = re.findall(r"--[\w-]+", PARSER.format_usage())
@@ -118,6 +121,7 @@ def test_reload_and_unload(kernel):
     assert "not found" in kernel.run("%%isolate\n1").stderr
 
 
+@pytest.mark.quick
 def test_loading_imports_no_heavy_library(kernel):
     kernel.ok("%%isolate\nx = 1")
     loaded = set(kernel.evaluate("list(__import__('sys').modules)"))
@@ -141,6 +145,7 @@ def test_a_pasted_trace_and_its_export(shared_kernel):
     assert "no failed cell" in shared_kernel.run("%triage verify --yes").stderr
 
 
+@pytest.mark.quick
 def test_apply_makes_a_new_cell(shared_kernel):
     shared_kernel.run(f"%%isolate\n{CRASH}")
     (payload,) = shared_kernel.ok("%triage apply 1").reply["payload"]

@@ -11,6 +11,8 @@ from ipytriage import Report, explain, views
 from .support.limits import ROOT
 from .support.processes import ipytriage
 
+pytestmark = pytest.mark.quick
+
 RELEASE = ROOT / "tests/released/33e3866"
 FILE = RELEASE / "report.json"
 STORED = json.loads(FILE.read_text(encoding="utf-8"))

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from ipytriage.report import Diagnosis, Frame, Report, ReportFormatError, Thread, Workaround
 
+pytestmark = pytest.mark.quick
+
 frames = st.builds(
     Frame,
     function=st.none() | st.text(),

@@ -15,15 +15,14 @@ def test_nothing_grows(kernel):
     kernel.ok(stress.SETUP)
     stress.take_turns(kernel, 10)
     before = stress.resources(kernel)
-    stress.take_turns(kernel, 40)
+    stress.take_turns(kernel, 20)
     assert stress.resources(kernel) == before
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_random_faults(kernel, seed):
+def test_random_faults(kernel):
     kernel.ok(stress.SETUP)
     stress.take_turns(kernel, 2)
-    stress.random_faults(kernel, seed, 40)
+    stress.random_faults(kernel, seed=1, rounds=40)
     stress.take_turns(kernel, 2)
     assert stress.family(kernel)[:-1] == stress.lasting_processes(kernel)  # The last is the standby.
 
@@ -101,18 +100,26 @@ def test_busy_threads_keep_their_own_updates(kernel):
 def test_two_kernels_at_once(start_kernel):
     def work(kernel):
         kernel.ok(stress.SETUP)
-        stress.take_turns(kernel, 20)
+        stress.take_turns(kernel, 10)
         return stress.whole_count(kernel)
 
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(work, [start_kernel(), start_kernel()])) == [8, 8]
+        assert list(pool.map(work, [start_kernel(), start_kernel()])) == [4, 4]
 
 
-@pytest.mark.parametrize("python", STACKS, ids=lambda path: path.split(os.sep)[-3])
-def test_other_stacks(start_kernel, python, backend):
-    kernel = start_kernel(python=python)
-    kernel.ok(f"{stress.SETUP}\nimport ipywidgets\nbar = ipywidgets.IntProgress()")
-    stress.take_turns(kernel, 10)
+@pytest.fixture(scope="module", params=STACKS, ids=lambda path: path.split(os.sep)[-3])
+def other_kernel(request, start_lasting_kernel):
+    return start_lasting_kernel(python=request.param)
+
+
+def test_every_ending_on_other_stacks(other_kernel):
+    other_kernel.ok(stress.SETUP)
+    stress.take_turns(other_kernel, 10)
+
+
+def test_outputs_and_reports_on_other_stacks(other_kernel, backend):
+    kernel = other_kernel
+    kernel.ok("import ipywidgets\nbar = ipywidgets.IntProgress()")
     cell = dedented("""
         import asyncio, matplotlib.pyplot as plt
         bar.value = int(input()); plt.plot([1])

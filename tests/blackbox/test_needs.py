@@ -11,6 +11,8 @@ from ipytriage.blackbox.needs import missing_names
 
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 STATEMENTS = ["{0} = 1", "{0} = {1}", "{0} = [{1} for _ in 'x'][0]", "print({0})", "import os as {0}"]
 NAMES = st.sampled_from("abc")
 

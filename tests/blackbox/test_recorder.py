@@ -21,6 +21,7 @@ def die_and_restart(kernel, cell):
     kernel.restart()
 
 
+@pytest.mark.quick
 def test_the_next_load_shows_the_death_once(kernel, start_kernel):
     other = start_kernel()
     kernel.ok(f"def read():\n    {CRASH}")

@@ -8,6 +8,8 @@ import pytest
 from ..support.processes import CRASH, ipytriage, run_program
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 RECORD = re.compile(r"^\d\d:\d\d:\d\d\.\d{3} (.+?)\[(\d+)\] ([\w.]*):\d+ (.*)", re.MULTILINE)
 SUPPRESSING = dedented("""
     from ipytriage.common.logs import suppress

@@ -9,6 +9,8 @@ from ipytriage.diagnosis import diagnose
 from ipytriage.diagnosis.catalogue import CATALOGUE
 from ipytriage.diagnosis.entry import LiveExample
 
+pytestmark = pytest.mark.quick
+
 FAMILIES = """segfault heap-corruption refcount stack-overflow illegal-instruction arithmetic-fault bus-error
 cpp-exception native-exit thread-race fork-unsafe deadlock collective-hang worker-died shared-memory
 file-descriptors host-oom cuda-oom cuda-assert cuda-illegal-access cuda-library-error library-mismatch

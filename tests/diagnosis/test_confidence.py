@@ -12,6 +12,8 @@ from ipytriage.common.guesses import without_guesses
 from ..support.text import dedented
 from .advice import advice, full_text
 
+pytestmark = pytest.mark.quick
+
 CRASH = dedented("""
     Fatal Python error: Segmentation fault
 

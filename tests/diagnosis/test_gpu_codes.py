@@ -6,6 +6,8 @@ from ipytriage import explain
 
 from .advice import advice
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("number", "name", "code"),

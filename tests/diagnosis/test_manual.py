@@ -3,11 +3,15 @@
 import re
 import sys
 
+import pytest
+
 from ipytriage.diagnosis.catalogue import CATALOGUE
 from ipytriage.diagnosis.manual import COMMAND, pages
 
 from ..support.limits import ROOT
 from ..support.processes import run_program
+
+pytestmark = pytest.mark.quick
 
 DOCS = ROOT / "docs"
 

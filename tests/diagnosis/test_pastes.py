@@ -13,6 +13,8 @@ from ipytriage import explain
 
 from .advice import full_text
 
+pytestmark = pytest.mark.quick
+
 PASTES = re.findall(
     r"^=== (\S+)\n((?:(?!=== ).*\n)*)", (Path(__file__).parent / "pastes.txt").read_text(), re.MULTILINE
 )

@@ -15,6 +15,8 @@ from ipytriage.report import Memory
 from ..support.text import dedented
 from .advice import advice
 
+pytestmark = pytest.mark.quick
+
 EXAMPLES = [parsing.read(entry.example) for entry in CATALOGUE if isinstance(entry.example, str)]
 FOREIGN = {
     "windows": r"lscpu|dmesg|ulimit|\bldd\b|\bgrep\b|^export |^unset |sudo|/dev/shm|\bLD_|otool|^[^#\n]*-c '",

@@ -13,6 +13,8 @@ from ipytriage.report import Frame, Report, Thread
 
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 REMEDIES = {remedy.id: remedy for entry in CATALOGUE for remedy in entry.remedies}
 
 

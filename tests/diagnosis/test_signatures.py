@@ -14,6 +14,8 @@ from ipytriage.diagnosis.signatures import SIGNATURES, entries_in
 from ..support.limits import ROOT
 from .advice import advice
 
+pytestmark = pytest.mark.quick
+
 PASTES = [
     paste
     for path in sorted((Path(__file__).parent / "signatures").glob("*.txt"))

@@ -9,8 +9,7 @@ def _module_torch_kernel(start_lasting_kernel):
 @pytest.fixture
 def torch_kernel(_module_torch_kernel):
     """A second shared kernel, for cells that import torch or numba, which make every later re-run slower."""
-    _module_torch_kernel.ok("%reset -f")
-    return _module_torch_kernel
+    return _module_torch_kernel.clear()
 
 
 @pytest.fixture

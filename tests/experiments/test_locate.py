@@ -113,6 +113,7 @@ def test_it_works_on_every_python(start_kernel, python):
         assert report["cause"] and report["cause"]["line"] == line, shown
 
 
+@pytest.mark.quick
 def test_it_works_on_the_fresh_back_end(shared_kernel):
     fail(shared_kernel, CASES["write-after-free"], "--backend fresh")
     _, report = locate(shared_kernel)
@@ -157,6 +158,7 @@ def test_damage_from_an_earlier_cell_is_not_pinned_on_this_one(kernel):
     assert (cause["kind"], cause["line"], "before the cell began" in cause["detail"]) == ("heap", None, True)
 
 
+@pytest.mark.quick
 def test_it_asks_first_and_acts_on_the_last_failure(shared_kernel, tmp_path):
     runs = tmp_path / "runs"
     shared_kernel.run(

@@ -182,6 +182,7 @@ def test_a_cell_that_reads_by_relative_path(shared_kernel, path, notices):
     assert [notice["code"] for notice in shared_kernel.report()["notices"]] == notices
 
 
+@pytest.mark.quick
 def test_the_minimal_cell_keeps_its_options_and_runs(shared_kernel):
     cell = dedented("""
         %%isolate --timeout 60 --env 'ADDRESS= 8'

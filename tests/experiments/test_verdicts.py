@@ -10,6 +10,8 @@ from ipytriage.options import IsolatedCell, Options
 from ipytriage.report import Diagnosis, ExceptionInfo, Report, Workaround
 from ipytriage.views import wording
 
+pytestmark = pytest.mark.quick
+
 CRASHED, FINISHED = Report("crashed", signal="SIGSEGV"), Report("finished")
 NAME_ERROR = Report("raised", exception=ExceptionInfo("NameError", "name 'x' is not defined"))
 

@@ -44,10 +44,10 @@ def first_workaround(report):
 @pytest.mark.parametrize(
     "name", ["s05_validation_loop", "s06_rnn_from_db", "s10_parallel_apply", "s22_image_batches"]
 )
-def test_the_first_workaround_of_a_steady_failure_works(kernel, name):
+def test_the_first_workaround_of_a_steady_failure_works(torch_kernel, name):
     """These cells fail every time, so one clean run shows what verify's ten runs would."""
-    _, report = fail_in_zoo(kernel, name)
-    kernel.ok(first_workaround(report)["cell"])
+    _, report = fail_in_zoo(torch_kernel, name)
+    torch_kernel.ok(first_workaround(report)["cell"])
 
 
 # These are a race, a hang and an exception. tests/browser verifies the death of a worker.
@@ -62,6 +62,7 @@ def test_the_first_workaround_of_a_zoo_case_is_proven(kernel, name):
     kernel.ok(first["cell"])
 
 
+@pytest.mark.quick
 def test_another_error_is_no_pass(shared_kernel):
     shared_kernel.run(f"""
         %%isolate

@@ -25,6 +25,7 @@ HOLDS_THE_GIL = "ctypes.PyDLL(None).pthread_spin_lock(ctypes.byref(ctypes.c_int(
 
 
 @pytest.mark.parametrize("line", ENDINGS)
+@pytest.mark.quick
 def test_a_death_rolls_back(shared_kernel, backend, line):
     shared_kernel.ok(SETUP)
     result = shared_kernel.run(f"%%isolate --backend {backend}\nitems.append(2); new = 1\n{line}")

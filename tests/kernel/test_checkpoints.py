@@ -163,6 +163,7 @@ def test_a_bare_except_that_lets_the_cell_run_on_is_told_of(front):
     assert ([notice["code"] for notice in notices], front.evaluate("seen")) == (["death-caught"], ["ran on"])
 
 
+@pytest.mark.quick
 def test_a_dead_worker_is_retried_too(front):
     cell = """
         class Fragile(torch.utils.data.Dataset):

@@ -8,6 +8,8 @@ from ..support.needs import program
 from ..support.processes import compile_library
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 LIBC = """
 import ctypes
 libc = ctypes.CDLL(None)

@@ -13,6 +13,7 @@ from ..support.cases import CASES, load_case
 from ..support.frontend import DEATHS, Frontend, lost_names
 
 NOTEBOOKS = sorted(path.stem for path in (CASES / "stack").glob("*.cells"))
+OWN_PROCESSES = [name for name in NOTEBOOKS if "# needs:" in (CASES / "stack" / f"{name}.cells").read_text()]
 
 
 def run_cell(front, source):
@@ -59,7 +60,9 @@ def notebook(request, start_kernel, plain_runs):
     return plain_runs[request.param]
 
 
+@pytest.mark.parametrize("notebook", OWN_PROCESSES, indirect=True)
 def test_isolated(start_kernel, notebook):
+    """The next test compares every cell of the other notebooks."""
     front = start(start_kernel, "isolated")
     for source, expected in notebook:
         assert run_cell(front, source) == expected, source

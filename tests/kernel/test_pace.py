@@ -1,9 +1,12 @@
 """Standbys that are dear take a bounded share of the time."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipytriage.kernel.pace import Pace
+
+pytestmark = pytest.mark.quick
 
 
 @settings(derandomize=True, max_examples=50)

@@ -86,6 +86,7 @@ def test_keep_says_what_it_could_not_do_and_loses_nothing(shared_kernel):
     assert shared_kernel.evaluate("next(rows)") == 1
 
 
+@pytest.mark.quick
 def test_keep_brings_a_functions_variable_and_the_new_class_that_it_needs(shared_kernel):
     shared_kernel.run(f"""
 import json
@@ -185,6 +186,7 @@ def test_after_an_exception_with_a_report_keep_takes_a_functions_variables_and_n
     assert (shared_kernel.evaluate("work, weights"), post_mortem_copies(shared_kernel)) == (([2], [3]), [])
 
 
+@pytest.mark.quick
 def test_debug_opens_the_thread_that_crashed(shared_kernel):
     shared_kernel.run(f"""
         import threading

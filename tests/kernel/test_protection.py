@@ -66,6 +66,7 @@ def shown(front, text):
     front.until(lambda: text in " ".join(Result(front.received).added_text.split()))
 
 
+@pytest.mark.quick
 def test_a_death_shows_the_report_and_rolls_back(each):
     count = each.ok("x = [1]").reply["execution_count"]
     cell = dedented(f"""
@@ -208,6 +209,7 @@ def test_a_kill_from_outside_between_cells(front):
         "import os\nexec(compile('os._exit(1)', '/site-packages/library.py', 'exec'))",
     ],
 )
+@pytest.mark.quick
 def test_every_kind_of_cell_and_death(front, cell):
     front.ok("x = 'kept'")
     assert front.run(cell).error == "CellCrashed"
@@ -266,6 +268,7 @@ def test_one_stop_only_interrupts(front):
     )
 
 
+@pytest.mark.quick
 def test_a_second_stop_ends_native_code_that_does_not_answer(front, tmp_path):
     front.ok("x = 'kept'")
     # A lock that is taken twice through PyDLL holds the GIL and ignores signals, as a stuck native call does.
@@ -325,6 +328,7 @@ def test_a_deliberate_end_is_an_end(own, cell, status):
     assert own.exit_status() == status
 
 
+@pytest.mark.quick
 def test_it_can_be_turned_off_and_on(own):
     own.ok("%config TriageMagics.protect = False")
     assert own.evaluate("open('/proc/self/status').read().split('TracerPid:')[1].split()[0]") == "0"

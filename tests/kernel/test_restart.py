@@ -187,6 +187,7 @@ def test_run_all_goes_on_from_the_first_cell_and_aborts_after_an_error(start_ker
     assert front.evaluate("len(seen), len(set(seen))") == (3, 3)
 
 
+@pytest.mark.quick
 def test_what_cannot_come_is_named_with_its_cells(front):
     made = front.ok("""
         import socket, subprocess

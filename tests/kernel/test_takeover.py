@@ -246,6 +246,7 @@ def echo_address():
         server.shutdown()
 
 
+@pytest.mark.quick
 def test_a_socket_never_gives_the_dead_cells_answer(front, echo_address):
     connect = f"import select, socket\nlink = socket.create_connection({echo_address})"
     ask = "link.sendall(b'new\\n') or link.recv(100)"
@@ -293,6 +294,7 @@ def test_a_write_never_reaches_the_file_that_reused_its_descriptor(front):
 
 
 @pytest.mark.parametrize("dead_cell", [REUSE, "file.read()"], ids=["closed and reused", "read"])
+@pytest.mark.quick
 def test_a_file_being_read_goes_on_where_it_was(start_kernel, dead_cell):
     front = Frontend(start_kernel(load=False), "loaded")
     (front.folder / "own.txt").write_text("abcdef")

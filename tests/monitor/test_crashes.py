@@ -56,6 +56,7 @@ def python(request):
     return request.param
 
 
+@pytest.mark.quick
 def test_frames_are_merged_in_call_order_with_locals(tmp_path, library, python):
     source = dedented("""
         def größe(step, items):
@@ -88,6 +89,7 @@ def test_a_stack_overflow_in_a_thread(tmp_path, library, python):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.quick
 def test_a_workers_own_line(tmp_path, library, python, method):
     source = f"""
 import concurrent.futures, multiprocessing
@@ -251,6 +253,7 @@ def test_a_deleted_library_is_still_unwound(tmp_path):
     assert "ffi_call" in names(report.culprit, "native")
 
 
+@pytest.mark.quick
 def test_an_uncaught_cpp_exception(tmp_path):
     code = dedented("""
         #include <stdexcept>

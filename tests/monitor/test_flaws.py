@@ -15,6 +15,8 @@ from ipytriage.monitor.agent import holders
 from ipytriage.monitor.agent.flaws import data_flaw, memory_flaw
 from ipytriage.monitor.agent.holders import HOST, Census
 
+pytestmark = pytest.mark.quick
+
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 SHAPES = arrays.array_shapes(max_dims=3, max_side=5)
 

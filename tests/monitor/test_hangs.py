@@ -33,6 +33,7 @@ threads[0].join()
 
 
 @pytest.mark.parametrize("python", PYTHONS)
+@pytest.mark.quick
 def test_a_lock_cycle_is_named(tmp_path, python):
     done, report = watch(tmp_path, CYCLE, "--hang", "1", python=python)
     by_name = {thread.name: thread for thread in report.threads}

@@ -23,6 +23,8 @@ from ipytriage.monitor.stacks.python_reader import Interpreter, PythonThread
 from ..support.processes import compile_library
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 SOURCE = dedented("""
     static __attribute__((noinline)) int hidden(int *p) { return *p; }
     int shown(int *p) { return hidden(p) + 1; }

@@ -2,7 +2,11 @@
 
 import linecache
 
+import pytest
+
 from ipytriage.monitor.agent import source
+
+pytestmark = pytest.mark.quick
 
 
 def test_an_edited_module_is_read_again(tmp_path):

@@ -19,6 +19,8 @@ from ipytriage.report import Frame, Thread, Wait
 from ..support.processes import run_program
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 THREADS = dedented("""
     import concurrent.futures, faulthandler, os, queue, socket, subprocess, sys, threading, time
 

@@ -9,6 +9,8 @@ from ipytriage.parsing import MAX_SIZE, TraceTooLarge, read
 
 from .pastes import SAMPLES, places
 
+pytestmark = pytest.mark.quick
+
 # The outcome, the signal, the culprit's innermost function, and the first family.
 EXPECTED = {
     "c10": ("crashed", "SIGABRT", "c10::Error::Error", "cuda-illegal-access"),

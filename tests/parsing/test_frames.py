@@ -7,6 +7,8 @@ from ipytriage import explain
 from ..support.text import dedented
 from .pastes import SAMPLES, places
 
+pytestmark = pytest.mark.quick
+
 
 def test_windbg():
     report = explain(

@@ -12,6 +12,8 @@ from ipytriage.parsing import read
 from .messes import FILLED, LOSSLESS, LOSSY, prefixed, typographic
 from .pastes import SAMPLES, findings, places
 
+pytestmark = pytest.mark.quick
+
 # A JSON file is attached, not pasted through a terminal or a mail program.
 PASTED = [name for name in SAMPLES if name != "colab_log"]
 # These are undone before the text is split into lines, in the same way whatever the format is.

@@ -12,6 +12,8 @@ from ipytriage.report import ReportFormatError
 
 from ..support.text import dedented
 
+pytestmark = pytest.mark.quick
+
 SAVED = Report(outcome="crashed", signal="SIGBUS", message="``` is no fence here")
 
 

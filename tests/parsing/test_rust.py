@@ -7,6 +7,8 @@ from ipytriage.parsing import read
 
 from .pastes import places
 
+pytestmark = pytest.mark.quick
+
 SYMBOLS = {
     "_ZN1m5tiles13gr$uf6$$udf$e17h5f2789db9a835eddE": "m::tiles::größe",
     "__ZN1m5tiles4Load4dflt17h4479c2e430eef80bE.llvm.123": "m::tiles::Load::dflt",

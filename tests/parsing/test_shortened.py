@@ -8,6 +8,8 @@ from ipytriage.parsing import read
 from ..support.text import dedented
 from .pastes import SAMPLES, places
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     "form",

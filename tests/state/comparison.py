@@ -55,7 +55,9 @@ class Kernels:
     def compare(self, name, case, backends=("fork", "fresh")):
         """Only fresh may give a notice, and only the one that the case expects."""
         expected_notice, goes_in = case.expected_notice, name not in CANNOT_GO_IN
-        if name in CANNOT_GO_IN_FROM_3_14 and self.get(None).evaluate("__import__('sys').version_info >= (3, 14)"):
+        if name in CANNOT_GO_IN_FROM_3_14 and self.get(None).evaluate(
+            "__import__('sys').version_info >= (3, 14)"
+        ):
             expected_notice, goes_in = CANNOT_GO_IN_FROM_3_14[name], False
         plain = run_case(self.clean(None, name), case)
         assert name in RAISE or [result.traceback for result in plain if result.error] == []

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.quick
+
 FRESH = "%%isolate --backend fresh"
 
 

@@ -26,6 +26,8 @@ from ..support.limits import ROOT
 from ..support.processes import run_program
 from .reports import cell_frame, filled_with, segfault
 
+pytestmark = pytest.mark.quick
+
 FORMATS = [".md", ".html", ".json"]
 
 

@@ -13,6 +13,8 @@ from ipytriage.views.page import stacks
 
 from .reports import native, segfault
 
+pytestmark = pytest.mark.quick
+
 
 def lines_on_screen(markup):
     """Each line's text, without the numbers beside code."""

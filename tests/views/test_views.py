@@ -20,6 +20,8 @@ from ipytriage.views.page import background
 from ..support.text import dedented
 from .reports import cell_frame, filled_with, gpu_out_of_memory, native, segfault, verified
 
+pytestmark = pytest.mark.quick
+
 HOSTILE = [
     '"><marquee onstart=alert(1)>x</marquee>',
     "</div></details><marquee>",

@@ -100,13 +100,18 @@ class Channels:
         return self._answers.get(pid, {})
 
     def drain(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):
-            while self.pipe is not None and (data := os.read(self.pipe, 65536)):
-                *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-                for line in lines:
-                    # A process can die in the middle of a line.
-                    with suppress(ValueError, TypeError):
-                        self._accept(*json.loads(line))
+        while data := self._read():
+            *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+            for line in filter(None, lines):
+                # A process can die in the middle of a line.
+                with suppress(ValueError, TypeError):
+                    self._accept(*json.loads(line))
+
+    def _read(self) -> bytes:
+        try:
+            return b"" if self.pipe is None else os.read(self.pipe, 65536)
+        except (BlockingIOError, ConnectionError):  # Nothing has come, which is too usual for the log.
+            return b""
 
     def close(self) -> None:
         os.close(self.dump)
