@@ -22,6 +22,8 @@ from .cpython_layout import tid_offset
 
 _RUNTIME_SPAN = 2**19  # This is more than `_PyRuntime`, which holds the GIL, takes in any version.
 _LOOP_KEY = "__asyncio_running_event_loop__"
+# In Python 3.15 `PyThreadState._whence` has this offset, and these values for a thread that `threading` started.
+_WHENCE, _WHENCE_THREADING, _WHENCE_THREADING_DAEMON = 44, 3, 6
 _tid_offset = functools.cache(tid_offset)
 
 
@@ -40,11 +42,8 @@ def check_for_takeover() -> None:
     require("Python", threading, "_active", "_DummyThread")
     require("Python", _thread, "_count")
     require("Python", ctypes.pythonapi, "_PyRuntime", "PyThreadState_SetAsyncExc")
-    names = (
-        "_os_thread_handle",
-        "_handle",
-        "_tstate_lock",
-    )  # They belong to 3.14, to 3.13 and to earlier versions.
+    # These names belong to 3.14, to 3.13 and to earlier versions.
+    names = ("_os_thread_handle", "_handle", "_tstate_lock")
     if not any(hasattr(threading.main_thread(), name) for name in names):
         raise UnsupportedVersionError.of("Python", "a thread has no `_os_thread_handle` to mark it as ended")
 
@@ -149,23 +148,31 @@ def adopt_running_loops(old_pid: int) -> None:
     """
     if sys.version_info >= (3, 12):
         return
-
-    def api(name: str, *arguments: int) -> Any:
-        call = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(arguments))(
-            (name, ctypes.pythonapi)
-        )
-        return call(*arguments)
-
-    state = api("PyInterpreterState_ThreadHead", api("PyInterpreterState_Get"))
-    while state:
-        values: Any = ctypes.cast(api("_PyThreadState_GetDict", state), ctypes.py_object).value
+    for state in _thread_states():
+        values: Any = ctypes.cast(_api("_PyThreadState_GetDict", state), ctypes.py_object).value
         if type(holder := values.get(_LOOP_KEY)).__name__ == "_RunningLoopHolder":
             pid = ctypes.c_int.from_address(
                 id(holder) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)
             )
             if pid.value == old_pid:
                 pid.value = os.getpid()
-        state = api("PyThreadState_Next", state)
+
+
+def _api(name: str, *arguments: int) -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(arguments))
+    return prototype((name, ctypes.pythonapi))(*arguments)
+
+
+def _thread_states() -> Iterator[int]:
+    """Yield the address of each thread's `PyThreadState`."""
+    state = _api("PyInterpreterState_ThreadHead", _api("PyInterpreterState_Get"))
+    while state:
+        yield state
+        state = _api("PyThreadState_Next", state)
+
+
+def _origins_of_threads() -> Iterator[ctypes.c_int]:
+    return (ctypes.c_int.from_address(state + _WHENCE) for state in _thread_states())
 
 
 def adopt_threads(absent: Collection[int]) -> None:
@@ -193,6 +200,11 @@ def _join_remaining_threads() -> None:
     own = (threading.current_thread(), threading.main_thread())
     while left := [one for one in all_threads() if not one.daemon and one not in own and one.is_alive()]:
         left[0].join()
+    if sys.version_info >= (3, 15):
+        # Python calls this again until every thread's state is a daemon's, and an absent thread keeps its state.
+        for origin in _origins_of_threads():
+            if origin.value == _WHENCE_THREADING:
+                origin.value = _WHENCE_THREADING_DAEMON
 
 
 def read_timers() -> dict[int, tuple[float, float]]:
@@ -250,6 +262,8 @@ def self_test() -> None:
     native_id = thread.native_id
     adopt_threads(absent=())
     is_known = thread in all_threads() and thread_count() > 1 and target_of(thread) == finish.wait
+    if sys.version_info >= (3, 15):
+        is_known = is_known and next(_origins_of_threads()).value == _WHENCE_THREADING_DAEMON
     finish.set()
     if not is_known or is_foreign(thread) or thread.native_id != native_id:
         raise UnsupportedVersionError.of("Python", "its threads are not kept where they used to be")

@@ -220,6 +220,7 @@ def test_ordinary_cells_and_the_prompt_are_protected(open_terminal, python):
     terminal.run(f"{WAIT_FOR}\nimport threading\nkept = 1")
     assert "CellCrashed: Segmentation fault in line 2" in terminal.run(f"kept = 2\n{SEGFAULT}")
     terminal.run(f"threading.Thread(target=lambda: (wait_for('go'), {SEGFAULT})).start()")
+    terminal.run("pass")  # Now the standby has the thread too, and must not wait for it at exit.
     (terminal.folder / "go").touch()
     assert "between cells" in " ".join(terminal.wait_for(READING).split())
     assert terminal.show("kept") == "1"
