@@ -11,6 +11,11 @@ def pytest_addoption(parser, pluginmanager):
         parser.addini("timeout", "Seconds for each test, where pytest-timeout is installed.")
 
 
+def pytest_configure(config):
+    # xdist would start with the files that have the most tests, and leave the slow browser tests for the end.
+    config.option.loadscopereorder = False
+
+
 def _kernel_starter():
     """Starts real kernels, with ipytriage loaded unless `load=False`, and ends them with the test."""
     started = []
@@ -45,7 +50,7 @@ def _module_kernel(start_lasting_kernel):
 @pytest.fixture
 def shared_kernel(_module_kernel):
     """One kernel for a whole file of tests, with no variables left from the last."""
-    _module_kernel.ok("%isolate off")
+    _module_kernel.ok("%isolate off", silent=True)
     return _module_kernel.clear()
 
 

@@ -54,10 +54,10 @@ def front(stack, _shared):
     return _shared(*stack).renew()
 
 
-@pytest.fixture
-def own(stack, start_kernel):
+@pytest.fixture(params=on_every_stack("plain", "crashed"))
+def own(request, start_kernel):
     """A kernel that the test may end or change for good."""
-    python, mode = stack
+    python, mode = request.param
     return Frontend(start_kernel(load=False, python=python), mode)
 
 

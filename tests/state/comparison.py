@@ -40,6 +40,8 @@ class Kernels:
     def get(self, backend):
         if backend not in self._started:
             self._started[backend] = self._start(load=backend is not None, python=self._python)
+            if backend == "fresh":  # This saves a standby for each ordinary cell. The fork kernel keeps them.
+                self._started[backend].ok("%config TriageMagics.protect = False")
         return self._started[backend]
 
     def clean(self, backend, name):

@@ -106,14 +106,15 @@ class Kernel:
         self.client.start_channels(hb=False)
         self.client.wait_for_ready(timeout=120)
 
-    def run(self, code, *, answers=(), on_message=None, timeout=180):
+    def run(self, code, *, answers=(), on_message=None, timeout=180, silent=False):
         """Run a cell to its end. `answers` go to input(), and `on_message` sees each output as it comes.
 
         A cell that is written as an indented block loses the indentation and the blank lines around it.
+        Code that runs `silent` is no cell, so several such requests in a row cost only one standby.
         """
         if re.fullmatch(r"\n.*\n +", code, re.DOTALL):
             code = textwrap.dedent(code).strip("\n")
-        request = self.client.execute(code, allow_stdin=True, stop_on_error=False)
+        request = self.client.execute(code, silent=silent, allow_stdin=True, stop_on_error=False)
         result, answers, idle, later = Result(), iter(answers), False, None
         channels = [self.client.iopub_channel, self.client.stdin_channel, self.client.shell_channel]
         by_socket = {channel.socket: channel for channel in channels}
@@ -151,17 +152,17 @@ class Kernel:
         assert result.reply["status"] == "ok", result.traceback + result.stderr + result.added_text
         return result
 
-    def evaluate(self, expression):
+    def evaluate(self, expression, **options):
         """The value of an expression whose repr is a literal."""
-        return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))", **options).stdout)
 
     def clear(self):
         """Delete the variables. `%reset` collects garbage, which takes 0.5 s after torch unless it is frozen."""
-        self.ok("__import__('gc').freeze()\n%reset -f")
+        self.ok("__import__('gc').freeze()\n%reset -f", silent=True)
         return self
 
     def report(self):
-        return self.evaluate("__import__('ipytriage').last().to_dict()")
+        return self.evaluate("__import__('ipytriage').last().to_dict()", silent=True)
 
     def interrupt(self):
         self.manager.interrupt_kernel()
