@@ -85,7 +85,7 @@ def test_isolate_on_and_off(shared_kernel):
     assert result.value == "5"
     assert "line 2 of this cell" in shared_kernel.run(f"x = 0\n{CRASH}").traceback
     assert shared_kernel.report()["options"] == ["--timeout", "30"]
-    assert shared_kernel.ok("In[-2][:7]").value == "'print(r'"
+    assert shared_kernel.evaluate("In[-2]") == f"x = 0\n{CRASH}"
     shared_kernel.ok("%isolate off")
     last = shared_kernel.report()
     assert (shared_kernel.evaluate("x"), shared_kernel.report()) == (5, last)
