@@ -18,7 +18,7 @@ from typing import Any
 
 from ..common.signals import FAULT_SIGNALS
 from .checks import UnsupportedVersionError, private, require
-from .cpython_layout import tid_offset
+from .cpython_layout import c_api, tid_offset
 
 _RUNTIME_SPAN = 2**19  # This is more than `_PyRuntime`, which holds the GIL, takes in any version.
 _LOOP_KEY = "__asyncio_running_event_loop__"
@@ -149,7 +149,9 @@ def adopt_running_loops(old_pid: int) -> None:
     if sys.version_info >= (3, 12):
         return
     for state in _thread_states():
-        values: Any = ctypes.cast(_api("_PyThreadState_GetDict", state), ctypes.py_object).value
+        values: Any = ctypes.cast(
+            c_api("_PyThreadState_GetDict", ctypes.c_void_p)(state), ctypes.py_object
+        ).value
         if type(holder := values.get(_LOOP_KEY)).__name__ == "_RunningLoopHolder":
             pid = ctypes.c_int.from_address(
                 id(holder) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)
@@ -158,17 +160,12 @@ def adopt_running_loops(old_pid: int) -> None:
                 pid.value = os.getpid()
 
 
-def _api(name: str, *arguments: int) -> Any:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(arguments))
-    return prototype((name, ctypes.pythonapi))(*arguments)
-
-
 def _thread_states() -> Iterator[int]:
     """Yield the address of each thread's `PyThreadState`."""
-    state = _api("PyInterpreterState_ThreadHead", _api("PyInterpreterState_Get"))
+    state = c_api("PyInterpreterState_ThreadHead", ctypes.c_void_p)(c_api("PyInterpreterState_Get")())
     while state:
         yield state
-        state = _api("PyThreadState_Next", state)
+        state = c_api("PyThreadState_Next", ctypes.c_void_p)(state)
 
 
 def _origins_of_threads() -> Iterator[ctypes.c_int]:

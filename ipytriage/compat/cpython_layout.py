@@ -99,8 +99,9 @@ def _offset(address: int, span: int, value: int) -> int:
     return [word & ~1 for word in _numbers(address, span)].index(value) * 8  # From 3.14 the low bit is a tag.
 
 
-def _api(name: str, *parameters: Any) -> Callable[..., int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *parameters)((name, ctypes.pythonapi))
+def c_api(name: str, *parameters: Any, result: Any = ctypes.c_void_p) -> Callable[..., Any]:
+    """A function of the C API with a prototype of our own, since the user may have set types on `pythonapi`."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
 def _data(frame: types.FrameType) -> int:
@@ -116,7 +117,7 @@ def discover() -> Layout:
 
 def _discover() -> Layout:
     runtime = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
-    interpreter, thread = _api("PyInterpreterState_Head")(), _api("PyThreadState_Get")()
+    interpreter, thread = c_api("PyInterpreterState_Head")(), c_api("PyThreadState_Get")()
     first_thread, gil_in_interpreter, gil_holder, next_thread = _thread_offsets(runtime, interpreter, thread)
     frame = sys._getframe()
     caller, code = frame.f_back, frame.f_code
@@ -167,7 +168,7 @@ def drop_request_offsets() -> tuple[list[int], list[int]]:
     They are the bytes that change while this thread holds the GIL in C code. No bytecode may run between the two
     copies, because it would release the GIL, so all the steps are calls that `map` makes.
     """
-    starts = _api("PyInterpreterState_Head")(), _api("PyThreadState_Get")()
+    starts = c_api("PyInterpreterState_Head")(), c_api("PyThreadState_Get")()
     holding, gate = ctypes.PyDLL(None), threading.Lock()
     spans = _RUNTIME_SPAN, _THREAD_SPAN
     before, during = ([ctypes.create_string_buffer(span) for span in spans] for _ in range(2))
@@ -201,13 +202,13 @@ def _thread_offsets(runtime: int, interpreter: int, main: int) -> tuple[int, boo
         return [_numbers(runtime, _RUNTIME_SPAN), _numbers(interpreter, _INTERPRETER_SPAN)]
 
     def second() -> None:
-        seen.append((_api("PyThreadState_Get")(), look()))
+        seen.append((c_api("PyThreadState_Get")(), look()))
         barrier.wait()
         barrier.wait()
 
     seen: list[tuple[int, list[list[int]]]] = []
     barrier, helper = threading.Barrier(2), threading.Thread(target=second)
-    newest = _api("PyInterpreterState_ThreadHead", ctypes.c_void_p)(interpreter)
+    newest = c_api("PyInterpreterState_ThreadHead", ctypes.c_void_p)(interpreter)
     helper.start()
     barrier.wait()
     try:
@@ -248,7 +249,7 @@ def self_test() -> None:
         "requests to drop the GIL": any(drop_request_offsets()),
     }
     if C_FRAMES:  # The current `_PyCFrame` has an outer one, and from 3.11 it points to a frame.
-        record = ctypes.c_uint64.from_address(_api("PyThreadState_Get")() + C_FRAMES[0]).value
+        record = ctypes.c_uint64.from_address(c_api("PyThreadState_Get")() + C_FRAMES[0]).value
         results["C frames"] = word(record + C_FRAMES[2]) and (
             C_FRAMES[1] is None or word(record + C_FRAMES[1])
         )

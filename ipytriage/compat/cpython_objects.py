@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .checks import UnsupportedVersionError, private
+from .cpython_layout import c_api
 
 LRU_CACHE = type(functools.cache(print))
 POINTER_SIZE = ctypes.sizeof(ctypes.c_void_p)
@@ -22,16 +23,17 @@ class _PyBuffer(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 15))
 
 
-def _api(name: str, result: Any, *arguments: Any) -> Any:
-    # Make a prototype of our own, since the user may have set other types on `ctypes.pythonapi`.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
 # These four belong to the stable ABI.
-_from_memory = _api("PyMemoryView_FromMemory", ctypes.py_object, *[ctypes.c_ssize_t] * 2, ctypes.c_int)
-_get_buffer = _api("PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
-_release_buffer = _api("PyBuffer_Release", None, ctypes.c_void_p)
-_set_dict = _api("PyObject_GenericSetDict", ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+_from_memory = c_api(
+    "PyMemoryView_FromMemory", *[ctypes.c_ssize_t] * 2, ctypes.c_int, result=ctypes.py_object
+)
+_get_buffer = c_api(
+    "PyObject_GetBuffer", ctypes.py_object, ctypes.c_void_p, ctypes.c_int, result=ctypes.c_int
+)
+_release_buffer = c_api("PyBuffer_Release", ctypes.c_void_p, result=None)
+_set_dict = c_api(
+    "PyObject_GenericSetDict", ctypes.py_object, ctypes.py_object, ctypes.c_void_p, result=ctypes.c_int
+)
 
 
 def view(address: int, size: int) -> memoryview:
