@@ -96,10 +96,7 @@ def test_history(front):
         "'remembered' + ' late'",
     )
     counts = [content["execution_count"] for content in Result(front.received).contents("execute_input")]
-    # The silent requests of `maybe_crash` get a reply too, but no number of their own.
-    cells = [message["parent_header"] for message in front.received if message["msg_type"] == "execute_input"]
-    replies = Result([message for message in front.received if message["parent_header"] in cells])
-    replied = [content["execution_count"] for content in replies.contents("execute_reply")]
+    replied = [content["execution_count"] for content in Result(front.received).contents("execute_reply")]
     assert counts == replied == list(range(first, last + 2))
 
     query = {"raw": True, "output": False, "hist_access_type": "search", "pattern": "'remembered*"}

@@ -40,7 +40,8 @@ class Kernels:
     def get(self, backend):
         if backend not in self._started:
             self._started[backend] = self._start(load=backend is not None, python=self._python)
-            if backend == "fresh":  # This saves a standby for each ordinary cell. The fork kernel keeps them.
+            # Ordinary cells run faster without standbys, and the fork kernel already tests them with one.
+            if backend == "fresh":
                 self._started[backend].ok("%config TriageMagics.protect = False")
         return self._started[backend]
 

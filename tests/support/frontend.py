@@ -113,8 +113,8 @@ class Frontend:
         self.message(lambda m: is_status(m) and m["content"]["execution_state"] == "idle", **options)
         return Result([m for m in self.received if m["parent_header"].get("msg_id") == request])
 
-    def submit(self, code, *, stop_on_error=False, silent=False, **header):
-        content = {"code": textwrap.dedent(code).strip("\n"), "silent": silent, "store_history": not silent}
+    def submit(self, code, *, stop_on_error=False, **header):
+        content = {"code": textwrap.dedent(code).strip("\n"), "silent": False, "store_history": True}
         content |= {"user_expressions": {}, "allow_stdin": True, "stop_on_error": stop_on_error}
         return self.send("execute_request", content, **header)
 
@@ -122,20 +122,20 @@ class Frontend:
         reply = self.message(answers(request, "execute_reply"), **options)["content"]
         return Result(self.outputs(request).messages, reply)
 
-    def run(self, code, silent=False, **options):
-        return self.result(self.submit(code, silent=silent), **options)
+    def run(self, code, **options):
+        return self.result(self.submit(code), **options)
 
     def ok(self, code, **options):
         result = self.run(code, **options)
         assert result.reply["status"] == "ok", result.traceback + result.stderr + result.added_text
         return result
 
-    def evaluate(self, expression, **options):
-        return ast.literal_eval(self.ok(f"print(repr(({expression})))", **options).stdout)
+    def evaluate(self, expression):
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
 
     def pid(self):
         """The process that runs the cells."""
-        return self.evaluate("__import__('os').getpid()", silent=True)
+        return self.evaluate("__import__('os').getpid()")
 
     def crash(self, code=SEGFAULT, isolated=True):
         """Run a cell that dies, check that a standby took over, and return the report's notices."""
@@ -144,7 +144,7 @@ class Frontend:
             ("%%isolate\n" if isolated and not self.isolating else "") + textwrap.dedent(code).strip("\n")
         )
         assert result.error == "CellCrashed", result.traceback + result.added_text
-        notices = self.evaluate("__import__('ipytriage').last().to_dict()['notices']", silent=True)
+        notices = self.evaluate("__import__('ipytriage').last().to_dict()['notices']")
         assert self.pid() not in (before, self.kernel.pid)
         assert has_ended(before)
         return notices
